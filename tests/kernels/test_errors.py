@@ -58,6 +58,8 @@ BYTES = torch.ones(12, dtype=torch.uint8)
         ("down", lambda: kernels.moe(X, LOGITS, GATE_UP, DOWN.mT, 2)),
         ("routing", lambda: kernels.apply_experts(X, route(LOGITS, 2, align=1), GATE_UP, DOWN)),
         ("recompute", lambda: kernels.moe(X, LOGITS, GATE_UP, DOWN, 2, recompute="yes")),
+        ("recompute", lambda: kernels.moe(X, LOGITS, GATE_UP, DOWN, 2, recompute=float("nan"))),
+        ("recompute", lambda: kernels.MoE(8, 8, 4, 2, recompute=14)),
         ("x", lambda: kernels.MoE(8, 8, 4, 2)(X)),
         ("x", lambda: kernels.MoE(16, 8, 4, 2)(X.half())),
         ("scale", lambda: kernels.MoE(8, 8, 4, 2, scale=None)),

@@ -16,10 +16,10 @@ def layer_inputs(target, tokens, hidden, inner, experts, dtype=torch.bfloat16):
     return [tensor.requires_grad_() for tensor in (x, logits, weights(2 * inner, hidden), weights(hidden, inner))]
 
 
-def check_layer(target, inputs, top_k):
+def check_layer(target, inputs, top_k, **options):
     """Compares an expert at a time, since DeepSeek's weights do not fit on a card in float64."""
     x, logits, gate_up, down = inputs
-    out = kernels.moe(*inputs, top_k)
+    out = kernels.moe(*inputs, top_k, **options)
     grad = torch.randn_like(out)
     out.backward(grad)
     target.assert_ran("moe", "moe_backward", best="hopper")
@@ -113,7 +113,13 @@ def test_recomputing_changes_no_bit(target, shape):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("recompute", "preactivations"), [(False, 1), (True, 0)])
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.9])
+@pytest.mark.parametrize("shape", [(900, 328, 264, 3, 2), (33, 50, 21, 7, 2), (0, 64, 64, 4, 2)], ids=str)
+def test_recomputing_some_rows_matches_float64(target, shape, share):
+    check_layer(target, layer_inputs(target, *shape[:4]), shape[4], recompute=share)
+
+
+@pytest.mark.parametrize(("recompute", "preactivations"), [(False, 1), (0.25, 0.75), (True, 0)])
 def test_at_most_the_preactivation_is_kept_besides_the_inputs(target, recompute, preactivations):
     inputs = layer_inputs(target, 4096, 256, 64, 4)
     kept = {}

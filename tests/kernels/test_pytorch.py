@@ -70,7 +70,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens(target):
             assert_same(step(compiled, inputs), step(every_op, inputs))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [False, 0.4, True])
 def test_the_module_compiles_under_autocast(target, recompute):
     torch.compiler.reset()
     layer = kernels.MoE(32, 16, 4, 2, recompute=recompute, device=target.device)
@@ -82,6 +82,14 @@ def test_the_module_compiles_under_autocast(target, recompute):
         results.append([out, *torch.autograd.grad(out.sum() + balance, list(layer.parameters()))])
     assert out.dtype == torch.float16
     assert_same(*results)
+
+
+def test_a_layer_that_recomputes_some_rows_passes_opcheck(target):
+    with Calls() as calls:
+        kernels.moe(*layer_inputs(target, 200, 64, 16, 4), 2, recompute=0.4)
+    calls.arguments = {op: values for op, values in calls.arguments.items() if op.name() == "flexor::experts"}
+    assert calls.arguments
+    opcheck_calls(calls, {"experts"})
 
 
 def test_the_layer_can_be_checkpointed(target):

@@ -18,9 +18,7 @@ def check(
         raise TypeError(f"`{name}` is a {type(tensor).__name__}, and must be a tensor")
     if tensor.dtype not in dtypes:
         raise TypeError(f"`{name}` has dtype {tensor.dtype}: convert it to {' or '.join(map(str, dtypes))}")
-    if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and size != wanted for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
+    if not _fits(tensor.shape, shape):
         raise ValueError(f"`{name}` has shape {list(tensor.shape)}, and must have [{', '.join(map(str, shape))}]")
     if beside is not None and tensor.device != beside.device:
         raise ValueError(f"`{name}` is on {tensor.device}: move it to {beside.device}, where the other tensors are")
@@ -33,19 +31,30 @@ def check_count(name: str, value: int, most: int, why: str = "") -> None:
         raise ValueError(f"`{name}` is {value}, and must be from 1 to {most}{why}")
 
 
-def check_flag(name: str, value: bool) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"`{name}` is a {type(value).__name__}, and must be a bool")
+def check_share(name: str, value: float) -> None:
+    if not isinstance(value, int | float):
+        raise TypeError(f"`{name}` is a {type(value).__name__}, and must be a bool or a number from 0 to 1")
+    if not 0 <= value <= 1:
+        raise ValueError(f"`{name}` is {value}, and must be from 0 to 1")
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as a matrix product would take it under the autocast in force."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS[:3] or tensor.is_meta:
         return tensor
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else tensor.device.type  # the first is quicker
     return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type that sums and weights are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _fits(found: torch.Size, shape: tuple[int | str, ...]) -> bool:
+    if len(found) != len(shape):
+        return False
+    for place, wanted in enumerate(shape):  # noqa: SIM110 (a generator takes twice as long, at every small call)
+        if not isinstance(wanted, str) and found[place] != wanted:
+            return False
+    return True

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._arguments import autocast, check, check_flag, wide
+from ._arguments import autocast, check, check_share, wide
 from ._library import aligned
 from ._movement import finalize_op, gather_scales
 from ._paths import choose
-from ._products import CudaProducts, HopperProducts, TorchProducts
+from ._products import CudaProducts, HopperProducts, RowGradients, TorchProducts
 from ._routing import Routing, check_routing, route, too_many
 
 _GEMM_ALIGN = 64  # as in the crate
+_WHOLE = 1024  # the ops take the share of rows to keep in parts of this, since symbolic sizes are integers
 _PRODUCTS = {"torch": TorchProducts, "cuda": CudaProducts, "hopper": HopperProducts}
 
 
 def moe(
-    x: Tensor, router_logits: Tensor, gate_up: Tensor, down: Tensor, top_k: int, *, recompute: bool = False
+    x: Tensor, router_logits: Tensor, gate_up: Tensor, down: Tensor, top_k: int, *, recompute: float = False
 ) -> Tensor:
     """Runs each token through its ``top_k`` experts, and sums the results by their renormalised softmax scores.
 
@@ -35,15 +36,16 @@ def moe(
     return apply_experts(x, route(router_logits, top_k), gate_up, down, recompute=recompute)
 
 
-def apply_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, *, recompute: bool = False) -> Tensor:
+def apply_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, *, recompute: float = False) -> Tensor:
     """Runs ``x`` [tokens, hidden] through the routing's local experts, and sums the results by its weights.
 
     ``gate_up`` is [local experts, 2 * inner, hidden], gate first, and ``down`` [local experts, hidden, inner].
     ``last_path("moe")`` tells how it ran.
 
-    With ``recompute``, the backward pass computes the preactivation again, so only the inputs are kept for it.
+    ``recompute``, from 0 to 1, is the share of the preactivation that the backward pass computes again, and that is
+    not kept for it. With True, only the inputs are kept.
     """
-    check_flag("recompute", recompute)
+    check_share("recompute", recompute)
     x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
     check("x", x, ("tokens", "hidden"))
     tokens, _ = check_routing(routing, x)
@@ -66,7 +68,7 @@ def apply_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, *,
         down = pad(down, (0, more_inner, 0, more_hidden))
     weights = routing.weights.to(wide(x.dtype))
     maps = routing.index_map, routing.row_slots, routing.offsets
-    out: Tensor = _experts(x, weights, gate_up, down, *maps, recompute)[0]
+    out: Tensor = _experts(x, weights, gate_up, down, *maps, int((1 - recompute) * _WHOLE))[0]
     return out[:, :hidden].contiguous() if more_hidden else out
 
 
@@ -87,12 +89,19 @@ def _experts(
     index_map: Tensor,
     row_slots: Tensor,
     offsets: Tensor,
-    recompute: bool,
+    keep: int,
 ) -> tuple[Tensor, Tensor]:
+    """The result, and the first rows of the preactivation."""
     products = _products("moe", x, weights, index_map, row_slots, offsets)
-    preactivation, activation = products.activate(aligned(x), aligned(gate_up))
-    rows = products.project(activation, aligned(down), transposed=True)
-    return finalize_op(rows, index_map, row_slots, None), preactivation
+    x, gate_up = aligned(x), aligned(gate_up)
+    rows, kept = len(row_slots), _kept_rows(row_slots, keep)
+    activation, preactivation = x.new_empty(rows, down.shape[2]), x.new_empty(0, gate_up.shape[1])
+    if kept < rows:
+        products.within(kept, rows).activate(x, gate_up, activation[kept:])
+    if kept:
+        preactivation = products.within(0, kept).activate(x, gate_up, activation[:kept])
+    results = products.project(activation, aligned(down), transposed=True)
+    return finalize_op(results, index_map, row_slots, None), preactivation
 
 
 @_experts.register_fake
@@ -104,16 +113,21 @@ def _(
     index_map: Tensor,
     row_slots: Tensor,
     offsets: Tensor,
-    recompute: bool,
+    keep: int,
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(row_slots.shape[0], gate_up.shape[1])
+    return x.new_empty(x.shape), x.new_empty(_kept_rows(row_slots, keep), gate_up.shape[1])
+
+
+def _kept_rows(row_slots: Tensor, keep: int) -> int:
+    rows = row_slots.shape[0]
+    return rows if keep == _WHOLE else rows // _GEMM_ALIGN * keep // _WHOLE * _GEMM_ALIGN
 
 
 @torch.library.custom_op("flexor::experts_backward", mutates_args=())
 def _experts_backward(
     grad: Tensor,
     needs: list[bool],
-    preactivation: Tensor | None,
+    preactivation: Tensor,
     x: Tensor,
     weights: Tensor,
     gate_up: Tensor,
@@ -124,34 +138,43 @@ def _experts_backward(
 ) -> list[Tensor]:
     """The gradients of those of ``x``, ``weights``, ``gate_up`` and ``down`` that ``needs`` asks for."""
     products = _products("moe_backward", x, weights, index_map, row_slots, offsets)
-    grad = aligned(grad)
-    if preactivation is None:
-        preactivation = products.activate(aligned(x), aligned(gate_up))[0]
-    grad_preactivation, activation, shares = products.differentiate(grad, aligned(down), aligned(preactivation))
-    del preactivation
+    grad, x, gate_up, down, preactivation = map(aligned, (grad, x, gate_up, down, preactivation))
+    grad_preactivation, activation, shares = _row_gradients(products, grad, preactivation, x, gate_up, down)
     grads = {}
     if needs[3]:
         grads[3] = products.weight_gradient(grad, activation, tokens_first=True)
     del activation
     if needs[2]:
-        grads[2] = products.weight_gradient(aligned(x), grad_preactivation, tokens_first=False)
+        grads[2] = products.weight_gradient(x, grad_preactivation, tokens_first=False)
     if needs[1]:
         native = isinstance(products, CudaProducts)
         grads[1] = gather_scales(shares.sum(1)[None], index_map.flatten(), 1, native=native).view(weights.shape)
     if needs[0]:
-        rows = products.project(grad_preactivation, aligned(gate_up), transposed=False)
+        rows = products.project(grad_preactivation, gate_up, transposed=False)
         grads[0] = finalize_op(rows, index_map, row_slots, None)
     return [grads[place] for place in sorted(grads)]
 
 
+def _row_gradients(
+    products: TorchProducts, grad: Tensor, preactivation: Tensor, x: Tensor, gate_up: Tensor, down: Tensor
+) -> RowGradients:
+    """The rows that ``preactivation`` lacks are computed again."""
+    gradient, activation, shares = products.new_gradients(down)
+    rows, kept = len(gradient), len(preactivation)
+    for start, stop in ((0, kept), (kept, rows)):
+        if start < stop:
+            part, out = products.within(start, stop), (gradient[start:stop], activation[start:stop], shares[start:stop])
+            part.differentiate(grad, down, preactivation if start < kept else part.activate(x, gate_up, out[1]), out)
+    return gradient, activation, shares
+
+
 @_experts_backward.register_fake
-def _(grad: Tensor, needs: list[bool], preactivation: Tensor | None, *inputs: Tensor) -> list[Tensor]:
+def _(grad: Tensor, needs: list[bool], preactivation: Tensor, *inputs: Tensor) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, needed in zip(inputs, needs, strict=False) if needed]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, recompute = inputs
-    ctx.save_for_backward(None if recompute else output[1], *tensors)
+    ctx.save_for_backward(output[1], *inputs[:-1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 

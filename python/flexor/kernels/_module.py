@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ._arguments import autocast, check, check_count, check_flag
+from ._arguments import autocast, check, check_count, check_share
 from ._experts import apply_experts
 from ._routing import Score, check_rule, route, scores_of
 
@@ -34,14 +34,14 @@ class MoE(nn.Module):
         groups: int = 1,
         top_groups: int | None = None,
         selection_bias: bool = False,
-        recompute: bool = False,
+        recompute: float = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         for name, size in (("hidden", hidden), ("inner", inner), ("experts", experts)):
             check_count(name, size, 1 << 20)
-        check_flag("recompute", recompute)
+        check_share("recompute", recompute)
         self.recompute = recompute
         self.top_groups = check_rule(experts, top_k, score, scale, groups, top_groups)
         self.top_k, self.score, self.renormalize, self.scale, self.groups = top_k, score, renormalize, scale, groups

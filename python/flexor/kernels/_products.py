@@ -18,6 +18,9 @@ from ._paths import HALVES, capability_of
 _COLUMNS_PER_SHARE = 256  # as in the crate
 _MAX_GROUPS = 1023  # of torch._grouped_mm
 
+#: For each row: the preactivation's gradient, the activation again, and shares of the row weight's gradient.
+RowGradients = tuple[Tensor, Tensor, Tensor]
+
 
 @dataclass
 class TorchProducts:
@@ -25,6 +28,13 @@ class TorchProducts:
     row_slots: Tensor
     offsets: Tensor
     row_weights: Tensor
+
+    def within(self, start: int, stop: int) -> "TorchProducts":
+        """The products of these rows alone."""
+        if stop - start == len(self.row_slots):
+            return self
+        offsets = (self.offsets - start).clamp_(0, stop - start)
+        return type(self)(self.index_map - start, self.row_slots[start:stop], offsets, self.row_weights[start:stop])
 
     def project(self, rows: Tensor, weights: Tensor, *, transposed: bool) -> Tensor:
         """``rows @ weights[expert]``, or its transpose."""
@@ -36,21 +46,25 @@ class TorchProducts:
             torch.mm(rows[span], matrix, out=out[span])
         return out
 
-    def activate(self, tokens: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        """The preactivation, and the activation times the row's weight."""
+    def activate(self, tokens: Tensor, gate_up: Tensor, activation: Tensor) -> Tensor:
+        """Returns the preactivation, and writes the activation times the row's weight."""
         preactivation = self.project(self._permute(tokens), gate_up, transposed=True)
         preactivation.masked_fill_(self.row_slots[:, None] < 0, 0)
-        return preactivation, (plain_swiglu(preactivation, True) * self.row_weights[:, None]).to(tokens.dtype)
+        activation.copy_(plain_swiglu(preactivation, True) * self.row_weights[:, None])
+        return preactivation
 
-    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From the layer's gradient: the preactivation's, the activation again, and shares of the row weights'."""
+    def new_gradients(self, down: Tensor) -> RowGradients:
+        rows, inner = len(self.row_slots), down.shape[2]
+        shares = self.row_weights.new_empty(rows, self._shares(inner))
+        return down.new_empty(rows, 2 * inner), down.new_empty(rows, inner), shares
+
+    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor, out: RowGradients) -> None:
+        """``tokens`` is the layer's gradient."""
         grad = self.project(self._permute(tokens), down, transposed=False)
         plain, weights = plain_swiglu(preactivation, True), self.row_weights[:, None]
-        return (
-            plain_swiglu_backward(grad * weights, preactivation, True),
-            (plain * weights).to(grad.dtype),
-            grad * plain,
-        )
+        out[0].copy_(plain_swiglu_backward(grad * weights, preactivation, True))
+        out[1].copy_(plain * weights)
+        out[2].copy_((grad * plain).sum(1, keepdim=True))
 
     def weight_gradient(self, tokens: Tensor, rows: Tensor, *, tokens_first: bool) -> Tensor:
         """``tokens.T @ rows`` for each expert, or ``rows.T @ tokens``."""
@@ -61,6 +75,9 @@ class TorchProducts:
         for span, matrix in zip(self._spans(), out, strict=True):
             torch.mm(left[span].T, right[span], out=matrix)
         return out
+
+    def _shares(self, inner: int) -> int:
+        return 1
 
     def _permute(self, tokens: Tensor) -> Tensor:
         out: Tensor = permute_op(tokens, self.index_map, self.row_slots)
@@ -77,26 +94,21 @@ class TorchProducts:
 class CudaProducts(TorchProducts):
     """PyTorch's grouped GEMM, with our kernels around it."""
 
-    def activate(self, tokens: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    def activate(self, tokens: Tensor, gate_up: Tensor, activation: Tensor) -> Tensor:
         preactivation = self.project(self._permute(tokens), gate_up, transposed=True)
         self._clear_padding(preactivation)
-        activation = tokens.new_empty(len(preactivation), gate_up.shape[1] // 2)
         launch("swiglu", preactivation, self.row_weights, True, activation)
-        return preactivation, activation
+        return preactivation
 
-    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor, out: RowGradients) -> None:
         grad = self.project(self._permute(tokens), down, transposed=False)
-        outputs = self._gradients(preactivation)
-        launch("weighted_swiglu_backward", grad, preactivation, self.row_weights, *outputs)
-        return outputs
+        launch("weighted_swiglu_backward", grad, preactivation, self.row_weights, *out)
 
     def _clear_padding(self, rows: Tensor) -> None:
         launch("permute", rows[:0], self.index_map[:0], self.row_slots, rows)  # with no tokens, that is all it does
 
-    def _gradients(self, preactivation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, inner = len(preactivation), preactivation.shape[1] // 2
-        shares = self.row_weights.new_empty(rows, (inner + _COLUMNS_PER_SHARE - 1) // _COLUMNS_PER_SHARE)
-        return torch.empty_like(preactivation), preactivation.new_empty(rows, inner), shares
+    def _shares(self, inner: int) -> int:
+        return (inner + _COLUMNS_PER_SHARE - 1) // _COLUMNS_PER_SHARE
 
 
 class HopperProducts(CudaProducts):
@@ -107,19 +119,16 @@ class HopperProducts(CudaProducts):
         launch("grouped_gemm", rows, weights, *self._schedule(), transposed, out)
         return out
 
-    def activate(self, tokens: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        rows, width = len(self.row_slots), gate_up.shape[1]
-        outputs = tokens.new_empty(rows, width), tokens.new_empty(rows, width // 2)
-        self._clear_padding(outputs[0])
+    def activate(self, tokens: Tensor, gate_up: Tensor, activation: Tensor) -> Tensor:
+        preactivation = tokens.new_empty(len(self.row_slots), gate_up.shape[1])
+        self._clear_padding(preactivation)
         routing = self.row_slots, *self._schedule(), self.row_weights, self._top_k
-        launch("grouped_swiglu", tokens, gate_up, *routing, *outputs)
-        return outputs
+        launch("grouped_swiglu", tokens, gate_up, *routing, preactivation, activation)
+        return preactivation
 
-    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = self._gradients(preactivation)
+    def differentiate(self, tokens: Tensor, down: Tensor, preactivation: Tensor, out: RowGradients) -> None:
         routing = self.row_slots, *self._schedule(), self.row_weights, self._top_k
-        launch("grouped_swiglu_backward", tokens, down, preactivation, *routing, *outputs)
-        return outputs
+        launch("grouped_swiglu_backward", tokens, down, preactivation, *routing, *out)
 
     def weight_gradient(self, tokens: Tensor, rows: Tensor, *, tokens_first: bool) -> Tensor:
         widths = tokens.shape[1], rows.shape[1]
