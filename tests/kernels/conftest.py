@@ -92,7 +92,7 @@ def hopper(monkeypatch):
 @pytest.fixture
 def any_size(monkeypatch):
     """Small batches reach our attention kernel too."""
-    for floor in ("_DENSE_ROWS", "_DENSE_KEYS", "_PADDED_TOKENS", "_PADDED_QUERIES"):
+    for floor in ("_DENSE_ROWS", "_DENSE_KEYS", "_FOLDING_PAYS"):
         monkeypatch.setattr(kernels._attention, floor, 0)
 
 

@@ -150,6 +150,14 @@ def test_cross_attention(target, query_kind, key_kind, queries, keys, causal):
     assert_ours_ran(target)
 
 
+@pytest.mark.parametrize(("heads", "key_heads"), [(6, 2), (130, 1)])
+@pytest.mark.parametrize("query_kind", ["none", "right"])
+def test_one_query_with_grouped_heads(target, query_kind, heads, key_heads):
+    masks = make_mask(target, "left", 300).flip(0), make_mask(target, query_kind, 1)
+    check_padded(make_qkv(target, 4, 1, 300, heads, key_heads), False, *masks)
+    assert_ours_ran(target)
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("rows", [1, 2, 63, 64, 65, 127, 128, 129, 256])
 def test_lengths_around_a_tile(target, rows, dim):
@@ -451,18 +459,41 @@ def test_the_ops_pass_opcheck(hopper, any_size):
     opcheck_calls(calls, {"attention"})
 
 
+def test_an_eager_call_goes_around_the_op_and_gives_the_same(hopper, monkeypatch):
+    inputs = *make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100)
+    with Calls():
+        expected = both_passes(padded_and_packed, *inputs)
+    for op in ("_forward_op", "_backward_op"):
+        monkeypatch.setattr(kernels._attention_op, op, None)
+    assert_alike(both_passes(padded_and_packed, *inputs), expected)
+
+
+def test_a_second_derivative_is_refused(hopper):
+    q, k, v = make_qkv(hopper, 4, 100, 100)
+    out = kernels.attention(q.requires_grad_(), k, v, padding_mask=make_mask(hopper, "right", 100))
+    [grad] = torch.autograd.grad(out, q, v, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.sum().backward()
+
+
+def test_vmap_reaches_our_kernel(hopper):
+    (q, k, v), mask = make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100)
+    out = torch.vmap(lambda q: kernels.attention(q, k, v, True, mask))(torch.stack([k, q]))
+    assert_ours_ran(hopper)
+    assert torch.equal(out[1], kernels.attention(q, k, v, True, mask))
+
+
 # queries, keys, the mask, and the reason for the path, in a batch of four
 SIZES = [
     (100, 100, "none", "without padding"),
-    (127, 127, "right", "too small"),
-    (128, 128, "right", "takes these arguments"),
-    (1, 600, "left", "decoding"),
-    (2, 600, "left", "takes these arguments"),
+    (1, 600, "none", "without padding"),
+    (10, 10, "right", "takes these arguments"),
+    (1, 600, "left", "takes these arguments"),
 ]
 
 
 @pytest.mark.parametrize(("queries", "keys", "kind", "reason"), SIZES)
-def test_small_batches_and_decoding_go_to_pytorch(hopper, queries, keys, kind, reason):
+def test_small_batches_go_to_pytorch_unless_they_are_padded(hopper, queries, keys, kind, reason):
     check_padded(make_qkv(hopper, 4, queries, keys), False, make_mask(hopper, kind, keys))
     assert reason in kernels.last_path("attention").reason
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _paths
 from ._arguments import autocast, check
 from ._attention_loop import packed_sdpa
-from ._attention_op import attention_op
+from ._attention_op import our_attention
 from ._attention_torch import flash_packed, flash_unpadded, masked_sdpa
 from ._paths import HALVES, Path, PathName
 
@@ -16,9 +16,7 @@ _UNPADDING_PAYS = 512  # rows; below this, moving the tokens costs about what sk
 # Without padding, our kernels beat cuDNN's on long sequences whose keys, over all heads, fill the card a few times.
 _DENSE_ROWS = 2048
 _DENSE_KEYS = 65536
-# With padding, the floors are cautious, not tuned: a few tiles leave the card idle, and one query fills 1/128 of one.
-_PADDED_TOKENS = 512
-_PADDED_QUERIES = 2
+_FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; below this the host's time counts, not the card's
 
 
 def attention(
@@ -63,10 +61,11 @@ def attention(
     # With a single query, the flash kernel may regroup the heads and ignore the queries' bounds.
     can_unpad = padded and bias is None and queries > 1 and (not causal or query_padding_mask is padding_mask)
     unpad = can_unpad and keys >= _UNPADDING_PAYS
-    method = _choose("attention", q, k, bias, dropout, scale, _too_small(q, k, padded), unpad)
+    method = _choose("attention", q, k, bias, dropout, scale, None if padded else _too_small(q, k), unpad)
     if method == "ours":
-        out: Tensor = attention_op(q, k, v, query_padding_mask, padding_mask, causal, scale)[0]
-        return out
+        if queries == 1 and not causal and batch * heads * keys >= _FOLDING_PAYS:
+            return _decode(q, k, v, query_padding_mask, padding_mask, scale)
+        return our_attention(q, k, v, query_padding_mask, padding_mask, causal, scale)
     if method == "flash":
         return flash_unpadded(q, k, v, query_padding_mask, padding_mask, causal, dropout, scale)
     return masked_sdpa(q, k, v, query_padding_mask, padding_mask, bias, causal, dropout, scale)
@@ -106,8 +105,7 @@ def packed_attention(
     can_flash = q.shape[0] > 1 and (not causal or key_cu_seqlens is None)
     method = _choose("packed_attention", q, k, None, dropout, scale, None, can_flash)
     if method == "ours":
-        out: Tensor = attention_op(q[None], k[None], v[None], bounds, key_bounds, causal, scale)[0]
-        return out.squeeze(0)
+        return our_attention(q[None], k[None], v[None], bounds, key_bounds, causal, scale).squeeze(0)
     return (flash_packed if method == "flash" else packed_sdpa)(q, k, v, bounds, key_bounds, causal, dropout, scale)
 
 
@@ -140,17 +138,19 @@ def _narrow(bounds: Tensor, rows: int) -> Tensor:
     return bounds if bounds.dtype == torch.int32 else bounds.clamp(0, rows).int()
 
 
-def _too_small(q: Tensor, k: Tensor, padded: bool) -> str | None:
-    """Why a batch of this size is left to PyTorch, if it is."""
-    batch, queries, _, dim = q.shape
-    keys = k.shape[1]
-    if not padded:
-        if min(queries, keys) < _DENSE_ROWS or k.numel() < _DENSE_KEYS * dim:
-            return "our kernel gains nothing on a small batch without padding"
-    elif queries < _PADDED_QUERIES:
-        return "our kernel is not made for decoding"
-    elif batch * max(queries, keys) < _PADDED_TOKENS:
-        return "the batch is too small to fill our kernel's tiles"
+def _decode(
+    q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, scale: float
+) -> Tensor:
+    """One query a sequence. The heads that share keys go as the rows of one tile, so that the keys are read once."""
+    rows = torch.unflatten(q[:, 0], 1, (k.shape[2], -1)).transpose(1, 2)
+    real_rows = None if real_queries is None else real_queries.expand(rows.shape[:2])
+    return our_attention(rows, k, v, real_rows, real_keys, False, scale).transpose(1, 2).reshape(q.shape)
+
+
+def _too_small(q: Tensor, k: Tensor) -> str | None:
+    """Why a batch of this size, without padding, is left to PyTorch, if it is."""
+    if min(q.shape[1], k.shape[1]) < _DENSE_ROWS or k.numel() < _DENSE_KEYS * q.shape[3]:
+        return "our kernel gains nothing on a small batch without padding"
     return None
 
 

@@ -1,9 +1,12 @@
 """Our attention kernels as a PyTorch op. ``ops/attention.rs`` in the crate describes the arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
+from torch.autograd import forward_ad
 
 from ._library import aligned, launch
 from ._paths import Path, record
@@ -11,8 +14,29 @@ from ._paths import Path, record
 _TILE = 128  # as in the crate
 
 
-@torch.library.custom_op("flexor::attention", mutates_args=())
-def attention_op(
+def our_attention(
+    q: Tensor, k: Tensor, v: Tensor, query_extent: Tensor | None, key_extent: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """The op takes longer to dispatch than a small batch takes to compute, so a plain eager call goes around it."""
+    forward: Callable[..., tuple[Tensor, Tensor]] = _forward
+    if _needs_the_op(q, k, v, query_extent, key_extent):
+        forward = _forward_op
+    elif (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        forward = _Eager.apply
+    return forward(q, k, v, query_extent, key_extent, causal, scale)[0]
+
+
+def _needs_the_op(*tensors: Tensor | None) -> bool:
+    """Whether something traces, transforms or wraps the call, or the tensors have no memory."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) is not Tensor or not tensor.is_cuda or not _has_storage(tensor)):
+            return True
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _forward(
     q: Tensor, k: Tensor, v: Tensor, query_extent: Tensor | None, key_extent: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     outputs = _outputs(q)
@@ -21,7 +45,6 @@ def attention_op(
     return outputs
 
 
-@torch.library.custom_op("flexor::attention_backward", mutates_args=())
 def _backward(
     grad: Tensor,
     q: Tensor,
@@ -45,8 +68,8 @@ def _backward(
 
 def _readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if bulk copies cannot follow its strides."""
-    *strides, last = tensor.stride()
-    if last == 1 and tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides):
+    batch, row, head, last = tensor.stride()
+    if last == 1 and tensor.data_ptr() % 16 == 0 and batch * row * head > 0 and (batch | row | head) % 8 == 0:
         return tensor
     return aligned(tensor)
 
@@ -85,10 +108,25 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads = (None,) * 3 if grad is None else _backward(grad, *ctx.saved_tensors, *ctx.settings)
-    return *grads, None, None, None, None
+    if grad is None:
+        return (None,) * 7
+    saved = ctx.saved_tensors
+    # With gradients on, it is the op that refuses a second derivative.
+    backward = _backward_op if torch.is_grad_enabled() or _needs_the_op(grad, saved[0]) else _backward
+    return *backward(grad, *saved, *ctx.settings), None, None, None, None
 
 
-attention_op.register_fake(_outputs)
-_backward.register_fake(_gradients)
-attention_op.register_autograd(_differentiate, setup_context=_save)
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _save(ctx, inputs, outputs := _forward(*inputs))
+        return outputs
+
+    backward = staticmethod(_differentiate)
+
+
+_forward_op = torch.library.custom_op("flexor::attention", _forward, mutates_args=())
+_backward_op = torch.library.custom_op("flexor::attention_backward", _backward, mutates_args=())
+_forward_op.register_fake(_outputs)
+_backward_op.register_fake(_gradients)
+_forward_op.register_autograd(_differentiate, setup_context=_save)
