@@ -1,5 +1,6 @@
 VENV := .venv
 PYTHON_ENV := $(VENV)/.installed
+TENSORFLOW_ENV := $(VENV)/tensorflow/.installed
 PYTEST := $(VENV)/bin/python -m pytest
 # These tests spend half of their time waiting for timeouts and saves.
 TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
@@ -8,7 +9,7 @@ CONTROLLER := --workspace --exclude flexor-kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -20,6 +21,13 @@ $(PYTHON_ENV): pyproject.toml
 	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --compile-bytecode --group dev -e .
 	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --target $(VENV)/dlrover --group dlrover
 	touch $@
+
+$(TENSORFLOW_ENV): $(PYTHON_ENV)
+	python3 -m venv --without-pip $(VENV)/tensorflow
+	$(VENV)/bin/uv pip install -q --python $(VENV)/tensorflow/bin/python --compile-bytecode --group tensorflow
+	touch $@
+
+tensorflow: $(TENSORFLOW_ENV) ## Install TensorFlow in .venv/tensorflow, for examples/deepfm
 
 # Static, so that it runs in any image. Naming the target keeps the flag away from build scripts and macros.
 executable:
@@ -54,13 +62,19 @@ test-rust: ## Test the controller's crates
 	cargo test --locked $(CONTROLLER)
 
 test-agent: setup ## Test the agent and the command line, with real processes and PyTorch
-	$(PYTEST) $(TWO_AT_ONCE) tests/agent tests/api tests/strategy
+	$(PYTEST) $(TWO_AT_ONCE) tests/agent tests/api tests/strategy tests/shards
 
 test-brain: setup ## Test the simulator through the command line. `test-rust` has the allocator's tests
 	$(PYTEST) tests/brain
 
 test-checkpoints: setup ## Test checkpoints, the loop, auto_accelerate and the integrations, through faults and resizes
 	$(PYTEST) $(TWO_AT_ONCE) tests/checkpoint tests/loop tests/accelerate tests/integrations
+
+test-servers: setup tensorflow ## Test parameter-server jobs as processes, with real TensorFlow
+	$(PYTEST) $(TWO_AT_ONCE) tests/servers
+
+test-deepfm: setup tensorflow ## Train DeepFM through faults on real Kubernetes, which takes too long for `test`
+	$(PYTEST) -rP tests/cluster/deepfm.py
 
 test-cluster: setup ## Test the operator on real Kubernetes
 	$(PYTEST) tests/cluster
@@ -79,7 +93,7 @@ simulate: ## Drive the coordinator through 10,000 seeds of faults; `test` has th
 
 check: lint test-rust test-brain test-agent ## Lint, and the controller's tests that need no cluster
 
-test: check test-checkpoints test-kernels test-cluster ## Everything
+test: check test-checkpoints test-servers test-kernels test-cluster ## Everything
 
 bench: setup ## Time faults and joins beside torchrun
 	$(VENV)/bin/python benchmarks/recovery/run.py
@@ -98,6 +112,9 @@ bench-jobs: setup ## Time the operator with 100 and 1,000 jobs of 10 pods, again
 
 bench-shares: setup ## Time a job with one pool at half speed, with even and with weighted shares
 	$(VENV)/bin/python benchmarks/strategy/shares.py --sleep=0.03 --steps=20
+
+bench-shards: setup ## Time an epoch with one slow worker beside an even split, and the queue of shards itself
+	$(VENV)/bin/python benchmarks/shards/run.py
 
 bench-brain: setup ## Time decisions for 1,000 jobs. With POLLUX=folder, also replay that benchmark beside Tiresias
 	cargo run --locked --release -p flexor-brain --example decide

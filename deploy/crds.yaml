@@ -39,7 +39,7 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A distributed PyTorch job that goes on training when its pods fail, leave or
+          A distributed training job that goes on training when its pods fail, leave or
           join.
         properties:
           spec:
@@ -143,14 +143,15 @@ spec:
                 - path
                 type: object
               distributionStrategy:
-                description: How the workers share the model. Only `AllreduceStrategy` is supported.
+                description: "How the workers share the model. Default: `ParameterServerStrategy` with a pool `ps`, else `AllreduceStrategy`."
                 enum:
                 - AllreduceStrategy
+                - ParameterServerStrategy
                 - null
                 nullable: true
                 type: string
               enableDynamicSharding:
-                description: Accepted from DLRover's manifests. It has no effect.
+                description: "Accepted from DLRover's manifests. It has no effect: every job has a queue for flexor.Shards."
                 nullable: true
                 type: boolean
               enableElasticScheduling:
@@ -517,6 +518,7 @@ spec:
                       description: |-
                         The pods, as in `kubectl explain pod`. The container that trains is the only one, or the one
                         named `main`, and it needs a `command`. An edit replaces running pods, as one planned resize.
+                        The chief and the evaluators of a parameter-server job take the workers' by default.
                       properties:
                         metadata:
                           properties:
@@ -4158,8 +4160,6 @@ spec:
                       required:
                       - spec
                       type: object
-                  required:
-                  - template
                   type: object
                   x-kubernetes-validations:
                   - message: "replicas is below minReplicas: raise replicas, or lower minReplicas first"
@@ -4173,6 +4173,7 @@ spec:
                 description: |-
                   The job's pools of like pods, by name. Most jobs have one, named `worker`, which is the one
                   that `kubectl scale` resizes. All pools train together, ranked in the order of their names.
+                  A pool `ps` makes it a parameter-server job, with the pools `ps`, `worker`, `chief` and `evaluator`.
                   `dlrover-master` is accepted from DLRover's manifests, and has no effect.
                 maxProperties: 16
                 type: object
@@ -4181,20 +4182,35 @@ spec:
                   rule: self.exists(name, name != 'dlrover-master')
                 - message: name each pool with at most 30 lower-case letters, digits and hyphens
                   rule: self.all(name, name.matches('^[a-z0-9]([-a-z0-9]{0,28}[a-z0-9])?$'))
-                - message: "remove the pool `ps`: Flexor runs no parameter servers"
-                  rule: "!('ps' in self)"
+                - message: >-
+                    beside the pool `ps`, give a pool `worker`, and no others than `chief` and
+                    `evaluator`
+                  rule: "!('ps' in self) || ('worker' in self && self.all(name, name in ['ps', 'worker', 'chief', 'evaluator', 'dlrover-master']))"
+                - message: "a parameter-server job has one chief: set its replicas to 1"
+                  rule: "!('ps' in self) || !('chief' in self) || !has(self['chief'].replicas) || self['chief'].replicas <= 1"
+                - message: "each pod of a parameter-server job runs one task: remove processesPerPod"
+                  rule: "!('ps' in self) || self.all(name, !has(self[name].processesPerPod) || self[name].processesPerPod == 1)"
+                - message: "a job cannot gain or lose its pool `ps`: make a new job"
+                  rule: ('ps' in self) == ('ps' in oldSelf)
+                - message: >-
+                    a `template` is required in each pool, but for the chief and evaluator beside a
+                    pool `ps`
+                  rule: >-
+                    self.all(name, has(self[name].template) || name == 'dlrover-master' || ('ps' in
+                    self && name in ['chief', 'evaluator']))
                 - message: with several containers, name the one that trains `main`
                   rule: >-
-                    self.all(name, name == 'dlrover-master' ||
-                    (size(self[name].template.spec.containers) <= 1 || self[name].template.spec.containers.exists(c, c.name == 'main')))
+                    self.all(name, name == 'dlrover-master' || !has(self[name].template) ||
+                    (size(self[name].template.spec.containers) <= 1 ||
+                    self[name].template.spec.containers.exists(c, c.name == 'main')))
                 - message: "give the main one of the containers a `command`, such as [python, train.py]: Flexor cannot see an image's ENTRYPOINT"
                   rule: >-
-                    self.all(name, name == 'dlrover-master' ||
-                    (self[name].template.spec.containers.all(c, (size(self[name].template.spec.containers) > 1 && c.name != 'main') ||
-                    (has(c.command) && size(c.command) > 0))))
+                    self.all(name, name == 'dlrover-master' || !has(self[name].template) ||
+                    (self[name].template.spec.containers.all(c, (size(self[name].template.spec.containers) >
+                    1 && c.name != 'main') || (has(c.command) && size(c.command) > 0))))
                 - message: set `image` on all containers
                   rule: >-
-                    self.all(name, name == 'dlrover-master' ||
+                    self.all(name, name == 'dlrover-master' || !has(self[name].template) ||
                     (self[name].template.spec.containers.all(c, has(c.image) && c.image != '')))
               resizeDeadline:
                 description: |-
@@ -4656,6 +4672,10 @@ spec:
             x-kubernetes-validations:
             - message: "give the strategy once: remove `strategy` or `strategyFrom`"
               rule: "!has(self.strategy) || !has(self.strategyFrom)"
+            - message: "ParameterServerStrategy needs a pool `ps`, and AllreduceStrategy allows none: change distributionStrategy, or the pools"
+              rule: "!has(self.distributionStrategy) || (self.distributionStrategy == 'ParameterServerStrategy') == ('ps' in self.replicaSpecs)"
+            - message: "a strategy is for all-reduce jobs: remove it, or the pool `ps`"
+              rule: "!('ps' in self.replicaSpecs) || (!has(self.strategy) && !has(self.strategyFrom))"
           status:
             description: What the job is doing, and what has happened to it.
             nullable: true
@@ -4792,7 +4812,9 @@ spec:
                       nullable: true
                       type: number
                     lostSteps:
-                      description: The steps taken since the script's last save.
+                      description: >-
+                        The steps taken since the script's last save. They are not counted in a
+                        parameter-server job.
                       minimum: 0.0
                       type: integer
                     message:
@@ -5100,9 +5122,9 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               step:
                 default: 0
-                description: >-
-                  Optimizer steps so far, less those that restarts lost by going back to the last
-                  save.
+                description: |-
+                  Optimizer steps so far, less those that restarts lost by going back to the last save.
+                  In a parameter-server job, the shards that have been finished.
                 minimum: 0.0
                 type: integer
               storedStep:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .accelerate import auto_accelerate, clip_grad_norm_
     from .checkpoint import Checkpointer, CheckpointError, PerRank
     from .loop import Loop
+    from .shards import Shards
     from .strategy import StrategyError
     from .trainer import make_elastic
     from .world import World, init
@@ -16,6 +17,7 @@ __all__ = [
     "Checkpointer",
     "Loop",
     "PerRank",
+    "Shards",
     "StrategyError",
     "World",
     "auto_accelerate",
@@ -29,6 +31,7 @@ _HOMES = {
     "Checkpointer": "checkpoint",
     "Loop": "loop",
     "PerRank": "checkpoint",
+    "Shards": "shards",
     "StrategyError": "strategy",
     "World": "world",
     "auto_accelerate": "accelerate",
@@ -40,7 +43,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import each part on first use, so that importing `flexor` does not import PyTorch."""
-    if name in ("accelerate", "dcp", "kernels", "strategy"):
+    if name in ("accelerate", "dcp", "kernels", "shards", "strategy"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,7 +1,8 @@
 """The brain on real Kubernetes, with GPUs on paper. Each size must be timed, so `make test-sizing` runs these."""
 
-from harness import reasons, wait_for
+from harness import reasons, scale_plan, wait_for
 from harness.kubernetes import ONE_TO_A_NODE
+from harness.servers import Tasks, with_servers
 
 SCALES = ["python", "trainer.py", "--work-seconds=1.2"]
 UP_TO_SIX = {"maxReplicas": 6}
@@ -75,3 +76,26 @@ def test_a_job_whose_pods_repel_each_other_gives_up_those_that_find_no_node(job,
     spread = job(SCALES, replicas=5, pool={"minReplicas": 1, **UP_TO_SIX}, pod=ONE_TO_A_NODE, **gpu()).apply()
     rests(spread, 3, "the scheduler has found no place")
     wait_for(lambda: len(spread.pods()) == 3, "the pending pods to go")
+
+
+def test_a_parameter_server_job_with_no_sizes_gains_workers_and_its_hot_server_is_enlarged(job, trail):
+    limits = {"resourceLimits": {"cpu": "2", "memory": "4Gi"}}
+    training, tasks = job(["python", "task.py", "--server-seconds=0.004"], replicas=None, spec=limits), Tasks(trail)
+    with_servers(training.manifest, None)
+    training.apply()
+    tasks.started(2, ps=1, worker=2, chief=1)
+    requests = lambda pod: training.pods()[pod]["spec"]["containers"][0]["resources"]["requests"]  # noqa: E731
+    assert requests(tasks.latest("ps")["pod"]) == {"cpu": "250m", "memory": "512Mi"}
+
+    grown = training.wait_until(lambda status: sizing(status)["replicas"] > 2, "more workers")
+    assert "since the servers are at most" in sizing(grown)["reason"]
+    workers = sizing(grown)["replicas"]
+    tasks.started(workers, worker=workers - 2, chief=1)
+
+    namespace = training.namespace
+    namespace.apply(scale_plan(replicaResourceSpecs={"worker": {"replicas": 5}}))
+    training.wait_until(lambda _: "ServerEnlarged" in training.events(), "a larger server", seconds=300)
+    wait_for(lambda: len(trail.events("start", role="ps")) == 2, "the new server")
+    assert requests(tasks.latest("ps")["pod"])["cpu"] == "500m"
+    tasks.train(5)
+    assert tasks.finish() == [] and reasons(training.wait_for_phase("Succeeded")) == []

@@ -50,6 +50,9 @@ class Named:
     def run(self, *command, **options):
         return execute(*command, env={**os.environ, "KUBECONFIG": str(self.kubeconfig)}, **options)
 
+    def tensorflow_image(self):
+        return os.environ.get("FLEXOR_TEST_TENSORFLOW_IMAGE") or pytest.fail("also set FLEXOR_TEST_TENSORFLOW_IMAGE")
+
     def kill_node(self, name):
         pytest.skip("the nodes of a named cluster are not the tests' to kill")
 
@@ -79,6 +82,12 @@ class Kind(Named):
 
     def down(self):
         self.run("kind", "delete", "cluster", "--name", self.NAME)
+
+    def tensorflow_image(self):
+        image = "localhost/flexor-test-tensorflow:1"
+        execute("docker", "build", "-t", image, ROOT / "examples" / "deepfm")
+        self.run("kind", "load", "docker-image", image, "--name", self.NAME)
+        return image
 
     def kill_node(self, name):
         execute("docker", "pause", name)

@@ -1,6 +1,7 @@
 """Manifests with their verdicts, which `flexor validate` and a real API server must both reach."""
 
 from . import manifest, pool_of, scale_plan
+from .servers import with_servers
 
 COMMAND = ["python", "train.py"]
 SIDECAR = {"name": "log", "image": "busybox"}
@@ -79,6 +80,8 @@ VALID = {
     "one-container-of-any-name": with_containers({"name": "trainer", "image": "app", "command": COMMAND}),
     "two-pools": with_pools("a100", "h100"),
     "dlrover": in_dlrovers_terms(manifest(COMMAND)),
+    "servers": with_servers(manifest(COMMAND), None, chief={}, evaluator={"replicas": 2}),
+    "a-chief-with-no-servers": with_pools("chief", "worker"),
     "no-size": manifest(COMMAND, replicas=None, pool={"minReplicas": 2}),
     "size-zero": manifest(COMMAND, replicas=0, pool={"minReplicas": 2}),
 }
@@ -91,7 +94,14 @@ INVALID = {
     "no-containers": (with_containers(), "containers", "at least 1"),
     "no-pools": (with_pools(), "replicaSpecs", "add a pool"),
     "pool-name": (with_pools("Workers"), "replicaSpecs", "lower-case"),
-    "parameter-servers": (with_pools("ps", "worker"), "replicaSpecs", "no parameter servers"),
+    "servers-alone": (with_pools("ps"), "replicaSpecs", "give a pool `worker`"),
+    "servers-and-others": (with_pools("ps", "worker", "a100"), "replicaSpecs", "no others"),
+    "two-chiefs": (with_servers(manifest(COMMAND), chief={"replicas": 2}), "replicaSpecs", "one chief"),
+    "two-tasks-a-pod": (with_servers(manifest(COMMAND, pool={"processesPerPod": 2})), "replicaSpecs", "one task"),
+    "servers-with-a-strategy": (with_servers(with_strategy()), "spec", "for all-reduce jobs"),
+    "all-reduce-with-servers": (with_servers(in_dlrovers_terms(manifest(COMMAND))), "spec", "allows none"),
+    "no-servers": (manifest(COMMAND, spec={"distributionStrategy": "ParameterServerStrategy"}), "spec", "needs a pool"),
+    "no-template": (manifest(COMMAND, pool={"template": None}), "replicaSpecs", "`template` is required"),
     "only-a-master": (with_pools("dlrover-master"), "replicaSpecs", "add a pool"),
     "crossed-bounds": (
         manifest(COMMAND, replicas=None, pool={"minReplicas": 3, "maxReplicas": 2}),

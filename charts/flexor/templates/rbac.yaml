@@ -24,6 +24,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, update]
+  # The addresses of the tasks of parameter-server jobs.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, patch, deletecollection]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]

@@ -21,11 +21,11 @@ use crate::{
 };
 
 /// How long the workers' last words are waited for, in case the console is blocked.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a pod that stays waits for a file that a worker is writing. Cutting it may destroy the only checkpoint.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a process may take to die of SIGKILL before the pod is given up.
-const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Attempt {

@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeMap, env, path::Path};
 
-use flexor_api::env::{BACKEND, EXECUTABLE, KEEPER, PROBE, ROUND};
+use flexor_api::env::{BACKEND, EXECUTABLE, KEEPER, PROBE, ROUND, SHARDS, SHARDS_KEY};
 use flexor_rendezvous::Assignment;
 
-use crate::{Config, lineup};
+use crate::{Config, lineup, shards};
 
 pub type Variables = BTreeMap<&'static str, String>;
 
 /// What differs between workers or rounds, in the order in which [`for_worker`] gives the values.
-const VARYING: [&str; 15] = [
+const VARYING: [&str; 16] = [
     "RANK",
     "ROLE_RANK",
     "LOCAL_RANK",
@@ -26,10 +26,11 @@ const VARYING: [&str; 15] = [
     "TORCHELASTIC_ERROR_FILE",
     ROUND,
     PROBE,
+    SHARDS,
 ];
 
 /// What is the same for every worker in every round, and so is set before the standby imports anything.
-pub fn constant(config: &Config, gloo_interface: Option<String>, keeper: &Path) -> Variables {
+pub fn constant(config: &Config, gloo_interface: Option<String>, keeper: &Path, shards_key: &str) -> Variables {
     let defaults = [
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", Some("1".into())),
         ("OMP_NUM_THREADS", (config.processes > 1).then(|| "1".into())),
@@ -43,6 +44,7 @@ pub fn constant(config: &Config, gloo_interface: Option<String>, keeper: &Path) 
         // Unlike its path, this holds when the executable is replaced on disk.
         (EXECUTABLE, format!("/proc/{}/exe", std::process::id())),
         (KEEPER, keeper.display().to_string()),
+        (SHARDS_KEY, shards_key.into()),
         ("ROLE_NAME", config.role.clone()),
         ("TORCHELASTIC_RUN_ID", config.run_id.clone()),
         (
@@ -76,6 +78,7 @@ pub fn for_worker(config: &Config, given: &Assignment, local_rank: u32, error_fi
         error_file.display().to_string(),
         given.round.to_string(),
         format!("{}:{local_rank}:{}", given.round, socket.display()),
+        shards::address_in(given).map(|address| address.to_string()).unwrap_or_default(),
     ];
     let mut variables: Variables = VARYING.into_iter().zip(values).collect();
     variables.extend(env::var(BACKEND).map(|backend| (BACKEND, backend)));

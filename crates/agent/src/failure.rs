@@ -23,8 +23,9 @@ const NETWORK: [[&str; 2]; 5] = [
     ["NET/IB", "Got completion"],
     ["ncclSystemError", ""],
 ];
-/// What gloo, NCCL and the TCPStore say when a peer has gone.
-const ECHOES: [&str; 8] = [
+/// What gloo, NCCL, the TCPStore and `flexor.Shards` say when a peer has gone.
+const ECHOES: [&str; 9] = [
+    "the queue of shards has gone",
     "Connection closed by peer",
     "Connection reset by peer",
     "Read error [",
@@ -53,7 +54,16 @@ pub fn of(rank: Rank, ending: String, text: &str) -> Failure {
     } else {
         FailureKind::Script
     };
-    Failure { rank, kind, ending, last_lines, ..Failure::default() }
+    // What it says of the shard's failures may look like any of those.
+    let is_poison = last_lines.contains("PoisonedShardError: ");
+    Failure {
+        rank,
+        kind: if is_poison { FailureKind::Script } else { kind },
+        ending,
+        last_lines,
+        is_poison,
+        ..Failure::default()
+    }
 }
 
 /// Adds what is known once the worker is gone. The kernel's killer leaves no word but a count in the cgroup.

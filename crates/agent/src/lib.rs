@@ -2,6 +2,7 @@
 //!
 //! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the agent proper, which joins the
 //! rendezvous and supervises one attempt's workers after another. Off Kubernetes there is only [`run`].
+//! A pod of a parameter-server job has [`task`] in place of both.
 
 mod attempt;
 mod checkup;
@@ -19,18 +20,21 @@ mod probe;
 pub mod process;
 mod progress;
 mod python;
+mod shards;
 mod shim;
 mod snapshots;
 mod spawner;
 mod standby;
 mod strategy;
 mod supervisor;
+pub mod task;
 mod usage;
 mod vigil;
 
 pub use config::{Config, Logs, Meeting, Rendezvous, Streams};
 pub use error::Error;
 pub use python::{count_devices, interpreter, own_environment};
+pub use shards::serve_shards;
 pub use snapshots::keep_for;
 pub use strategy::stored_strategy;
 pub use supervisor::{Ending, run};

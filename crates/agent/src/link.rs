@@ -148,6 +148,12 @@ impl Locator {
     }
 }
 
+/// The secret that all pods of this one's job share.
+pub fn token() -> Result<String, Error> {
+    let folder = env::var_os(variables::CREDENTIALS_DIR).unwrap_or_default();
+    fs::read_to_string(Path::new(&folder).join("token")).context("read the job's token")
+}
+
 /// The thread's end.
 struct Line {
     locator: Locator,

@@ -31,7 +31,7 @@ pub struct Ports {
 
 impl Ports {
     pub fn open(address: IpAddr, store_port: Option<u16>) -> io::Result<Self> {
-        let bind = |port| TcpListener::bind((if address.is_loopback() { address } else { wildcard(address) }, port));
+        let bind = |port| TcpListener::bind((listening_for(address), port));
         let store = bind(store_port.unwrap_or(0)).or_else(|_| bind(0))?;
         listen(&store, Backlog::MAXCONN)?;
         let beacon = bind(0)?;
@@ -44,8 +44,9 @@ impl Ports {
         Ok(Self { store: Some(store), store_address, beacon_address, _beacon: task })
     }
 
-    pub fn offer(&self, served: bool) -> Offer {
-        Offer { store: Store { address: self.store_address, served }, beacon: self.beacon_address }
+    pub fn offer(&self, served: bool, shards_port: u16) -> Offer {
+        let store = Store { address: self.store_address, served, shards_port: Some(shards_port) };
+        Offer { store, beacon: self.beacon_address }
     }
 }
 
@@ -114,6 +115,11 @@ pub async fn interface_for_gloo(address: IpAddr) -> Option<String> {
         return None;
     }
     interfaces().find(|(_, own)| *own == address).map(|(name, _)| name)
+}
+
+/// What to listen on, in order to be reached at `address`.
+pub fn listening_for(address: IpAddr) -> IpAddr {
+    if address.is_loopback() { address } else { wildcard(address) }
 }
 
 pub fn wildcard(like: IpAddr) -> IpAddr {

@@ -103,6 +103,12 @@ impl Output {
     }
 }
 
+/// This process's standard error, for a child. `drained` is given the end of what was written, once it has closed.
+pub fn watched_stderr(drained: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {
+    let console = Some(io::stderr().as_fd().try_clone_to_owned()?.into());
+    Pump { console, file: None, prefix: None, duplicates: None }.start(drained)
+}
+
 impl Pump {
     /// Copies on a thread, so that a console that blocks stalls only the worker, and returns the end to write to.
     fn start(self, drained: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {

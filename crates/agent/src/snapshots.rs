@@ -2,7 +2,7 @@
 
 use std::{env, fs, net::IpAddr, path::Path, time::Duration};
 
-use flexor_api::env::{CREDENTIALS_DIR, NODE_NAME};
+use flexor_api::env::NODE_NAME;
 use flexor_checkpoint::{Config, Keeper, News};
 use flexor_rendezvous::{Checkpoints, Round};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
@@ -22,9 +22,7 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn start(socket: &Path, address: IpAddr, in_a_pod: bool) -> Result<Self, Error> {
-        let token = || fs::read_to_string(Path::new(&env::var_os(CREDENTIALS_DIR).unwrap_or_default()).join("token"));
-        let secret = in_a_pod.then(token).transpose().context("read the job's token")?;
+    pub fn start(socket: &Path, address: IpAddr, secret: Option<String>) -> Result<Self, Error> {
         let node = env::var(NODE_NAME).unwrap_or_else(|_| network::host_name());
         let config = Config { socket: socket.into(), address, node, secret, replicates: true };
         let keeper = Keeper::start(config).context("listen for snapshots")?;

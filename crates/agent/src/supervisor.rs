@@ -30,6 +30,7 @@ use crate::{
     output::Output,
     probe::{self, Asker, Event, Sighting},
     process::{self, Pid, Reaper, Signal, Signals},
+    shards::Shards,
     shim::Scratch,
     snapshots::Snapshots,
     spawner::Spawner,
@@ -67,6 +68,7 @@ struct Supervisor {
     link: Link,
     spawner: Spawner,
     snapshots: Snapshots,
+    shards: Shards,
     strategy: Knowledge,
     output: Output,
     sightings: UnboundedSender<Sighting>,
@@ -104,12 +106,15 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
     let (sightings, mut sighted) = mpsc::unbounded_channel();
     probe::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
     let keeper_socket = scratch.path().join("keeper.sock");
-    let constant = contract::constant(&config, network::interface_for_gloo(address).await, &keeper_socket);
+    let token = matches!(config.rendezvous, Rendezvous::Pod).then(link::token).transpose()?;
+    let shards = Shards::start(address, 0, token.as_ref().unwrap_or(&config.run_id)).await?;
+    let constant = contract::constant(&config, network::interface_for_gloo(address).await, &keeper_socket, &shards.key);
 
     let mut supervisor = Supervisor {
         output: Output::new(&config, scratch.path()).context("make the log folder")?,
         spawner: Spawner::new(&config, constant, scratch.python_path())?,
-        snapshots: Snapshots::start(&keeper_socket, address, matches!(config.rendezvous, Rendezvous::Pod))?,
+        snapshots: Snapshots::start(&keeper_socket, address, token)?,
+        shards,
         strategy: Knowledge::gather(&config).await?,
         link: Link::start(locator, identity(&config, launch))?,
         member: Member::new(config.grace),
@@ -213,6 +218,9 @@ impl Supervisor {
                 Terms { planned_grace: self.config.grace, fault_grace, leaving, wrapped, spared: &spared },
                 now,
             )?);
+            if let Some(Outcome::Failed(failure)) = attempt.outcome() {
+                self.shards.blame(&attempt.assignment, failure);
+            }
             self.idle_since = now;
         }
         let is_going = self.member.is_leaving() || self.member.directive().is_some_and(|directive| directive.retires);
@@ -251,9 +259,10 @@ impl Supervisor {
             }
         }
         let ports = self.next_ports.as_ref().filter(|_| warm && !self.strategy.is_flawed());
-        let (offer, strategy) = (ports.map(|ports| ports.offer(self.spawner.serves_store())), self.strategy.report());
+        let offer = ports.map(|ports| ports.offer(self.spawner.serves_store(), self.shards.server.port()));
+        let strategy = self.strategy.report();
         let (checkpoints, checked) = (self.snapshots.report(), self.checkup.as_ref().and_then(Checkup::report));
-        Report { offer, leaving: self.member.is_leaving(), work, imports, checkpoints, checked, strategy }
+        Report { offer, leaving: self.member.is_leaving(), work, imports, checkpoints, checked, strategy, task: None }
     }
 
     fn handle_signal(&mut self, signal: Signal) {

@@ -17,7 +17,7 @@ impl ElasticJobSpec {
         let idle = [
             (has_master, "the pool dlrover-master", "the operator does a master's work"),
             (self.brain_service.is_some(), "brainService", "the brain is a part of the operator"),
-            (self.enable_dynamic_sharding == Some(true), "enableDynamicSharding", "Flexor has no queue of shards"),
+            (self.enable_dynamic_sharding.is_some(), "enableDynamicSharding", "any job may use flexor.Shards"),
             (
                 self.enable_elastic_scheduling.is_some(),
                 "enableElasticScheduling",
@@ -45,6 +45,11 @@ impl ElasticJobSpec {
         if any_pool(|pool| pool.batch_scheduler.as_deref() == Some("volcano")) {
             self.queue.get_or_insert(Queue { scheduler: Scheduler::Volcano, name: "default".into() });
         }
+        if self.has_servers() {
+            self.fill_the_roles();
+            let idle = self.all_reduce_fields().into_iter();
+            notes.extend(idle.map(|field| format!("{field} has no effect: it is for all-reduce jobs")));
+        }
         for pool in self.replica_specs.values_mut() {
             pool.add_variables(self.envs.iter().flat_map(|envs| envs.values()));
         }
@@ -59,9 +64,10 @@ impl ElasticJobSpec {
         if pool.replicas > 0 {
             return None;
         }
-        // A limit bounds nothing unless the pods ask for what it limits.
+        // A limit bounds nothing unless the pods ask for what it limits, as the brain has those beside servers do.
         let is_bounded = self.resource_limits.as_ref().is_some_and(|limits| {
-            let bounds = |limit: &Option<String>, resource| limit.is_some() && !pool.template.leaves_out(resource);
+            let asks_for = |resource| self.has_servers() || !pool.template.leaves_out(resource);
+            let bounds = |limit: &Option<String>, resource| limit.is_some() && asks_for(resource);
             bounds(&limits.cpu, "cpu")
                 || bounds(&limits.memory, "memory")
                 || (limits.gpu.is_some() && self.accelerator(pool).is_some())

@@ -58,6 +58,10 @@ pub const PROBE: &str = "FLEXOR_PROBE";
 pub const KEEPER: &str = "FLEXOR_KEEPER";
 /// From the agent to a worker: the number of its round.
 pub const ROUND: &str = "FLEXOR_ROUND";
+/// From the agent to a worker: the address of the job's queue of shards.
+pub const SHARDS: &str = "FLEXOR_SHARDS";
+/// From the agent to a worker: what it must show there.
+pub const SHARDS_KEY: &str = "FLEXOR_SHARDS_KEY";
 /// From the agent to a worker: this executable.
 pub const EXECUTABLE: &str = "FLEXOR_EXECUTABLE";
 /// From the agent to a worker: a file with the round's pools and the sizes that the job allows, for `flexor strategy`.

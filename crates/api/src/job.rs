@@ -43,7 +43,7 @@ const AT_LEAST_A_SECOND: &str =
     group = "elastic.iml.github.io",
     version = "v1alpha1",
     kind = "ElasticJob",
-    doc = "A distributed PyTorch job that goes on training when its pods fail, leave or join.",
+    doc = "A distributed training job that goes on training when its pods fail, leave or join.",
     namespaced,
     shortname = "ej",
     status = "ElasticJobStatus",
@@ -64,9 +64,18 @@ const AT_LEAST_A_SECOND: &str =
 )]
 #[x_kube(validation = Rule::new("!has(self.strategy) || !has(self.strategyFrom)")
     .message("give the strategy once: remove `strategy` or `strategyFrom`"))]
+#[x_kube(
+    validation = Rule::new("!has(self.distributionStrategy) || \
+                            (self.distributionStrategy == 'ParameterServerStrategy') == ('ps' in self.replicaSpecs)")
+        .message("ParameterServerStrategy needs a pool `ps`, and AllreduceStrategy allows none: change \
+                  distributionStrategy, or the pools"),
+    validation = Rule::new("!('ps' in self.replicaSpecs) || (!has(self.strategy) && !has(self.strategyFrom))")
+        .message("a strategy is for all-reduce jobs: remove it, or the pool `ps`")
+)]
 pub struct ElasticJobSpec {
     /// The job's pools of like pods, by name. Most jobs have one, named `worker`, which is the one
     /// that `kubectl scale` resizes. All pools train together, ranked in the order of their names.
+    /// A pool `ps` makes it a parameter-server job, with the pools `ps`, `worker`, `chief` and `evaluator`.
     /// `dlrover-master` is accepted from DLRover's manifests, and has no effect.
     #[schemars(extend("maxProperties" = 16))]
     #[x_kube(
@@ -74,7 +83,20 @@ pub struct ElasticJobSpec {
             .message("add a pool, usually named `worker`"),
         validation = Rule::new("self.all(name, name.matches('^[a-z0-9]([-a-z0-9]{0,28}[a-z0-9])?$'))")
             .message("name each pool with at most 30 lower-case letters, digits and hyphens"),
-        validation = Rule::new("!('ps' in self)").message("remove the pool `ps`: Flexor runs no parameter servers"),
+        validation = Rule::new("!('ps' in self) || ('worker' in self && \
+                                self.all(name, name in ['ps', 'worker', 'chief', 'evaluator', 'dlrover-master']))")
+            .message("beside the pool `ps`, give a pool `worker`, and no others than `chief` and `evaluator`"),
+        validation = Rule::new("!('ps' in self) || !('chief' in self) || !has(self['chief'].replicas) || \
+                                self['chief'].replicas <= 1")
+            .message("a parameter-server job has one chief: set its replicas to 1"),
+        validation = Rule::new("!('ps' in self) || \
+                                self.all(name, !has(self[name].processesPerPod) || self[name].processesPerPod == 1)")
+            .message("each pod of a parameter-server job runs one task: remove processesPerPod"),
+        validation = Rule::new("('ps' in self) == ('ps' in oldSelf)")
+            .message("a job cannot gain or lose its pool `ps`: make a new job"),
+        validation = Rule::new("self.all(name, has(self[name].template) || name == 'dlrover-master' || \
+                                               ('ps' in self && name in ['chief', 'evaluator']))")
+            .message("a `template` is required in each pool, but for the chief and evaluator beside a pool `ps`"),
         validation = of_containers("size(ALL) <= 1 || ALL.exists(c, c.name == 'main')")
             .message("with several containers, name the one that trains `main`"),
         validation = of_containers("ALL.all(c, (size(ALL) > 1 && c.name != 'main') || \
@@ -193,7 +215,7 @@ pub struct ElasticJobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hang_timeout: Option<Span>,
 
-    /// How the workers share the model. Only `AllreduceStrategy` is supported.
+    /// How the workers share the model. Default: `ParameterServerStrategy` with a pool `ps`, else `AllreduceStrategy`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub distribution_strategy: Option<DistributionStrategy>,
 
@@ -227,7 +249,7 @@ pub struct ElasticJobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub brain_service: Option<String>,
 
-    /// Accepted from DLRover's manifests. It has no effect.
+    /// Accepted from DLRover's manifests. It has no effect: every job has a queue for flexor.Shards.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enable_dynamic_sharding: Option<bool>,
 
@@ -322,6 +344,8 @@ pub struct Pool {
 
     /// The pods, as in `kubectl explain pod`. The container that trains is the only one, or the one
     /// named `main`, and it needs a `command`. An edit replaces running pods, as one planned resize.
+    /// The chief and the evaluators of a parameter-server job take the workers' by default.
+    #[serde(default, skip_serializing_if = "PodTemplate::is_empty")]
     pub template: PodTemplate,
 }
 
@@ -340,6 +364,7 @@ pub enum Launch {
 #[expect(missing_docs, reason = "documented variants do not make a plain `enum` in the CRD")]
 pub enum DistributionStrategy {
     AllreduceStrategy,
+    ParameterServerStrategy,
 }
 
 /// Where a job's checkpoints go.
@@ -469,7 +494,7 @@ fn is_zero(count: &u32) -> bool {
 /// A rule for the containers of each pool, which it calls `ALL`. DLRover's master pool need not meet it.
 fn of_containers(rule: &str) -> Rule {
     let rule = rule.replace("ALL", "self[name].template.spec.containers");
-    Rule::new(format!("self.all(name, name == 'dlrover-master' || ({rule}))"))
+    Rule::new(format!("self.all(name, name == 'dlrover-master' || !has(self[name].template) || ({rule}))"))
 }
 
 /// The API server knows no `uint32` or `uint64`, and warns of each on every `kubectl apply`.

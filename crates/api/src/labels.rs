@@ -10,6 +10,8 @@ pub const DLROVER_MASTER: &str = "dlrover-master";
 pub const ID: &str = "elasticjob.dlrover/replica-index";
 /// The pod's place within its pool. A replacement takes the place that was left.
 pub const INDEX: &str = "elasticjob.dlrover/rank-index";
+/// On the Service of a task of a parameter-server job: the UID of that job.
+pub const JOB_UID: &str = "elastic.iml.github.io/job-uid";
 /// Holds [`MANAGER`] on all that the operator creates.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// The value of [`MANAGED_BY`].

@@ -10,6 +10,7 @@ pub mod labels;
 pub mod manifest;
 mod plan;
 pub mod quantity;
+mod role;
 mod rule;
 mod sizing;
 mod status;
@@ -26,6 +27,7 @@ pub use job::{
     defaults,
 };
 pub use plan::{PlanPhase, PlannedPod, PoolChange, ScalePlan, ScalePlanSpec, ScalePlanStatus, scale_plan_crd};
+pub use role::Role;
 pub use rule::{Cure, FailureRule};
 pub use sizing::{Chooser, Decision, FixedBatch, LeavingPod, MAX_DECISIONS, PlanRecord, Seen, Sizing, Usage};
 pub use status::{

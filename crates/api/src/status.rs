@@ -36,6 +36,7 @@ pub struct ElasticJobStatus {
     pub world_size: u32,
 
     /// Optimizer steps so far, less those that restarts lost by going back to the last save.
+    /// In a parameter-server job, the shards that have been finished.
     pub step: u64,
 
     /// The step of the latest checkpoint in storage, for a script with flexor.Checkpointer or flexor.Loop.
@@ -178,7 +179,7 @@ pub struct Incident {
     pub message: String,
     /// Whether it counted against `maxRestarts`.
     pub charged: bool,
-    /// The steps taken since the script's last save.
+    /// The steps taken since the script's last save. They are not counted in a parameter-server job.
     pub lost_steps: u64,
     /// The time from the last step before it to the first step after it.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -12,6 +12,11 @@ use crate::quantity::{self, Amount, Amounts};
 pub struct PodTemplate(pub Value);
 
 impl PodTemplate {
+    /// Whether it has no container, as a pool that gives no template has not.
+    pub fn is_empty(&self) -> bool {
+        self.main_container().is_null()
+    }
+
     /// The position of the container that trains: the one named `main`, else the only one.
     pub fn main_index(&self) -> usize {
         let containers = self.0["spec"]["containers"].as_array();

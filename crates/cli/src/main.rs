@@ -10,14 +10,15 @@ mod validate;
 use std::{
     ffi::OsString,
     net::IpAddr,
+    os::fd::AsFd,
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use flexor_agent::init;
+use flexor_agent::{init, task};
 use flexor_operator::{NodePolicy, pod::AgentImage};
-use tokio::runtime::Builder;
+use tokio::{net::unix::pipe, runtime::Builder};
 
 /// Elastic PyTorch training, in which a fault or a resize costs about a second.
 #[derive(Parser)]
@@ -69,6 +70,12 @@ enum Command {
         #[arg(required = true, last = true)]
         command: Vec<String>,
     },
+    /// Serve a queue of shards to the process at the other end of standard input
+    #[command(hide = true)]
+    Shards {
+        #[arg(long, env = flexor_api::env::SHARDS_KEY)]
+        key: String,
+    },
     /// Copy this executable into a job's pod
     #[command(hide = true)]
     Install { folder: PathBuf },
@@ -78,6 +85,7 @@ enum Command {
 enum Launch {
     Worker,
     Launcher,
+    Task,
 }
 
 #[derive(Args)]
@@ -158,9 +166,14 @@ fn execute(command: Command) -> anyhow::Result<u8> {
             let runtime = Builder::new_multi_thread().enable_all().build()?;
             runtime.block_on(flexor_operator::run(arguments.into_config()))?;
         }
+        Command::Agent { launch: Launch::Task, command } => return Ok(on_this_thread()?.block_on(task::run(&command))?),
         Command::Agent { launch, command } => {
             return Ok(on_this_thread()?.block_on(init::run(&command, launch == Launch::Worker))?);
         }
+        Command::Shards { key } => on_this_thread()?.block_on(async {
+            let owner = pipe::Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?)?;
+            anyhow::Ok(flexor_agent::serve_shards(owner, key, |port| println!("{port}")).await?)
+        })?,
         Command::Install { folder } => init::install(&folder)?,
     }
     Ok(0)

@@ -1,6 +1,7 @@
 //! Runs an ElasticJob on one machine, with processes for pods, and the operator's own decisions and coordinator.
 
 mod pod;
+mod ports;
 mod template;
 
 use std::{
@@ -26,7 +27,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::{net::TcpListener, time::Instant};
 
-use crate::pod::Pod;
+use crate::{pod::Pod, ports::Ports};
 
 /// How often the manifest is read for changes.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
@@ -58,7 +59,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
     let credentials = serve(&live).await?;
 
     let (mut pods, mut news) = (BTreeMap::<PodName, Pod>::new(), live.host().news());
-    let mut interrupted = None;
+    let (mut ports, mut interrupted) = (Ports::default(), None);
     loop {
         let mut job = source.job.clone();
         job.spec.suspend = interrupted.map(|_| true).or(job.spec.suspend);
@@ -66,6 +67,9 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
         let actions = live.decide(&job, &views, Now::read());
         live.handle_stored();
         let wake = Instant::now() + actions.wake.map_or(READ_INTERVAL, |wake| wake.min(READ_INTERVAL));
+        for (place, pod) in &actions.route {
+            live.handle_routed(*place, ports.route(*place, pod.clone())?);
+        }
         carry_out(actions, &job, &mut live, &mut pods, credentials.path());
         if let Some(path) = status_file {
             write_status(path, &live, &pods)?;
@@ -160,6 +164,12 @@ impl<'a> Source<'a> {
             return;
         }
         match Self::read(self.path) {
+            Ok(job) if job.spec.has_servers() != self.job.spec.has_servers() => {
+                tracing::warn!(
+                    "{}: the job goes on unchanged: it cannot gain or lose its pool `ps`",
+                    self.path.display()
+                )
+            }
             Ok(job) => {
                 template::report_unhonoured(&job, Some(&self.job));
                 self.job.spec = job.spec;
@@ -185,6 +195,9 @@ impl<'a> Source<'a> {
         let [mut job] = <[_; 1]>::try_from(jobs)
             .map_err(|jobs| format!("it must hold one ElasticJob, and holds {}", jobs.len()))?;
         job.metadata.uid = Some(Self::UID.into());
+        if job.spec.has_servers() {
+            job.spec.optimize_mode = Some("manual".into()); // Processes have no resources for it to choose.
+        }
         job.spec.translate().iter().for_each(|note| tracing::warn!("{note}"));
 
         let mut config_maps = documents.iter().filter(|document| matches!(document, Document::ConfigMap(_))).count();

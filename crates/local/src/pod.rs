@@ -9,7 +9,7 @@ use std::{
 
 use flexor_agent::process::{self, Pid, Signal};
 use flexor_api::{ElasticJob, Pool};
-use flexor_operator::pod::{Details, NewPod, PodState, PodView, revision};
+use flexor_operator::pod::{Details, NewPod, PodState, PodView, launch_flag, revision};
 
 use crate::template;
 
@@ -74,7 +74,7 @@ impl Pod {
 fn spawn(job: &ElasticJob, pool: &Pool, new: &NewPod, credentials: &Path) -> io::Result<Pid> {
     let variables = template::environment(job, pool, new);
     let mut command = Command::new(env::current_exe()?);
-    command.args(["agent", if pool.command_is_worker() { "--launch=worker" } else { "--launch=launcher" }, "--"]);
+    command.args(["agent", launch_flag(job, pool), "--"]);
     command.args(pool.template.command().iter().map(|word| template::expand(word, &variables)));
     // The environment that Flexor is installed in stands for the image, whether it is activated or not.
     if let Some(bin) = flexor_agent::own_environment() {

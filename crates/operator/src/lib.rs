@@ -15,6 +15,7 @@ mod plans;
 pub mod pod;
 mod reconcile;
 mod run;
+mod services;
 mod takeover;
 mod topology;
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use flexor_api::{AvoidedNode, ElasticJob, ElasticJobStatus, labels};
+use flexor_rendezvous::{Place, PodName};
 use futures::{StreamExt, TryFutureExt, TryStreamExt, channel::mpsc::UnboundedSender, stream};
 use k8s_openapi::{
     api::{
@@ -35,7 +36,7 @@ use crate::{
     nodes::BadNodes,
     plans::Plans,
     pod::{self, AgentImage, Index, NewPod, PodView, Trouble},
-    takeover,
+    services, takeover,
     topology::Labels,
 };
 
@@ -78,18 +79,22 @@ pub struct Tracked {
     unsent: Vec<Event>,
     unbanned: Vec<AvoidedNode>,
     has_credentials: bool,
+    has_no_services: bool,
     was_refused: bool,
     failures: u32,
     _waker: JoinSet<()>,
 }
 
 pub async fn reconcile(job: Arc<Guarded>, context: Arc<Context>) -> Result<Action, Error> {
-    let readable = job.0.as_ref().map_err(ToString::to_string).and_then(|job| match job.spec.replica_specs.get("ps") {
-        Some(_) => Err("it has parameter servers".into()),
-        None => Ok(job.clone()),
+    let readable = job.0.clone().map_err(|error| error.to_string()).and_then(|mut job| {
+        let idle_settings = job.spec.translate();
+        match job.spec.replica_specs.iter().find(|(_, pool)| pool.template.is_empty()) {
+            Some((name, _)) => Err(format!("its pool {name} has no template")),
+            None => Ok((job, idle_settings)),
+        }
     });
-    let job = &mut match readable {
-        Ok(job) => job,
+    let (ref mut job, idle_settings) = match readable {
+        Ok(readable) => readable,
         Err(why) => {
             let message = format!("the operator cannot run this job, and leaves it alone: {why}");
             let event = Event { warning: true, reason: "Unreadable", message, downtime: None };
@@ -97,7 +102,6 @@ pub async fn reconcile(job: Arc<Guarded>, context: Arc<Context>) -> Result<Actio
             return Ok(Action::await_change());
         }
     };
-    let idle_settings = job.spec.translate();
     if takeover::is_inherited(job)
         && !takeover::settle(&context.client, job).await.map_err(Error::api("take a job over from DLRover"))?
     {
@@ -151,6 +155,7 @@ impl Context {
         self.board.post(&sized, actions.claim, actions.lessons);
 
         let retry = self.create_pods((job, &sized), tracked, actions.create).await;
+        let retry = retry.into_iter().chain(self.route(job, tracked, actions.route, pods).await).min();
         // Before any pod goes: a failed pod is the only record of its failure until status has it.
         self.store_status(job, tracked).await?;
         for event in std::mem::take(&mut tracked.unsent) {
@@ -164,6 +169,10 @@ impl Context {
         if actions.delete_job {
             let api: Api<ElasticJob> = self.api(job);
             or_gone(api.delete(&job.name_any(), &exactly(job.uid())).await).map_err(Error::api("delete the job"))?;
+        }
+        if job.spec.has_servers() && tracked.live.status().phase.is_finished() && !tracked.has_no_services {
+            services::release(&self.api(job), job).await.map_err(Error::api("delete the job's Services"))?;
+            tracked.has_no_services = true;
         }
         while let Some(node) = tracked.unbanned.last() {
             self.nodes.ban(node).await?;
@@ -214,6 +223,29 @@ impl Context {
             Some(error) => Some(tracked.live.handle_refusal(explain(error), Now::read())),
             None => unfinished.then_some(Duration::from_millis(50)),
         }
+    }
+
+    /// Returns when to come back, if there was anything to do.
+    async fn route(
+        &self,
+        job: &ElasticJob,
+        tracked: &mut Tracked,
+        places: Vec<(Place, Option<PodName>)>,
+        pods: &[PodView],
+    ) -> Option<Duration> {
+        let (api, mut wake) = (&self.api(job), None);
+        let route = |(place, name): (Place, Option<PodName>)| async move {
+            (place, services::route(api, job, place, pods.iter().find(|pod| Some(&pod.name) == name.as_ref())).await)
+        };
+        let mut routes = stream::iter(places).map(route).buffer_unordered(PARALLEL_REQUESTS);
+        while let Some((place, result)) = routes.next().await {
+            match result {
+                Ok(route) => tracked.live.handle_routed(place, route),
+                Err(trouble) => return Some(tracked.live.handle_refusal(trouble, Now::read())),
+            }
+            wake = Some(Duration::from_millis(10));
+        }
+        wake
     }
 
     async fn create_pod(
@@ -348,6 +380,7 @@ impl Context {
                 unsent,
                 unbanned: Vec::new(),
                 has_credentials: false,
+                has_no_services: false,
                 was_refused: false,
                 failures: 0,
                 _waker: waker,

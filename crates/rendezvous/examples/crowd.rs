@@ -70,7 +70,7 @@ async fn agent(
     mut collective_fails: watch::Receiver<()>,
 ) -> Result<(), Error> {
     let address = ([127, 0, 0, 1], 1).into();
-    let offer = Some(Offer { store: Store { address, served: true }, beacon: address });
+    let offer = Some(Offer { store: Store { address, served: true, shards_port: None }, beacon: address });
     let flags = Flags { min_pods: Some(1), max_pods: Some(size), ..Flags::default() };
     let pod = format!("crowd-edljob-worker-{index}").as_str().into();
     let identity = Identity { pod, instance: 0, launch: 0, processes: 8, flags, notes: Vec::new(), hardware: None };

@@ -11,12 +11,12 @@ use tokio::{
     time::{sleep, timeout_at},
 };
 
-use crate::{Coordinator, Directive, Hello, Notice, PodName, Refusal, Report, Tally, View};
+use crate::{Coordinate, Directive, Hello, Notice, PodName, Refusal, Report, Tally, View};
 
 /// How long a report with no news waits for a pass. One for each would keep a core busy in a job of thousands.
 const ROUTINE_DELAY: Duration = Duration::from_millis(200);
 
-/// Runs a [`Coordinator`] on the real clock, and carries its directives to the agents' connections.
+/// Runs a coordinator on the real clock, and carries its directives to the agents' connections.
 ///
 /// Inputs that arrive together are decided on together. Dropping the last clone ends the connections.
 #[derive(Clone, Debug)]
@@ -46,7 +46,7 @@ struct Shared {
 
 #[derive(Debug)]
 struct State {
-    coordinator: Coordinator,
+    coordinator: Box<dyn Coordinate>,
     connections: HashMap<PodName, (u64, watch::Sender<Directive>)>,
     connections_made: u64,
     view: View,
@@ -58,8 +58,8 @@ struct Driver(Arc<Shared>, AbortHandle);
 
 impl Host {
     /// Starts on the current Tokio runtime.
-    pub fn spawn(coordinator: Coordinator) -> Self {
-        let view = coordinator.view();
+    pub fn spawn(coordinator: impl Coordinate + 'static) -> Self {
+        let (view, coordinator) = (coordinator.view(), Box::new(coordinator));
         let state = State { coordinator, connections: HashMap::new(), connections_made: 0, view, notices: Vec::new() };
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
@@ -72,8 +72,8 @@ impl Host {
     }
 
     /// Gives the coordinator an input, and has it decide at once.
-    pub fn update<T>(&self, input: impl FnOnce(&mut Coordinator) -> T) -> T {
-        let result = input(&mut self.shared.lock().coordinator);
+    pub fn update<T>(&self, input: impl FnOnce(&mut dyn Coordinate) -> T) -> T {
+        let result = input(&mut *self.shared.lock().coordinator);
         self.shared.advance();
         self.shared.input.notify_one();
         result

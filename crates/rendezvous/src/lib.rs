@@ -5,10 +5,12 @@
 //! therefore needs no repair, and a new coordinator rebuilds itself from the first reports.
 //!
 //! The coordinator has no sockets and no clock, and nor has the agents' [`Member`]. [`Host`] gives the first a clock,
-//! and [`server`] and [`client`] give them a wire.
+//! and [`server`] and [`client`] give them a wire. A parameter-server job has a [`TaskCoordinator`] in its place.
 
 mod allowance;
 pub mod client;
+mod clock;
+mod coordinate;
 mod coordinator;
 mod host;
 mod ids;
@@ -16,10 +18,14 @@ mod lineup;
 mod member;
 mod message;
 mod notice;
+mod remedy;
 pub mod server;
 mod settings;
+mod task;
+mod tasks;
 mod view;
 
+pub use coordinate::Coordinate;
 pub use coordinator::{Coordinator, Inheritance, Refusal};
 pub use host::Host;
 pub use ids::{PodName, Rank, Round, Step};
@@ -28,7 +34,9 @@ pub use member::{Duty, Member};
 pub use message::*;
 pub use notice::{Cause, Death, Notice, Remedy, Sign};
 pub use settings::{Listing, ONLY_POOL, PoolSize, Roster, Rule, Settings, Standing};
-pub use view::{Activity, Grain, Presence, Pulse, Shortfall, Tally, View};
+pub use task::{Addresses, MAX_TASKS, Place, Route, Sizes, Task, TaskReport};
+pub use tasks::TaskCoordinator;
+pub use view::{Activity, Grain, Presence, Pulse, ServerLoad, Shortfall, Tally, View};
 
 /// The cryptography behind every TLS connection. Name it always: rustls panics if it has to choose between two.
 pub fn crypto_provider() -> rustls::crypto::CryptoProvider {

@@ -5,10 +5,10 @@
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use flexor_api::defaults;
+use flexor_api::Role;
 use serde::{Deserialize, Serialize};
 
-use crate::{Hardware, Lineup, PodName, Rank, Round, Sourced, Step};
+use crate::{Addresses, Hardware, Lineup, PodName, Rank, Round, Settings, Sourced, Step, Task, TaskReport};
 
 /// The version of the protocol, which is the first segment of the path that agents connect to.
 pub const VERSION: &str = "v1";
@@ -91,6 +91,9 @@ pub struct Report {
     /// The strategy that it knows of, or what is wrong with its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Result<Sourced, String>>,
+    /// In a parameter-server job, in place of all that: the latest task that it was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<TaskReport>,
 }
 
 /// How one pod's part in a health check ended.
@@ -127,6 +130,9 @@ pub struct Store {
     pub address: SocketAddr,
     /// Whether the agent serves it. If not, the worker with rank 0 does.
     pub served: bool,
+    /// The port of the queue of shards, on the same host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shards_port: Option<u16>,
 }
 
 /// One pod's place in a round.
@@ -216,6 +222,9 @@ impl Report {
                 old.saved_steps = new.resumed_at.map_or(old.saved_steps, |_| new.saved_steps);
             }
         }
+        if let (Some(old), Some(new)) = (&mut self.task, &new.task) {
+            (old.processor, old.quiet, old.shards) = (new.processor, new.quiet, new.shards);
+        }
         std::mem::replace(self, new) != *self
     }
 }
@@ -302,8 +311,11 @@ pub enum Outcome {
 /// A worker's failure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
-    /// The worker.
+    /// The worker, or the index of a task.
     pub rank: Rank,
+    /// That task's role.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<Role>,
     /// What kind of failure its last words suggest.
     pub kind: FailureKind,
     /// How it ended, such as "exited with code 1".
@@ -319,6 +331,9 @@ pub struct Failure {
     /// The end of its standard error, for the user's rules.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub log: String,
+    /// Whether it has found a shard poisoned, which no restart cures.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_poison: bool,
 }
 
 /// The kinds of failure, the likeliest first cause first.
@@ -356,6 +371,9 @@ pub struct Directive {
     /// Comes with [`Order::Round`], until the agent has reported work in that round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineup: Option<Arc<Lineup>>,
+    /// Comes with [`Order::Task`], until the agent has reported that task.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addresses: Option<Arc<Addresses>>,
 }
 
 /// What an agent is to do.
@@ -381,6 +399,13 @@ pub enum Order {
         assignment: Assignment,
         /// Whether to give up, because the other pod has.
         abandon: bool,
+    },
+    /// Run one task of a parameter-server job. Only the agents of such a job are told this.
+    Task {
+        /// The task.
+        task: Task,
+        /// [`Stage::Run`] or [`Stage::Stop`].
+        stage: Stage,
     },
     /// Hand the snapshots over and exit: another pod is to take this one's place, for this reason.
     Leave(String),
@@ -412,13 +437,11 @@ pub enum Stage {
 impl Directive {
     /// Tells an agent to exit, for this reason.
     pub fn refusal(why: String) -> Self {
-        Self {
-            order: Order::Fail(why),
-            heartbeat_timeout: defaults::HEARTBEAT_TIMEOUT,
-            fault_grace: defaults::FAULT_GRACE,
-            retires: false,
-            lineup: None,
-        }
+        Self::new(Order::Fail(why), &Settings::default())
+    }
+
+    pub(crate) fn new(order: Order, &Settings { heartbeat_timeout, fault_grace, .. }: &Settings) -> Self {
+        Self { order, heartbeat_timeout, fault_grace, retires: false, lineup: None, addresses: None }
     }
 }
 
@@ -436,12 +459,12 @@ impl Progress {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} {}", self.rank, self.ending)?;
+        write!(f, "{} {} {}", self.role.map_or("rank", Role::pool), self.rank, self.ending)?;
         if self.last_lines.is_empty() { Ok(()) } else { write!(f, ":\n{}", self.last_lines) }
     }
 }
 
-mod milliseconds {
+pub(crate) mod milliseconds {
     use std::time::Duration;
 
     use serde::{Deserialize, Deserializer, Serializer};
@@ -476,7 +499,11 @@ mod tests {
         let stages: Vec<Stage> = from_value(recorded["stages"].clone()).unwrap();
         let hardware: Hardware = from_value(recorded["hardware"].clone()).unwrap();
         let lineup: Lineup = from_value(recorded["lineup"].clone()).unwrap();
+        let task: TaskReport = from_value(recorded["task"].clone()).unwrap();
+        let addresses: Addresses = from_value(recorded["addresses"].clone()).unwrap();
 
+        assert_eq!(to_value(task).unwrap(), recorded["task"]);
+        assert_eq!(to_value(addresses).unwrap(), recorded["addresses"]);
         assert_eq!(to_value(hello).unwrap(), recorded["hello"]);
         assert_eq!(to_value(outcomes).unwrap(), recorded["outcomes"]);
         assert_eq!(to_value(directive).unwrap(), recorded["directive"]);

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use crate::{Failure, FailureKind, PodName, Round, Step};
+use crate::{Activity, Failure, FailureKind, PodName, Round, Step};
 
 /// Something that has happened to a job.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,15 @@ pub enum Notice {
         remedy: Remedy,
         /// The steps since the script's last save.
         lost_steps: Step,
+    },
+    /// Something has befallen a parameter-server job, which may well train on.
+    Happened {
+        /// The latest round.
+        round: Round,
+        /// What it was.
+        cause: Cause,
+        /// What is done about it.
+        remedy: Remedy,
     },
     /// The first step after an interruption has ended.
     Resumed {
@@ -102,6 +111,8 @@ pub enum Remedy {
     FailRepeated,
     /// The job fails, as one of the user's rules says.
     FailByRule,
+    /// The job fails, because one shard of its data keeps failing.
+    FailPoisoned,
 }
 
 /// How a pod was found to be lost.
@@ -173,7 +184,21 @@ impl Cause {
 impl Remedy {
     /// Whether the script is held to account.
     pub fn is_charged(self) -> bool {
-        matches!(self, Self::Restart | Self::FailExhausted | Self::FailRepeated | Self::FailByRule)
+        matches!(self, Self::Restart | Self::FailExhausted | Self::FailRepeated | Self::FailByRule | Self::FailPoisoned)
+    }
+
+    /// What becomes of a job that it ends, which allows `max_restarts`.
+    pub(crate) fn ending(self, cause: &Cause, max_restarts: u32) -> Option<Activity> {
+        let (reason, why) = match self {
+            Self::FailExhausted => ("RestartsExhausted", format!("no restarts are left (the limit is {max_restarts})")),
+            Self::FailRepeated => {
+                ("ErrorRepeats", "the same error keeps coming at the same step (see maxRepeats)".into())
+            }
+            Self::FailByRule => ("FailureRule", "one of the failureRules ends the job".into()),
+            Self::FailPoisoned => ("PoisonedShard", "a shard of the data keeps failing".into()),
+            _ => return None,
+        };
+        Some(Activity::Failed(reason, format!("{why}: {cause}")))
     }
 
     pub(crate) fn replaces_the_pod(self) -> bool {
@@ -217,7 +242,8 @@ impl fmt::Display for Notice {
             Self::Interrupted {
                 cause: cause @ (Cause::PodFailed(..) | Cause::CheckFailed(..) | Cause::Straggler(..)),
                 ..
-            } => cause.fmt(f),
+            }
+            | Self::Happened { cause, .. } => cause.fmt(f),
             Self::Interrupted { round, cause, lost_steps, .. } => {
                 write!(f, "round {round} ended (unsaved steps: {lost_steps}): {cause}")
             }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use flexor_api::{Cure, ElasticJobSpec, FailureRule, Span, Strategy, defaults};
 use regex::{Regex, RegexBuilder};
 
-use crate::PodName;
+use crate::{Place, PodName, Route};
 
 /// What the one pool of a job with no roster is called.
 pub const ONLY_POOL: &str = "worker";
@@ -61,6 +61,8 @@ pub struct Roster {
     pub pods: BTreeMap<PodName, Listing>,
     /// Whether the owner is taking all pods away. That is no incident, and no round starts.
     pub halted: bool,
+    /// In a parameter-server job: the addresses that the owner has set up for [`View::places`](crate::View::places).
+    pub routes: BTreeMap<Place, Route>,
 }
 
 /// The bounds of one pool.
@@ -151,6 +153,12 @@ impl TryFrom<&FailureRule> for Rule {
 }
 
 impl Roster {
+    /// The pods that may be at work.
+    pub(crate) fn running(&self) -> Vec<PodName> {
+        let runs = |it: &Listing| matches!(it.standing, Standing::Started | Standing::Retiring | Standing::Superseded);
+        self.pods.iter().filter(|(_, listing)| runs(listing)).map(|(pod, _)| pod.clone()).collect()
+    }
+
     pub(crate) fn standing(&self, pod: &PodName) -> Standing {
         self.pods.get(pod).map_or(Standing::Leaving, |listing| listing.standing)
     }

@@ -9,7 +9,7 @@ use std::{
 
 use flexor_api::{Ledger, Strategy};
 
-use crate::{Checkpoints, PodName, Round, Step, Usage};
+use crate::{Checkpoints, Place, PodName, Round, Step, Usage};
 
 /// What changes only when something happens.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,6 +36,8 @@ pub struct View {
     pub strategy_refusal: Option<String>,
     /// Whether that is so for pods of a newer spec, which should then not take over.
     pub refuses_newer_pods: bool,
+    /// In a parameter-server job: the places that need an address, and the pod that each is to lead to.
+    pub places: BTreeMap<Place, Option<PodName>>,
 }
 
 /// What a job is doing.
@@ -116,6 +118,19 @@ pub struct Tally {
     pub first_step: Option<Instant>,
     /// When the last one ended.
     pub last_step: Option<Instant>,
+    /// In a parameter-server job, whose steps are not seen: the shards that have been finished, if it has any.
+    pub shards: Option<u64>,
+}
+
+/// How the servers of a running round fare.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServerLoad {
+    /// Its number.
+    pub round: Round,
+    /// Its workers.
+    pub workers: u32,
+    /// Each server's time on a processor so far.
+    pub servers: Vec<(PodName, Duration)>,
 }
 
 /// How the running round fares.

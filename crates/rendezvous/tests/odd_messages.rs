@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use flexor_rendezvous::{Coordinator, Hello, Order, Settings};
+use flexor_rendezvous::{Coordinate, Coordinator, Hello, Order, Settings};
 use serde_json::{Value, from_value, json};
 
 /// Sets some of the numbers and flags in `value` to extremes.

@@ -12,7 +12,7 @@ use std::{
 
 use nix::{libc, sys::prctl, unistd};
 pub use nix::{sys::signal::Signal, unistd::Pid};
-pub use stat::{Effort, efforts_by_session, is_exiting, is_stopped};
+pub use stat::{Effort, effort_of, efforts_by_session, is_exiting, is_stopped};
 use tokio::signal::unix::{self, SignalKind};
 pub use tree::{descendants, kill_descendants};
 

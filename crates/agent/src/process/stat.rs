@@ -42,13 +42,16 @@ pub fn is_exiting(pid: Pid) -> bool {
 pub fn efforts_by_session() -> HashMap<Pid, Effort> {
     let mut efforts: HashMap<Pid, Effort> = HashMap::new();
     for (pid, stat) in all() {
-        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-        let counts = io.lines().filter_map(|line| line.get(1..)?.strip_prefix("char: ")?.parse::<u64>().ok());
-        let effort = efforts.entry(stat.session).or_default();
-        effort.processor += Duration::from_millis(TICK_MILLISECONDS * stat.ticks);
-        effort.bytes = counts.fold(effort.bytes, u64::saturating_add);
+        efforts.entry(stat.session).or_default().add(pid, &stat);
     }
     efforts
+}
+
+/// The effort of these processes together.
+pub fn effort_of(pids: &[Pid]) -> Effort {
+    let mut effort = Effort::default();
+    pids.iter().filter_map(|&pid| Some((pid, Stat::of(pid)?))).for_each(|(pid, stat)| effort.add(pid, &stat));
+    effort
 }
 
 pub fn all() -> impl Iterator<Item = (Pid, Stat)> {
@@ -57,6 +60,15 @@ pub fn all() -> impl Iterator<Item = (Pid, Stat)> {
         .filter_map(|name| name.to_str()?.parse().ok())
         .map(Pid::from_raw)
         .filter_map(|pid| Some((pid, Stat::of(pid)?)))
+}
+
+impl Effort {
+    fn add(&mut self, pid: Pid, stat: &Stat) {
+        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+        let counts = io.lines().filter_map(|line| line.get(1..)?.strip_prefix("char: ")?.parse::<u64>().ok());
+        self.processor += Duration::from_millis(TICK_MILLISECONDS * stat.ticks);
+        self.bytes = counts.fold(self.bytes, u64::saturating_add);
+    }
 }
 
 impl Stat {

@@ -1,10 +1,15 @@
 //! What status tells the user about missing pods, its strategy and idle settings.
 
-use flexor_api::{ElasticJob, ElasticJobSpec, Problem};
-use flexor_rendezvous::{Activity, Rule, Settings, View};
+use flexor_api::{ElasticJob, ElasticJobSpec, Problem, Role};
+use flexor_rendezvous::{Activity, MAX_TASKS, Rule, Settings, View};
 use jiff::Timestamp;
 
-use super::{Topology, fleet::Fleet, size::opted_in};
+use super::{
+    Topology,
+    fleet::Fleet,
+    servers::may_enlarge,
+    size::{mode_for, opted_in},
+};
 use crate::pod::{PodState, PodView, Trouble};
 
 /// The verdict on a spec's own strategy. It takes a search, so it is kept until the spec changes.
@@ -44,9 +49,11 @@ pub fn missing_pods(
         PodState::Running(since)
             if view.activity != Activity::Reconnecting && since.duration_until(now).unsigned_abs() > patience =>
         {
+            let of_launchers = "A launcher must call torchrun, dlrover-run or flexor run, and keep PYTHONPATH. If the \
+                                command is the worker itself, set `launch: worker`. ";
+            let of_launchers = if job.spec.has_servers() { "" } else { of_launchers };
             let message = format!(
-                "pod {} is running, but its command has not joined. A launcher must call torchrun, dlrover-run or \
-                 flexor run, and keep PYTHONPATH. If the command is the worker itself, set `launch: worker`. \
+                "pod {} is running, but its command has not joined. {of_launchers}\
                  If its log shows it waiting for the coordinator, let it reach the operator's Service",
                 pod.name
             );
@@ -67,6 +74,9 @@ pub fn ignored_settings(job: &ElasticJob, view: &View, topology: &Topology, abse
         notes.push(format!("topologyKey has no effect: the operator cannot read the labels of nodes: {why}"));
     }
     for (name, pool) in &job.spec.replica_specs {
+        if job.spec.has_servers() && pool.replicas > MAX_TASKS {
+            notes.push(format!("pods of pool {name} beyond {MAX_TASKS} have no effect: a role has no more tasks"));
+        }
         if pool.template.0["spec"]["restartPolicy"].as_str().is_some_and(|policy| policy != "Never") {
             notes.push(format!("the restartPolicy of pool {name} has no effect: Flexor replaces failed pods"));
         }
@@ -83,6 +93,7 @@ fn idle_brain(spec: &ElasticJobSpec, absence: Option<&str>) -> Option<String> {
     let has_room =
         spec.replica_specs.values().any(|pool| pool.max_replicas.is_some() && pool.auto_scale != Some(false));
     match spec.optimize_mode.as_deref() {
+        None | Some("cluster" | "single-job" | "advise") if spec.has_servers() => idle_for_servers(spec),
         _ if opted_in(spec).is_some() => absence.map(String::from),
         Some("manual") => None,
         Some("single-job") if !has_room => None, // DLRover's default, which sizes no such job either.
@@ -91,4 +102,10 @@ fn idle_brain(spec: &ElasticJobSpec, absence: Option<&str>) -> Option<String> {
         Some(other) => Some(format!("optimizeMode {other:.64} is none of cluster, single-job, advise and manual")),
         None => None,
     }
+}
+
+fn idle_for_servers(spec: &ElasticJobSpec) -> Option<String> {
+    let is_asked = matches!(spec.optimize_mode.as_deref(), Some("cluster" | "advise"));
+    let has_work = mode_for(spec, Role::Worker.pool()).is_some() || may_enlarge(spec);
+    (is_asked && !has_work).then(|| "optimizeMode has no effect without maxReplicas or resourceLimits.cpu".into())
 }

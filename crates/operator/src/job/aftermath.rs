@@ -50,7 +50,7 @@ pub fn follow_up(
     surroundings: &Surroundings,
 ) -> Option<AvoidedNode> {
     let blamed = match &notice {
-        Notice::Interrupted { cause, remedy, .. } => {
+        Notice::Interrupted { cause, remedy, .. } | Notice::Happened { cause, remedy, .. } => {
             pods.iter().find(|pod| Some(&pod.name) == cause.pod()).map(|pod| (pod, cause.reason(), *remedy))
         }
         _ => None,

@@ -138,6 +138,7 @@ impl<'a> Fleet<'a> {
                 .collect(),
             pods: active.chain(others).chain(outgoing).chain(retiring).map(listing).collect(),
             halted,
+            routes: BTreeMap::new(),
         }
     }
 

@@ -8,6 +8,7 @@ mod fleet;
 mod gauge;
 mod placement;
 mod plan;
+mod servers;
 mod size;
 mod status;
 mod steer;
@@ -15,13 +16,15 @@ mod steer;
 mod tests;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
 use flexor_api::{AvoidedNode, ElasticJob, ElasticJobStatus, Pool, ScalePlan, labels};
 use flexor_brain::Lesson;
-use flexor_rendezvous::{Activity, Coordinator, Host, PodName, Roster, Round, Settings, View};
+use flexor_rendezvous::{
+    Activity, Coordinator, Host, Place, PodName, Roster, Round, Route, Settings, TaskCoordinator, View,
+};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -32,6 +35,7 @@ use self::{
     claim::Claimant,
     fleet::{Fleet, Limits},
     gauge::Gauge,
+    servers::ServerSizer,
     status::Recorder,
 };
 pub use self::{
@@ -79,6 +83,8 @@ pub struct LiveJob {
     claimant: Claimant,
     plan: Option<ScalePlan>,
     idle_settings: Vec<String>,
+    routes: BTreeMap<Place, Route>,
+    sizer: ServerSizer,
 }
 
 /// The time, on both clocks.
@@ -100,6 +106,9 @@ pub struct Actions {
     pub delete: Vec<PodName>,
     /// Pods to stop, keeping them for their logs.
     pub stop: Vec<PodName>,
+    /// Places of a parameter-server job to give an address that lasts, and the pod that it is to lead to.
+    /// Report each with [`LiveJob::handle_routed`].
+    pub route: Vec<(Place, Option<PodName>)>,
     /// Nodes that every job is to avoid.
     pub ban: Vec<AvoidedNode>,
     /// Whether the job's time to live is over.
@@ -156,9 +165,12 @@ impl LiveJob {
         let (fleet, topology) =
             (Fleet::sort(job, &status, pods, &View::default(), Limits::default()), Topology::default());
         let roster = fleet.roster(job, &status, &topology, false);
-        let coordinator = Coordinator::with_roster(Settings::from(&job.spec), roster, (&status).into(), now.instant);
+        let (settings, inheritance) = (Settings::from(&job.spec), (&status).into());
         Self {
-            host: Host::spawn(coordinator),
+            host: match job.spec.has_servers() {
+                true => Host::spawn(TaskCoordinator::new(settings, roster, inheritance, now.instant)),
+                false => Host::spawn(Coordinator::with_roster(settings, roster, inheritance, now.instant)),
+            },
             status,
             surroundings: Surroundings::default(),
             topology,
@@ -175,6 +187,8 @@ impl LiveJob {
             claimant: Claimant::default(),
             plan: None,
             idle_settings: Vec::new(),
+            routes: BTreeMap::new(),
+            sizer: ServerSizer::default(),
         }
     }
 
@@ -244,12 +258,18 @@ impl LiveJob {
         self.trouble.take_if(|trouble| trouble.reason != "PodsFailing");
     }
 
+    /// Notes that `place` has its address. Decide again soon, since its task waits for that.
+    pub fn handle_routed(&mut self, place: Place, route: Route) {
+        self.routes.insert(place, route);
+        self.trouble.take_if(|trouble| trouble.reason == "ServiceRefused");
+    }
+
     /// Notes that the name of `pod` is used up.
     pub fn pass_over(&mut self, pod: &NewPod) {
         self.status.next_pod_id = self.status.next_pod_id.max(pod.id + 1);
     }
 
-    /// Notes that a pod could not be made, and returns when to try again.
+    /// Notes that a pod or an address could not be made, and returns when to try again.
     pub fn handle_refusal(&mut self, trouble: Trouble, now: Now) -> Duration {
         self.trouble = Some(trouble);
         self.claimant.handle_refusal(&mut self.status);
@@ -284,6 +304,9 @@ impl LiveJob {
         if is_live {
             recorder.follow_the_spec(job);
         }
+        if is_live && job.spec.has_servers() {
+            ServerSizer::start(&mut recorder, job);
+        }
         if let Some(plan) = self.plan.take() {
             let grain = self.host.update(|coordinator| {
                 coordinator.set_settings(Settings::from(&job.spec));
@@ -291,7 +314,7 @@ impl LiveJob {
             });
             recorder.take_up(&plan, job, pods, &grain);
         }
-        if is_live && is_suspended(job) {
+        if is_live && is_suspended(job) && !job.spec.has_servers() {
             self.claimant.suspend(recorder.status);
         } else if is_live {
             self.claimant.follow(&mut recorder, job);

@@ -6,7 +6,7 @@
 use std::{borrow::Cow, ops::RangeInclusive};
 
 use flexor_api::{
-    Chooser, Decision, ElasticJob, ElasticJobSpec, ElasticJobStatus, MAX_DECISIONS, Pool, Seen, Sizing, quantity,
+    Chooser, Decision, ElasticJob, ElasticJobSpec, ElasticJobStatus, MAX_DECISIONS, Pool, Role, Seen, Sizing, quantity,
 };
 use flexor_brain::Resources;
 use flexor_rendezvous::MAX_PODS;
@@ -40,15 +40,26 @@ pub fn sized<'a>(job: &'a ElasticJob, status: &ElasticJobStatus) -> Cow<'a, Elas
     job
 }
 
-/// The pool that the brain has a say in, by its name.
+/// What `optimizeMode` has the brain do.
+pub fn mode_of(spec: &ElasticJobSpec) -> Option<Mode> {
+    match spec.optimize_mode.as_deref() {
+        None | Some("cluster" | "single-job") => Some(Mode::Size),
+        Some("advise") => Some(Mode::Advise),
+        Some(_) => None,
+    }
+}
+
+/// What it does for one pool: a job's only one, or the servers or workers of a parameter-server job.
+pub fn mode_for(spec: &ElasticJobSpec, name: &str) -> Option<Mode> {
+    let is_a_role = spec.has_servers() && matches!(Role::of(name), Some(Role::Ps | Role::Worker));
+    let pool = spec.replica_specs.get(name).filter(|_| is_a_role || spec.replica_specs.len() == 1)?;
+    mode_of(spec).filter(|_| pool.max_replicas.is_some() && pool.auto_scale != Some(false))
+}
+
+/// The pool that the brain's allocator has a say in, by its name.
 pub fn opted_in(spec: &ElasticJobSpec) -> Option<(&String, &Pool, Mode)> {
-    let mode = match spec.optimize_mode.as_deref() {
-        None | Some("cluster" | "single-job") => Mode::Size,
-        Some("advise") => Mode::Advise,
-        Some(_) => return None,
-    };
-    let (name, pool) = spec.replica_specs.first_key_value().filter(|_| spec.replica_specs.len() == 1)?;
-    (pool.max_replicas.is_some() && pool.auto_scale != Some(false)).then_some((name, pool, mode))
+    let (name, pool) = spec.replica_specs.first_key_value().filter(|_| !spec.has_servers())?;
+    Some((name, pool, mode_for(spec, name)?))
 }
 
 /// The fewest pods that a pool of `job` starts with, which a ScalePlan may have lowered in its `sized` form.
@@ -88,10 +99,9 @@ pub fn charge(spec: &ElasticJobSpec, pool: &Pool) -> Resources {
 impl Recorder<'_> {
     /// Brings `status.sizing` up to date with the spec.
     pub fn follow_the_spec(&mut self, job: &ElasticJob) {
-        let opted_in = opted_in(&job.spec);
         self.status.sizing.retain(|name, _| job.spec.replica_specs.contains_key(name));
         for (name, pool) in &job.spec.replica_specs {
-            let mode = opted_in.map(|(.., mode)| mode);
+            let mode = mode_for(&job.spec, name);
             if mode.is_none() && !self.status.sizing.contains_key(name) {
                 continue;
             }

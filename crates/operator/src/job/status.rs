@@ -78,10 +78,11 @@ impl Recorder<'_> {
                 self.event(false, "RoundStarted", message);
             }
             Notice::Warning(reason, _) => self.event(true, reason, message),
-            Notice::Interrupted { round, cause, remedy, lost_steps } => {
+            Notice::Interrupted { round, ref cause, remedy, .. } | Notice::Happened { round, ref cause, remedy } => {
+                let lost_steps = if let Notice::Interrupted { lost_steps, .. } = notice { lost_steps.0 } else { 0 };
                 self.event(cause.is_incident(), cause.reason(), message);
                 if cause.is_incident() {
-                    self.record_incident(&cause, remedy.is_charged(), node, round.0, lost_steps.0);
+                    self.record_incident(cause, remedy.is_charged(), node, round.0, lost_steps);
                 }
             }
             Notice::Resumed { after, downtime } => {
@@ -104,6 +105,7 @@ impl Recorder<'_> {
         self.record_checkpoints(&view.checkpoints);
         self.set_while(ConditionType::Stalled, "NothingMoves", view.stall.as_deref());
         self.set_while(ConditionType::Straggling, "SlowRank", view.straggler.as_deref());
+        self.status.step = tally.shards.unwrap_or(self.status.step);
         let (Some(first), Some(last)) = (tally.first_step, tally.last_step) else { return };
         let (first, last) = (self.wall(first), self.wall(last));
         let first = self.status.first_step_time.get_or_insert(Time(first)).0;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use flexor_api::{ConditionType, ElasticJob, Phase};
 use flexor_brain::Lesson;
-use flexor_rendezvous::{Activity, Death, PodName, Presence, Round, Settings, View};
+use flexor_rendezvous::{Activity, Death, PodName, Presence, Roster, Round, Settings, View};
 
 use super::{
     Actions, LiveJob, Now, REFRESH, advice, aftermath,
@@ -59,6 +59,9 @@ impl LiveJob {
         self.instruct(&pass, &fleet, late_failure.is_some());
         let view = self.take_news(&pass, &fleet, actions);
         self.judge(&pass, &fleet, &view, late_failure, actions);
+        if job.spec.has_servers() && !pass.is_suspended {
+            self.tend_the_servers(own, &pass, &view, actions);
+        }
         if !pass.is_suspended {
             actions.claim = self.claimant.claim(Facts {
                 job: own,
@@ -85,7 +88,8 @@ impl LiveJob {
         self.mourn(pass.job, pass.pods, halted || has_failed_late || !self.finishing.is_empty(), pass.now);
         let next_round = self.host.update(|coordinator| {
             coordinator.set_settings(Settings::from(&pass.job.spec));
-            coordinator.set_roster(fleet.roster(pass.job, &self.status, &self.topology, halted));
+            let roster = fleet.roster(pass.job, &self.status, &self.topology, halted);
+            coordinator.set_roster(Roster { routes: self.routes.clone(), ..roster });
             coordinator.next_round()
         });
         if next_round.0 + RESERVE / 2 > self.status.reserved_rounds {
@@ -149,6 +153,7 @@ impl LiveJob {
                     message: format!("the job leaves the room to one that can start. It {why}"),
                 });
                 let lack = queued.or_else(|| advice::missing_pods(job, fleet, view, self.trouble.as_ref(), now.wall));
+                let lack = lack.or_else(|| self.trouble.clone().filter(|it| it.reason == "ServiceRefused"));
                 self.trouble.take_if(|_| lack.is_none());
                 recorder.record_lack(lack);
                 let notes = advice::ignored_settings(job, view, &self.topology, self.claimant.absence.as_deref());
@@ -160,6 +165,16 @@ impl LiveJob {
             false if is_suspended || view.activity != Activity::Reconnecting => recorder.review_moves(job, fleet, pods),
             false => {}
         }
+        actions.events.append(&mut recorder.events);
+    }
+
+    /// Does what only a parameter-server job needs. `own` is as the user wrote it.
+    fn tend_the_servers(&mut self, own: &ElasticJob, pass: &Pass<'_>, view: &View, actions: &mut Actions) {
+        let is_wrong = |(place, pod): &(_, _)| self.routes.get(place).is_none_or(|route| route.pod != *pod);
+        actions.route = view.places.clone().into_iter().filter(is_wrong).collect();
+
+        let mut recorder = Recorder { status: &mut self.status, events: Vec::new(), now: pass.now };
+        self.sizer.watch(&mut recorder, own, pass.pods, self.host.update(|coordinator| coordinator.server_load()));
         actions.events.append(&mut recorder.events);
     }
 

@@ -73,8 +73,10 @@ pub fn fingerprint(parts: &Value) -> String {
 
 /// The variables that a pod's main container gets, less its addresses and paths. The first seven are DLRover's.
 pub fn variables(job: &ElasticJob, pool: &Pool, pod: &NewPod) -> Vec<(&'static str, String)> {
-    let pods = job.spec.replica_specs.values().map(|pool| pool.replicas).sum::<u32>().to_string();
-    let earlier_pools: u32 = job.spec.replica_specs.range(..pod.pool.clone()).map(|(_, pool)| pool.replicas).sum();
+    // Beside parameter servers only the workers are counted, and each pool has ranks of its own.
+    let counted = job.spec.replica_specs.iter().filter(|(name, _)| !job.spec.has_servers() || *name == "worker");
+    let pods = counted.clone().map(|(_, pool)| pool.replicas).sum::<u32>().to_string();
+    let earlier_pools: u32 = counted.filter(|(name, _)| **name < pod.pool).map(|(_, pool)| pool.replicas).sum();
     let always = [
         ("NODE_NUM", pods.clone()),
         ("WORKER_NUM", pods),
@@ -115,6 +117,15 @@ pub fn variables(job: &ElasticJob, pool: &Pool, pod: &NewPod) -> Vec<(&'static s
         checkpoint.and_then(|it| Some((env::RESUME_FROM, it.resume_from?.to_string()))),
     ];
     always.into_iter().chain(of_accelerator).chain(sometimes.into_iter().flatten()).collect()
+}
+
+/// Tells the agent what the command of `pool` is.
+pub fn launch_flag(job: &ElasticJob, pool: &Pool) -> &'static str {
+    match pool.command_is_worker() {
+        _ if job.spec.has_servers() => "--launch=task",
+        true => "--launch=worker",
+        false => "--launch=launcher",
+    }
 }
 
 /// The Secret with the job's credentials. The UID keeps it apart from the user's, and from an earlier job's.
@@ -257,8 +268,7 @@ fn installer(spec: &Value, pool: &Pool, agent: &AgentImage) -> Value {
 /// Makes the agent the main container's first process.
 fn wrap(main: &mut Value, job: &ElasticJob, pool: &Pool, new: &NewPod) {
     let agent = format!("{AGENT_DIR}/flexor");
-    let launch = if pool.command_is_worker() { "--launch=worker" } else { "--launch=launcher" };
-    list(&mut main["command"]).splice(..0, [&agent, "agent", launch, "--"].map(Value::from));
+    list(&mut main["command"]).splice(..0, [&agent, "agent", launch_flag(job, pool), "--"].map(Value::from));
     if main["terminationMessagePolicy"].is_null() {
         main["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
     }

@@ -6,7 +6,7 @@ mod needs;
 mod observe;
 mod queue;
 
-pub use build::{AgentImage, NewPod, revision, variables};
+pub use build::{AgentImage, NewPod, launch_flag, revision, variables};
 pub(crate) use build::{build, fingerprint, owner_reference, secret_name};
 use flexor_rendezvous::{Death, PodName};
 pub(crate) use index::Index;
@@ -48,6 +48,8 @@ pub struct Details {
     pub avoids: Vec<String>,
     /// Its main container's limit, in bytes.
     pub memory: Option<u64>,
+    /// The processors that its main container asks for, in thousandths.
+    pub millicores: Option<u64>,
     /// Why it is being evicted or preempted.
     pub disruption: Option<Trouble>,
     /// When its main container failed or was stopped, and the end of its log.

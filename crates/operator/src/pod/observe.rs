@@ -17,7 +17,9 @@ pub fn observe(pod: &Pod) -> Option<PodView> {
     let main_status = containers.iter().find(|container| container.name == main.name);
     let ended = main_status.and_then(|main| main.state.as_ref()?.terminated.as_ref());
     let memory = main.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("memory"));
+    let cpu = main.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get("cpu"));
     let details = Details {
+        millicores: cpu.and_then(|cpu| quantity::thousandths(&cpu.0.as_str().into())).filter(|&it| it > 0),
         uid: pod.uid(),
         node: spec.node_name.clone(),
         avoids: pod.annotations().get(labels::AVOIDS).iter().flat_map(|it| it.split(',')).map(String::from).collect(),

@@ -67,6 +67,7 @@ impl Account {
 
     pub fn tally(&self, running: &Progress) -> Tally {
         Tally {
+            shards: None,
             steps: self.step(running),
             kept: Duration::from_millis(self.ledger.kept_milliseconds) + running.trained,
             first_step: self.first_step,

@@ -7,15 +7,16 @@ use std::{
 
 use super::{
     Coordinator,
-    clock::Clock,
     hang::{self, Verdict},
     health::Health,
     membership::choose,
-    remedy::Circumstances,
     resize::little_at_stake,
     round::{Current, Seat},
 };
-use crate::{Activity, Cause, Notice, PodName, Progress, Remedy, Round, Stage, Standing, Step};
+use crate::{
+    Activity, Cause, Notice, PodName, Progress, Remedy, Round, Stage, Standing, Step, clock::Clock,
+    remedy::Circumstances,
+};
 
 /// Before a failure ends the job, this long is left for a loss that would explain it to show.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
@@ -23,8 +24,7 @@ const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 const MEMORY: Duration = Duration::from_secs(60);
 
 impl Coordinator {
-    /// Makes every decision that the inputs so far and `now` call for.
-    pub fn advance(&mut self, now: Instant) {
+    pub(super) fn decide(&mut self, now: Instant) {
         let mut clock = Clock::at(now);
         if !self.has_failed() {
             self.review_strategy();
@@ -63,21 +63,12 @@ impl Coordinator {
 
     /// Carries out the coordinator's part of `remedy`, and tells the owner, who has the pods and nodes.
     pub(super) fn apply(&mut self, round: Round, cause: Cause, remedy: Remedy, progress: &Progress) {
-        let failed = |reason, why: &str| Activity::Failed(reason, format!("{why}: {cause}"));
-        match remedy {
-            Remedy::Restart => {
-                self.account.charge();
-                self.charged_round = self.charged_round.max(Some(round));
-            }
-            Remedy::FailExhausted => {
-                let why = format!("no restarts are left (the limit is {})", self.max_restarts());
-                self.activity = failed("RestartsExhausted", &why);
-            }
-            Remedy::FailRepeated => {
-                self.activity = failed("ErrorRepeats", "the same error keeps coming at the same step (see maxRepeats)");
-            }
-            Remedy::FailByRule => self.activity = failed("FailureRule", "one of the failureRules ends the job"),
-            _ => {}
+        if remedy == Remedy::Restart {
+            self.account.charge();
+            self.charged_round = self.charged_round.max(Some(round));
+        }
+        if let Some(failed) = remedy.ending(&cause, self.max_restarts()) {
+            self.activity = failed;
         }
         if let Some(agent) = cause.pod().filter(|_| remedy.replaces_the_pod()).and_then(|pod| self.agents.get_mut(pod))
         {

@@ -6,8 +6,7 @@ use super::Coordinator;
 use crate::{Grain, Pulse, Usage};
 
 impl Coordinator {
-    /// `None` unless a whole round is training.
-    pub fn pulse(&self) -> Option<Pulse> {
+    pub(super) fn take_the_pulse(&self) -> Option<Pulse> {
         let round = self.current.as_ref().filter(|round| !round.is_stopping() && !round.has_vacancies())?;
         let most = |one: Usage, other: Usage| Usage {
             millicores: one.millicores.max(other.millicores),
@@ -27,7 +26,7 @@ impl Coordinator {
     }
 
     /// Going by the spec, the launcher's flags and the script.
-    pub fn grain(&self) -> Grain {
+    pub(super) fn find_the_grain(&self) -> Grain {
         let bounds = self.bounds();
         let latest = self.agents.values().max_by_key(|agent| agent.arrival);
         let listed = self.roster.iter().flat_map(|roster| self.agents.keys().filter_map(|pod| roster.pods.get(pod)));

@@ -1,17 +1,12 @@
-//! The coordinator's state machine. It has no sockets, and time is an argument.
-//!
-//! Inputs arrive through `handle_*` and `set_*`, which only record. [`Coordinator::advance`] then
-//! decides, and the results are read with `directive`, `poll_*`, `view` and `tally`.
+//! The coordinator of an all-reduce job, all of whose workers start and stop together.
 
 mod account;
-mod clock;
 mod decide;
 mod exam;
 mod hang;
 mod health;
 mod measure;
 mod membership;
-mod remedy;
 mod resize;
 mod round;
 mod start;
@@ -31,17 +26,17 @@ use self::{
     account::Account,
     exam::Exam,
     health::Health,
-    remedy::History,
     round::{Current, Seat},
     strategy::Rulings,
 };
 use crate::{
-    Activity, Cause, Checkpoints, Death, Directive, Hello, Identity, MAX_PODS, MAX_PROCESSES, Notice, Order, PodName,
-    Presence, Progress, Rank, Remedy, Report, Roster, Round, Settings, Sign, Standing, Tally, View, Work,
+    Activity, Cause, Checkpoints, Coordinate, Death, Directive, Grain, Hello, Identity, MAX_PODS, MAX_PROCESSES,
+    Notice, Order, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Tally,
+    View, Work, remedy::History,
 };
 
 /// How many more agents than its roster has pods a job may have. New pods may call before they are listed.
-const MOST_UNLISTED: usize = 64;
+pub(crate) const MOST_UNLISTED: usize = 64;
 const MOST_NOTES: usize = 64;
 const MOST_TROUBLES: usize = 8;
 
@@ -93,9 +88,9 @@ pub enum Refusal {
 /// What an earlier coordinator of the same job left in its status.
 #[derive(Clone, Debug, Default)]
 pub struct Inheritance {
-    round: Round,
-    reserved: Round,
-    restarts: u32,
+    pub(crate) round: Round,
+    pub(crate) reserved: Round,
+    pub(crate) restarts: u32,
     ledger: Ledger,
 }
 
@@ -124,13 +119,9 @@ impl Coordinator {
 
     /// A coordinator for the pods on a roster. It starts no round until [`Self::set_reserved_rounds`] allows one.
     pub fn with_roster(settings: Settings, roster: Roster, inheritance: Inheritance, now: Instant) -> Self {
-        let running = roster
-            .pods
-            .iter()
-            .filter(|(_, it)| matches!(it.standing, Standing::Started | Standing::Retiring | Standing::Superseded));
         Self {
             settings,
-            inherited_pods: running.map(|(pod, _)| pod.clone()).collect(),
+            inherited_pods: roster.running(),
             charged_round: None,
             roster: Some(roster),
             agents: Agents::new(),
@@ -154,30 +145,26 @@ impl Coordinator {
             timeout: None,
         }
     }
+}
 
-    /// Follows a change of the spec.
-    pub fn set_settings(&mut self, settings: Settings) {
+impl Coordinate for Coordinator {
+    fn set_settings(&mut self, settings: Settings) {
         self.settings = settings;
     }
 
-    /// Follows a change of the pods.
-    pub fn set_roster(&mut self, roster: Roster) {
+    fn set_roster(&mut self, roster: Roster) {
         self.roster = Some(roster);
     }
 
-    /// Allows rounds up to `reserved`, once that is stored where the next coordinator will find it.
-    /// Reserving ahead keeps numbers from repeating with no write on the path of a recovery.
-    pub fn set_reserved_rounds(&mut self, reserved: Round) {
+    fn set_reserved_rounds(&mut self, reserved: Round) {
         self.reserved = self.reserved.max(reserved);
     }
 
-    /// The number of the next round.
-    pub fn next_round(&self) -> Round {
+    fn next_round(&self) -> Round {
         Round(self.latest.max(self.floor).0.saturating_add(1))
     }
 
-    /// Takes a new connection, or says why this agent cannot be part of the job.
-    pub fn handle_hello(&mut self, Hello { mut identity, report }: Hello, now: Instant) -> Result<(), Refusal> {
+    fn handle_hello(&mut self, Hello { mut identity, report }: Hello, now: Instant) -> Result<(), Refusal> {
         identity.notes = identity.notes.iter().take(MOST_NOTES).cloned().collect();
         let is_new = self.agents.get(&identity.pod).is_none_or(|known| known.identity.instance != identity.instance);
         if is_new && self.roster.is_none() && (self.has_failed() || self.account.ledger.finished_launches > 0) {
@@ -209,8 +196,7 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Takes a report or a heartbeat from a pod that has said hello.
-    pub fn handle_report(&mut self, pod: &PodName, mut report: Report, now: Instant) {
+    fn handle_report(&mut self, pod: &PodName, mut report: Report, now: Instant) {
         let round = self.place(pod).and(self.current.as_mut());
         if let Some(round) = round.filter(|round| !round.is_heard(&self.agents, &self.settings, now)) {
             round.listening_since = now;
@@ -241,17 +227,15 @@ impl Coordinator {
         }
     }
 
-    /// Notes that a pod's connection has closed.
-    pub fn handle_close(&mut self, pod: &PodName) {
+    fn handle_close(&mut self, pod: &PodName) {
         if let Some(agent) = self.agents.get_mut(pod) {
             agent.connected = false;
         }
     }
 
-    /// Deals with a pod whose container failed. A job is charged once for each round that pods fail in.
-    ///
-    /// One that fails on its way in is charged only if it `is_news` to the owner, and no round trains well without it.
-    pub fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool) {
+    /// A job is charged once for each round that pods fail in. One that fails on its way in is charged only if it
+    /// `is_news`, and no round trains well without it.
+    fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool) {
         let (round, is_charged) = match self.agents.get(pod).and_then(|agent| agent.seat) {
             Some((round, _)) => (round, self.charged_round < Some(round)),
             None => (self.latest, is_news && self.current.is_none()),
@@ -264,13 +248,11 @@ impl Coordinator {
         }
     }
 
-    /// Whether `pod` has been in a round.
-    pub fn has_had_a_seat(&self, pod: &PodName) -> bool {
+    fn has_had_a_seat(&self, pod: &PodName) -> bool {
         self.agents.get(pod).is_some_and(|agent| agent.seat.is_some())
     }
 
-    /// What `pod` is to do.
-    pub fn directive(&self, pod: &PodName) -> Directive {
+    fn directive(&self, pod: &PodName) -> Directive {
         let (agent, seat) = (self.agents.get(pod), self.seat(pod));
         let order = match (&self.activity, self.current.as_ref().zip(seat)) {
             (Activity::Failed(_, why), _) => Order::Fail(why.clone()),
@@ -282,23 +264,19 @@ impl Coordinator {
                 _ => Order::Wait { imports: self.imports.clone(), spare: self.current.is_some() },
             },
         };
-        let Settings { heartbeat_timeout, fault_grace, .. } = self.settings;
         let lineup = seat.filter(|seat| !seat.has_begun).and_then(|_| self.current.as_ref()?.lineup.clone());
-        Directive { order, heartbeat_timeout, fault_grace, retires: seat.is_some_and(|seat| seat.retires), lineup }
+        Directive { retires: seat.is_some_and(|seat| seat.retires), lineup, ..Directive::new(order, &self.settings) }
     }
 
-    /// The oldest notice that has not been taken.
-    pub fn poll_notice(&mut self) -> Option<Notice> {
+    fn poll_notice(&mut self) -> Option<Notice> {
         self.notices.pop_front()
     }
 
-    /// When [`Self::advance`] must run again, if no input comes first.
-    pub fn poll_timeout(&self) -> Option<Instant> {
+    fn poll_timeout(&self) -> Option<Instant> {
         self.timeout
     }
 
-    /// Its state, less what changes with every step.
-    pub fn view(&self) -> View {
+    fn view(&self) -> View {
         let presence = |pod, agent: &Agent| match agent.lost_since {
             _ if self.is_behind(agent) => Presence::Finished {
                 trained: agent.seat.is_some_and(|(round, _)| round.0 == self.account.ledger.round),
@@ -321,14 +299,28 @@ impl Coordinator {
             straggler: self.current.as_ref().and_then(|round| Some(round.straggler.as_ref()?.1.clone())),
             strategy_refusal: self.rulings.refusal(),
             refuses_newer_pods: self.rulings.refuse_newer_pods(),
+            places: BTreeMap::new(),
         }
     }
 
-    /// How far training has come.
-    pub fn tally(&self) -> Tally {
+    fn tally(&self) -> Tally {
         self.account.tally(&self.current.as_ref().map(|round| round.progress).unwrap_or_default())
     }
 
+    fn advance(&mut self, now: Instant) {
+        self.decide(now);
+    }
+
+    fn grain(&self) -> Grain {
+        self.find_the_grain()
+    }
+
+    fn pulse(&self) -> Option<Pulse> {
+        self.take_the_pulse()
+    }
+}
+
+impl Coordinator {
     /// What the pods of the latest round report: the first one's commits, and one trouble of each kind.
     fn checkpoints(&self) -> Checkpoints {
         let mut all = Checkpoints::default();

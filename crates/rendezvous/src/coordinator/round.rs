@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Agents, Coordinator, clock::Clock};
+use super::{Agents, Coordinator};
 use crate::{
     Assignment, BEATS_PER_TIMEOUT, Cause, Failure, FailureKind, Lineup, Outcome, PodName, Progress, Rank, Round,
-    Settings, Sign, Stage, Standing, Step, Work,
+    Settings, Sign, Stage, Standing, Step, Work, clock::Clock,
 };
 
 /// How long the pods of a healthy round get to find a new operator. Their calls may first go to the dead one.

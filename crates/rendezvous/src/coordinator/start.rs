@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use super::{
     Agent, Coordinator,
-    clock::Clock,
     health::Health,
     membership::{Bounds, Candidate, Precedence, choose},
     round::{Current, Seat},
 };
-use crate::{Activity, Assignment, MAX_PODS, Notice, ONLY_POOL, PodName, Rank, Roster, Round, Standing};
+use crate::{
+    Activity, Assignment, Coordinate, MAX_PODS, Notice, ONLY_POOL, PodName, Rank, Roster, Round, Standing, clock::Clock,
+};
 
 impl Coordinator {
     pub(super) fn try_to_start(&mut self, clock: &mut Clock) -> Result<(), Activity> {

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use super::*;
 use crate::{
     Assignment, Checked, Failure, FailureKind, Flags, Listing, Load, Offer, Outcome, PoolSize, Shortfall, Source,
-    Sourced, Stage, Step, Store,
+    Sourced, Stage, Standing, Step, Store,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -26,6 +26,7 @@ impl Job {
     fn new(least: u32, pods: &str) -> Self {
         let listing = |index| Listing { pool: 0, index, standing: Standing::Started, may_grow: false, topology: None };
         let roster = Roster {
+            routes: BTreeMap::new(),
             pools: vec![PoolSize {
                 name: "worker".into(),
                 replicas: pods.len() as u32,
@@ -189,7 +190,7 @@ pub fn assignment(seat: u32, seats: u32) -> Assignment {
 
 fn offer() -> Offer {
     let address = SocketAddr::from(([127, 0, 0, 1], 1));
-    Offer { store: Store { address, served: true }, beacon: address }
+    Offer { store: Store { address, served: true, shards_port: None }, beacon: address }
 }
 
 #[test]

@@ -125,7 +125,8 @@ impl Pod {
         }
         if now >= self.warm_at && self.is_idle() {
             let address = ([10, 0, 0, 1], self.id as u16).into();
-            self.report.offer = Some(Offer { store: Store { address, served: true }, beacon: address });
+            self.report.offer =
+                Some(Offer { store: Store { address, served: true, shards_port: None }, beacon: address });
         }
         self.is_alive &= !(self.report.leaving && self.is_idle());
     }

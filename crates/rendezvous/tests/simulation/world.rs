@@ -8,8 +8,8 @@ use std::{
 use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
-    Assignment, BEATS_PER_TIMEOUT, Coordinator, Directive, FailureKind, Flags, Hello, Identity, Listing, Notice, Order,
-    PoolSize, Presence, Report, Roster, Round, Settings, Standing,
+    Assignment, BEATS_PER_TIMEOUT, Coordinate, Coordinator, Directive, FailureKind, Flags, Hello, Identity, Listing,
+    Notice, Order, PoolSize, Presence, Report, Roster, Round, Settings, Standing,
 };
 
 use crate::pod::{Cut, Pod, up_to};

@@ -36,6 +36,9 @@ pub struct History {
 
 impl History {
     pub fn prescribe(&self, cause: &Cause, given: Circumstances<'_>) -> Remedy {
+        if cause.failure().is_some_and(|failure| failure.is_poison) {
+            return Remedy::FailPoisoned;
+        }
         let remedy = match given.rules.iter().find(|rule| fits(rule, cause)).map(|rule| rule.cure) {
             Some(Cure::FailJob) => return Remedy::FailByRule,
             Some(Cure::Retry) => return Remedy::Resume,

@@ -1,0 +1,33 @@
+//! The queue from which workers pull ranges of a data set. The other end is `python/flexor/shards`.
+//!
+//! It runs in the agent of the process that saves the checkpoints, and begins anew whenever that process does. So the
+//! queue goes back exactly when the model does, to the position that the script has saved with it.
+
+mod desk;
+mod order;
+mod position;
+mod queue;
+mod server;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use server::{Server, blame, key_for};
+
+/// Why a request is refused.
+#[derive(Debug, PartialEq, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Refused(String),
+    #[error(
+        "records {start} to {last} have failed {attempts} times, most recently because {why}. Mend them, or give \
+         Shards `skip_poisoned=True` to train without them"
+    )]
+    Poisoned { start: u64, last: u64, attempts: u32, why: String },
+}
+
+impl Error {
+    fn unless(holds: bool, why: impl FnOnce() -> String) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::Refused(why())) }
+    }
+}

@@ -1,0 +1,80 @@
+//! The protocol: one line of JSON each way, over TCP. A caller sends a [`Hello`], and then [`Request`]s.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    Error,
+    position::{Plan, Position, Shard},
+};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
+    pub key: String,
+    /// Absent for a caller that outlives rounds, as the workers of a parameter-server job do.
+    pub seat: Option<Seat>,
+}
+
+/// A worker of an all-reduce job.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub round: u64,
+    pub rank: u32,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    /// Chooses the queue that the others are for. With `for_others`, the caller's end says nothing against its shards.
+    Open {
+        name: String,
+        plan: Plan,
+        for_others: bool,
+    },
+    /// Finishes some shards, and asks for one. With `wait`, the reply comes once there is one or the end has come.
+    Take {
+        finished: Vec<Shard>,
+        wait: bool,
+    },
+    Finish {
+        finished: Vec<Shard>,
+    },
+    PutBack {
+        shard: Shard,
+        failure: Option<String>,
+    },
+    /// Puts back all that the caller holds.
+    Close,
+    Grow {
+        size: u64,
+        is_final: bool,
+    },
+    Position,
+    Restore {
+        position: Value,
+    },
+    /// From an agent: the worker in the caller's seat has failed.
+    Blame {
+        why: String,
+    },
+}
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Shard(Shard),
+    NoneNow,
+    End,
+    Position { position: Position, is_over: bool },
+    Refused { message: String, is_poisoned: bool },
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        Self::Refused { is_poisoned: matches!(error, Error::Poisoned { .. }), message: error.to_string() }
+    }
+}

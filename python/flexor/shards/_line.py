@@ -1,0 +1,130 @@
+"""The connection to the queue. The other end is `crates/shards/src/wire.rs`."""
+
+import contextlib
+import functools
+import json
+import os
+import secrets
+import socket
+import subprocess
+import time
+from typing import Any
+
+from .. import _executable
+
+PROTOCOL = 1
+_SILENCE_S = 10
+_RETRY_S = 0.2
+
+Message = dict[str, Any]
+
+
+class ShardError(RuntimeError):
+    """The queue cannot be reached, or refuses a request."""
+
+
+class PoisonedShardError(ShardError):
+    """One shard keeps failing. Uncaught, this ends the job with no restart."""
+
+
+def seat() -> Message | None:
+    """This worker's place in an all-reduce job, whose workers all start and end together."""
+    if os.environ.get("FLEXOR_SHARDS") and "FLEXOR_ROUND" in os.environ:
+        return {"round": int(os.environ["FLEXOR_ROUND"]), "rank": int(os.environ["RANK"])}
+    return None
+
+
+class Line:
+    """One holder of shards. When its connection ends, the queue takes them back.
+
+    The workers of a parameter-server job outlive the chief's queue, so there it connects again.
+    """
+
+    def __init__(self, opening: Message, timeout: float) -> None:
+        self._opening, self._timeout, self._seat = opening, timeout, seat()
+        self._socket: socket.socket | None = None
+
+    def ask(self, request: str, **fields: Any) -> Message:
+        give_up = None
+        while True:
+            try:
+                if self._socket is None:
+                    self._connect()
+                return self._exchange({"request": request, **fields})
+            except OSError as error:
+                give_up = give_up or time.monotonic() + self._timeout
+                if self._seat is not None:
+                    raise ShardError(f"the queue of shards has gone with the pod of rank 0: {error}") from None
+                if time.monotonic() > give_up:
+                    cure = "see whether the chief runs, or raise `timeout`"
+                    raise ShardError(f"the queue of shards is out of reach ({error}): {cure}") from None
+                time.sleep(_RETRY_S)
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._replies.close()
+            self._socket.close()
+        self._socket = None
+
+    def _connect(self) -> None:
+        host, port, key = _find_queue()
+        self._socket = connection = socket.create_connection((host, port), _SILENCE_S)
+        self._replies = connection.makefile("rb")
+        connection.settimeout(None)  # A shard may be long in coming. The kernel notices a peer that has gone.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_NODELAY, 1),
+            (socket.TCP_KEEPIDLE, _SILENCE_S // 2),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S),
+        ):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        try:
+            self._exchange({"version": PROTOCOL, "key": key, "seat": self._seat})
+            self._exchange({"request": "open", **self._opening})
+        except ShardError:
+            self.close()
+            raise
+
+    def _exchange(self, message: Message) -> Message:
+        assert self._socket is not None
+        text = json.dumps(message).encode() + b"\n"
+        try:
+            self._socket.sendall(text, socket.MSG_NOSIGNAL)
+            if not (line := self._replies.readline()).endswith(b"\n"):
+                raise ConnectionResetError("it has hung up")
+        except BaseException:  # After an interrupt, the next reply would be this request's.
+            with contextlib.suppress(OSError):
+                self.close()
+            raise
+        reply: Message = json.loads(line)
+        if reply["reply"] == "refused":
+            raise (PoisonedShardError if reply["is_poisoned"] else ShardError)(reply["message"])
+        return reply
+
+
+def _find_queue() -> tuple[str, int, str]:
+    if address := os.environ.get("FLEXOR_SHARDS"):
+        host, _, port = address.rpartition(":")
+        return host.strip("[]"), int(port), os.environ["FLEXOR_SHARDS_KEY"]
+    task = json.loads(os.environ.get("TF_CONFIG") or "{}").get("task", {})
+    if os.environ.get("WORLD_SIZE", "1") != "1" or task.get("type", "chief") != "chief":
+        raise ShardError(
+            "processes share a queue of shards through Flexor's agent: start them with `flexor run`, or as an "
+            "ElasticJob under an operator of this release"
+        )
+    return _start_own_queue()[:3]
+
+
+@functools.cache
+def _start_own_queue() -> tuple[str, int, str, "subprocess.Popen[bytes]"]:
+    """It lives until its standard input closes, which is when this process ends."""
+    if (executable := _executable.find()) is None:
+        raise ShardError("shards need the `flexor` executable: put it on PATH, or start with `flexor run`")
+    key, pipe = secrets.token_hex(16), subprocess.PIPE
+    variables = {**os.environ, "FLEXOR_SHARDS_KEY": key}
+    process = subprocess.Popen([executable, "shards"], stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
+    if process.stdin is None or process.stdout is None or not (port := process.stdout.readline()):
+        raise ShardError(f"`{executable} shards` has failed, for the reason that it gave above")
+    os.register_at_fork(after_in_child=process.stdin.close)
+    return "127.0.0.1", int(port), key, process

@@ -1,0 +1,153 @@
+import operator
+import os
+import random
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ._line import Line, Message, ShardError, seat
+
+
+class Shard(NamedTuple):
+    """The records from `start` up to `stop`, in one epoch."""
+
+    epoch: int
+    start: int
+    stop: int
+
+
+class Progress(NamedTuple):
+    """How many shards the whole job has finished and skipped, and whether that is all of them."""
+
+    finished: int
+    skipped: int
+    is_over: bool
+
+
+class Shards:
+    """This process's end of a queue that deals `size` records, `shard_size` at a time, for so many `epochs`.
+
+    Every worker makes one with the same arguments. Iterating gives shards until none is left, and finishes each when
+    the next is asked for. Save `state_dict()` with the model.
+
+    `shuffle` orders each epoch's shards by `seed`. With `growing`, the last epoch waits for `grow`. A shard that has
+    failed `attempts` times in a row raises PoisonedShardError, or with `skip_poisoned` is left out. The default is 2
+    in an all-reduce job, where only a worker's own failure counts, and else 3. A job's queues differ by `name`.
+    `timeout` is how many seconds a queue that has gone is waited for.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        shard_size: int,
+        *,
+        epochs: int = 1,
+        shuffle: bool = False,
+        seed: int = 0,
+        growing: bool = False,
+        attempts: int | None = None,
+        skip_poisoned: bool = False,
+        name: str = "train",
+        timeout: float = 600,
+    ) -> None:
+        self._seed = _number("seed", seed, least=0) if shuffle else None
+        plan = {
+            "size": _number("size", size, least=0),
+            "shard_size": _number("shard_size", shard_size),
+            "epochs": _number("epochs", epochs),
+            "seed": self._seed,
+            "growing": bool(growing),
+            "attempts": _number("attempts", (2 if seat() else 3) if attempts is None else attempts, bits=31),
+            "skip_poisoned": bool(skip_poisoned),
+        }
+        self._opening, self._timeout = {"name": name, "plan": plan, "for_others": False}, timeout
+        self._owner, self._own = os.getpid(), _OfThread()
+        self._ask("finish", finished=[])
+
+    def __iter__(self) -> Iterator[Shard]:
+        """A shard that a loop has broken out of is the first of the next loop."""
+        own = self._own
+        own.current = own.current or self.take()
+        while shard := own.current:
+            yield shard
+            own.current = None
+            own.current = self.take(finished=[shard])
+
+    def take(self, *, finished: Sequence[Shard] = (), wait: bool = True) -> Shard | None:
+        """Finish some shards, and take one. None is the end, or without `wait` that there is none just now.
+
+        It is the calling thread's until that thread finishes it or puts it back. Do not wait while holding one.
+        """
+        reply = self._ask("take", finished=[shard._asdict() for shard in finished], wait=wait)
+        return Shard(reply["epoch"], reply["start"], reply["stop"]) if reply["reply"] == "shard" else None
+
+    def finish(self, *shards: Shard) -> None:
+        """Say that the model has been updated with all of their records."""
+        self._ask("finish", finished=[shard._asdict() for shard in shards])
+
+    def put_back(self, shard: Shard, failure: str | None = None) -> None:
+        """Have it dealt again. A `failure` counts as one of its attempts."""
+        self._ask("put_back", shard=shard._asdict(), failure=failure)
+
+    def records(self, shard: Shard) -> Sequence[int]:
+        """The shard's indices: with `shuffle`, in an order of their own for each epoch."""
+        if self._seed is None:
+            return range(shard.start, shard.stop)
+        indices = list(range(shard.start, shard.stop))
+        random.Random(f"{self._seed} {shard.epoch} {shard.start}").shuffle(indices)
+        return indices
+
+    def grow(self, size: int, *, final: bool = False) -> None:
+        """Say that the data set now has `size` records, and with `final` that no more will come."""
+        self._ask("grow", size=_number("size", size, least=0), is_final=bool(final))
+
+    def progress(self) -> Progress:
+        reply = self._ask("position")
+        return Progress(reply["position"]["finished"], reply["position"]["skipped"], reply["is_over"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole job's position, in JSON's types. Take it no later than the weights that it is saved with."""
+        return {"position": self._ask("position")["position"]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to a position, before training. One process may do so, or all of them."""
+        self._ask("restore", position=state.get("position"))
+        self._own.current = None
+
+    def close(self) -> None:
+        """Put back what this thread holds, with nothing held against it."""
+        if line := self._own.line:
+            self._ask("close")
+            line.close()
+        self._own.line = self._own.current = None
+
+    def _hold_for_others(self) -> None:
+        """From now on, the loss of this process counts against none of its shards."""
+        self.close()
+        self._opening["for_others"] = True
+
+    def _ask(self, request: str, **fields: Any) -> Message:
+        if os.getpid() != self._owner:
+            raise ShardError(
+                "a process that reads ahead cannot know when a shard has been trained on: use Shards in the process "
+                "that trains, and give num_workers to flexor.shards.torch.ShardedDataset, not to a DataLoader"
+            )
+        self._own.line = self._own.line or Line(self._opening, self._timeout)
+        return self._own.line.ask(request, **fields)
+
+
+class _OfThread(threading.local):
+    """Each thread has a line of its own, so that one can grow the data set while another waits for it."""
+
+    line: Line | None = None
+    current: Shard | None = None
+
+
+def _number(name: str, value: int, least: int = 1, bits: int = 53) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, and is {value!r}") from None
+    if not least <= number <= 1 << bits:
+        raise ValueError(f"{name} must be from {least} to 2**{bits}, and is {number}")
+    return number

@@ -1,0 +1,163 @@
+"""Shards for TensorFlow: as batches of a `tf.data` pipeline, and as functions on a ClusterCoordinator's workers."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ._shards import Shard, Shards
+
+#: What an op raises for a record that it cannot use.
+_BAD_DATA = (tf.errors.InvalidArgumentError, tf.errors.DataLossError)
+_FROM_A_SERVER = "GRPC error information from remote target /job:ps"
+#: How often to ask for a shard again, in seconds, while there was none and others are being trained on.
+_RETRY_S = 1.0
+
+
+def batches(shards: Shards, read: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield the elements of `read(indices)` for each shard, where `indices` is a Dataset of its records' numbers.
+
+    `read` returns a Dataset, and may prefetch. A shard is finished when the element after its last is asked for, so
+    give this to the training loop itself, and to nothing that reads ahead.
+    """
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])  # type: ignore[untyped-decorator]
+    def pipeline(records: Any) -> Any:
+        return read(tf.data.Dataset.from_tensor_slices(records))
+
+    for shard in shards:
+        yield from pipeline(tf.constant(shards.records(shard), tf.int64))
+
+
+def dispatch(
+    coordinator: Any,
+    shards: Shards,
+    train: Callable[..., Any],
+    arguments: Callable[[Shard], Sequence[Any]] = lambda shard: (shard.start, shard.stop),
+) -> Iterator[tuple[Shard, Any]]:
+    """Run `train(*arguments(shard))` for each shard on whichever worker is free, and yield the shard and the result.
+
+    Call it in the chief. `train` is traced once, as a `tf.function`, with whole numbers as int64 tensors. A worker's
+    loss and an error in the data each count as one of the shard's attempts.
+    """
+    workers = sum(device.name.startswith("/job:worker/") for device in tf.config.list_logical_devices("CPU"))
+    # One more for each worker waits in the chief, so that none idles while the script saves or a result comes back.
+    dispatcher = _Dispatcher(coordinator, train, slots=2 * workers)
+    shards._hold_for_others()
+    try:
+        while True:
+            while dispatcher.has_room() and (shard := shards.take(wait=dispatcher.is_idle())):
+                dispatcher.start(shard, arguments(shard))
+            if dispatcher.is_idle():
+                return
+            with contextlib.suppress(queue.Empty):
+                shard, outcome = dispatcher.next_outcome()
+                if isinstance(outcome, _Again):
+                    shards.put_back(shard, outcome.failure)
+                else:
+                    shards.finish(shard)
+                    yield shard, outcome
+    except GeneratorExit:
+        shards.close()
+        raise
+
+
+class _Again:
+    """In place of a result: the shard must be dealt again."""
+
+    def __init__(self, failure: str | None) -> None:
+        self.failure = failure
+
+
+class _Dispatcher:
+    """A ClusterCoordinator runs a lost worker's function again, on and on, and tells nobody. So each call first leaves
+    its ticket on a server, and one that finds it there returns at once. The queue then decides."""
+
+    def __init__(self, coordinator: Any, train: Callable[..., Any], slots: int) -> None:
+        self._coordinator, self._train = coordinator, tf.function(train)
+        self._free, self._slots, self._tickets = list(range(slots)), slots, 0
+        self._outcomes: queue.Queue[tuple[int, Shard, Any]] = queue.Queue()
+        with tf.device("/job:ps/task:0"):
+            self._begun = tf.Variable(tf.zeros(slots, tf.int64), trainable=False)
+        self._once = tf.function(self._train_once)
+
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def is_idle(self) -> bool:
+        return len(self._free) == self._slots
+
+    def start(self, shard: Shard, arguments: Sequence[Any]) -> None:
+        slot, self._tickets = self._free.pop(), self._tickets + 1
+        values = (slot, self._tickets, *arguments)
+        tensors = [tf.convert_to_tensor(it, tf.int64 if type(it) is int else None) for it in values]
+        try:
+            result = self._coordinator.schedule(self._once, args=tensors)
+        except tf.errors.OpError as error:  # It is an earlier call's, and has cancelled this one.
+            _bear(error)
+            self._outcomes.put((slot, shard, _Again(None)))
+        else:
+            threading.Thread(target=self._await, args=(slot, shard, result), daemon=True).start()
+
+    def next_outcome(self) -> tuple[Shard, Any]:
+        slot, shard, outcome = self._outcomes.get(timeout=_RETRY_S)
+        self._free.append(slot)
+        if isinstance(outcome, tf.errors.OpError):
+            again = _bear(outcome)
+            try:
+                self._coordinator.join()  # It takes no more calls until it has raised the first error itself.
+            except tf.errors.OpError as error:
+                _bear(error)
+            return shard, again
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return shard, outcome
+
+    def _await(self, slot: int, shard: Shard, result: Any) -> None:
+        try:
+            is_first, value = result.fetch()
+            outcome = value if is_first else _Again("the worker that trained on them was lost")
+        except Exception as error:
+            outcome = error
+        self._outcomes.put((slot, shard, outcome))
+
+    def _train_once(self, slot: Any, ticket: Any, *arguments: Any) -> tuple[Any, Any]:
+        is_first = self._begun.sparse_read(slot) != ticket
+        self._begun.scatter_update(tf.IndexedSlices(ticket, slot))
+        outputs = self._train.get_concrete_function(*arguments).structured_outputs
+
+        def train() -> Any:
+            result = self._train(*arguments)
+            return () if result is None else result
+
+        def pass_over() -> Any:
+            return () if outputs is None else tf.nest.map_structure(lambda it: tf.zeros([], it.dtype), outputs)
+
+        return is_first, tf.cond(is_first, train, pass_over)
+
+
+def _bear(error: Any) -> _Again:
+    """Raise `error`, unless it is the data's, or comes of the cancelling of other calls that follows one of those.
+
+    While it cancels, a ClusterCoordinator passes on the loss of a worker, which it otherwise keeps to itself.
+    """
+    text = str(error)
+    is_of_a_restart = any(words in text for words in ("unknown device", "remote_handle", "device is not remote"))
+    is_a_loss = is_of_a_restart or isinstance(error, (tf.errors.UnavailableError, tf.errors.AbortedError))
+    if isinstance(error, tf.errors.CancelledError) or (
+        is_a_loss and "/job:worker" in text and _FROM_A_SERVER not in text
+    ):
+        return _Again(None)
+    if isinstance(error, _BAD_DATA) and not is_a_loss:
+        return _Again(_gist(error))
+    raise error
+
+
+def _gist(error: Any) -> str:
+    """An op's error comes between the stack of its definition and the path that it has taken."""
+    lines = [line for line in error.message.splitlines() if line.strip()]
+    ends = next((place for place, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
+    return str(lines[max(ends - 1, 0)].strip()) if lines else type(error).__name__

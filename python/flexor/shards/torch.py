@@ -1,0 +1,88 @@
+"""Batches for PyTorch from a queue of shards."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ._line import seat
+from ._shards import Shard, Shards, _number
+
+
+class ShardedDataset(IterableDataset[Any]):
+    """Yields batches of `dataset`, through all the epochs of `shards`. None has records of two shards.
+
+    A shard is finished when the batch after its last is asked for, however far workers have read ahead. If gradients
+    are accumulated, give the `optimizer`, and that waits for its step. `options` are a DataLoader's, such as
+    `num_workers` and `collate_fn`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        shards: Shards,
+        batch_size: int,
+        *,
+        optimizer: Optimizer | None = None,
+        **options: Any,
+    ) -> None:
+        if not options.get("in_order", True):
+            raise ValueError("shards are finished in the order of their batches: leave `in_order` out")
+        self._shards, self._optimizer = shards, optimizer
+        self._sampler = _Sampler(shards, _number("batch_size", batch_size))
+        options.setdefault("persistent_workers", bool(options.get("num_workers")))
+        self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
+        #: Those whose every batch has been yielded.
+        self._used: list[Shard] = []
+        #: The shard of the latest batch.
+        self.shard: Shard | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._put_back_the_unused()
+        hook = self._optimizer and self._optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
+        try:
+            while first := self._shards.take():
+                self._sampler.first = first
+                for batch in self._loader:
+                    self.shard, is_last = self._sampler.ahead.popleft()
+                    self._used += [self.shard] if is_last else []
+                    yield batch
+                    if self._optimizer is None:
+                        self._finish_the_used()
+                if seat() is None:  # The queue would wait for them, and no other rank can save meanwhile.
+                    self._finish_the_used()
+        finally:
+            if hook:
+                hook.remove()
+
+    def _finish_the_used(self) -> None:
+        if self._used:
+            self._shards.finish(*self._used)
+            self._used.clear()
+
+    def _put_back_the_unused(self) -> None:
+        """A loop that was broken out of has left them."""
+        self._shards.close()
+        self._used.clear()
+        self._sampler.ahead.clear()
+
+
+class _Sampler:
+    """Ends when no shard is free, since waiting would hold up the batches that it has given already."""
+
+    def __init__(self, shards: Shards, batch_size: int) -> None:
+        self._shards, self._batch_size = shards, batch_size
+        self.first: Shard | None = None
+        #: For each batch that is being loaded: its shard, and whether it is that shard's last.
+        self.ahead: deque[tuple[Shard, bool]] = deque()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        shard = self.first
+        while shard:
+            records = self._shards.records(shard)
+            for start in range(0, len(records), self._batch_size):
+                self.ahead.append((shard, start + self._batch_size >= len(records)))
+                yield list(records[start : start + self._batch_size])
+            shard = self._shards.take(wait=False)
