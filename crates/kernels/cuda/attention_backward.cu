@@ -5,6 +5,8 @@
 #include "attention_tiles.cuh"
 
 constexpr int STAGES = DIM == 128 ? 3 : 2;  // as many as fit
+// Whether registers suffice to read the softmax's sums ahead, and to start a step under the last one's final product.
+constexpr bool OVERLAP = DIM == 128;
 
 struct Problem {
   Source q, k, v, grad;
@@ -116,14 +118,17 @@ inline void hide_queries(float (&scores)[BLOCK / 2], int row, u32 real, int lag)
   }
 }
 
-// Calls `update(i, value)` for each of a lane's sums, with the value that belongs to its query.
-template <class Update> void for_each_query(const float (&values)[BLOCK], Update update) {
+// One statistic, for the queries of a lane's sums.
+struct PerQuery {
+  float2 pairs[BLOCK / 8];
+
+  void read(const float (&values)[BLOCK]) {
 #pragma unroll
-  for (int j = 0; j < BLOCK / 8; ++j) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[4 * j + lane_index() % 4];
-    update(4 * j, pair.x), update(4 * j + 1, pair.y), update(4 * j + 2, pair.x), update(4 * j + 3, pair.y);
+    for (int j = 0; j < BLOCK / 8; ++j) pairs[j] = reinterpret_cast<const float2*>(values)[4 * j + lane_index() % 4];
   }
-}
+
+  float operator[](int sum) const { return sum % 2 ? pairs[sum / 4].y : pairs[sum / 4].x; }
+};
 
 // A spare warp adds a warpgroup's patches to the queries' gradient, so that the warpgroup pays for no fence.
 inline void add_patches(Shared& shared, int half) {
@@ -169,21 +174,32 @@ inline void consume(Shared& shared, const Problem& p) {
       u32 weights_operand[BLOCK / 4], grads_operand[BLOCK / 4];
 
       shared.full[stage].wait(ring.parity());
-      const Step step = shared.steps[stage];  // read first, since reads of shared memory queue behind products
+      // Read first, since reads of shared memory queue behind products.
+      const Step step = shared.steps[stage];
+      PerQuery log_sums, dots;
+      if (OVERLAP) log_sums.read(shared.statistics[stage].log_sums);
       multiply<DIM>(weights, k, Operand<K_MAJOR>(q, QUERY_PANEL), false);
       multiply<DIM>(grads, v, Operand<K_MAJOR>(grad, QUERY_PANEL), false);
 
       wgmma_wait<1>();
       pin(weights);
+      if (OVERLAP && count > 0) shared.empty[ring.previous_stage()].arrive_as_warp();
       if (step.masked) {
         const u32 real = reinterpret_cast<const u16*>(&shared.work.real)[warp] >> lane / 4;
         hide_queries(weights, warp * 16 + lane / 4, real, shared.steps[stage].lag);
       }
-      const BlockStatistics& statistics = shared.statistics[stage];
-      for_each_query(statistics.log_sums, [&](int i, float sum) { weights[i] = fast_exp2(weights[i] * scale - sum); });
+      if (!OVERLAP) log_sums.read(shared.statistics[stage].log_sums);
+      // Always true. Without a branch, ptxas moves the powers behind the next wait, where no product runs under them.
+      if (!OVERLAP || p.heads > 0) {
+#pragma unroll
+        for (int i = 0; i < BLOCK / 2; ++i) weights[i] = fast_exp2(weights[i] * scale - log_sums[i]);
+      }
+      if (OVERLAP) dots.read(shared.statistics[stage].dots);
       wgmma_wait<0>();
       pin(grads);
-      for_each_query(statistics.dots, [&](int i, float dot) { grads[i] = weights[i] * (grads[i] - dot); });
+      if (!OVERLAP) dots.read(shared.statistics[stage].dots);
+#pragma unroll
+      for (int i = 0; i < BLOCK / 2; ++i) grads[i] = weights[i] * (grads[i] - dots[i]);
       to_operand(grads_operand, grads);
       to_operand(weights_operand, weights);
 
@@ -194,22 +210,26 @@ inline void consume(Shared& shared, const Problem& p) {
                        grads_operand[i], grads_operand[i + 1], grads_operand[i + 2], grads_operand[i + 3]);
       multiply<BLOCK>(grad_v, weights_operand, Operand<MN_MAJOR>(grad, QUERY_PANEL), true);
       publish_shared();
-      await_patch();
+      if (!OVERLAP) await_patch();
       sync_named<2 * WARPGROUP>(1);
       multiply<TILE>(grad_q, Operand<MN_MAJOR>(shared_address(exchange[half % (BLOCK / 64)]), KEY_PANEL),
                      Operand<MN_MAJOR>(shared_address(shared.k[half % (DIM / 64)]), KEY_PANEL), false);
       multiply<BLOCK>(grad_k, grads_operand, Operand<MN_MAJOR>(q, QUERY_PANEL), true);
 
+      if (OVERLAP) await_patch();
       wgmma_wait<1>();
       pin(grad_q);
 #pragma unroll
       for (int i = 0; i < 32; i += 4)
         reinterpret_cast<float4*>(patch)[8 * i + lane] = {grad_q[i], grad_q[i + 1], grad_q[i + 2], grad_q[i + 3]};
       hand_over_patch(step.sums);
+      if (OVERLAP) continue;
       wgmma_wait<0>();
-      pin(grad_k), pin(grad_v);
       shared.empty[stage].arrive_as_warp();
     }
+    wgmma_wait<0>();
+    pin(grad_k), pin(grad_v);
+    if (OVERLAP && steps > 0) shared.empty[ring.previous_stage()].arrive_as_warp();
 
     const Work work = shared.work;
     shared.keys_empty.arrive_as_warp();
