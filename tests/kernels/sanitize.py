@@ -22,7 +22,9 @@ FOREIGN_KERNELS = ["_Z", "nvjet", "xmma", "cudnn", "triton"]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--lanes", type=int, choices=range(2, 11), default=7, help="how many processes share the tests")
+    parser.add_argument(
+        "--lanes", type=int, choices=range(2, 11), default=7, help="how many processes share the tests"
+    )
     parser.add_argument("--limit-seconds", type=float, default=570, help="when to stop them, which counts as failure")
     parser.add_argument("--logs", type=pathlib.Path, default=TESTS.parents[1] / "target/sanitize-kernels")
     options, pytest_arguments = parser.parse_known_args()
@@ -68,6 +70,8 @@ def start(lane: int, lanes: int, log: pathlib.Path, pytest_arguments: list[str])
     command = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only"]
     # PyTorch probes the driver with calls that may fail, and we check the status of each of ours.
     command += ["--report-api-errors=no"]
+    # To trace the host's calls, the checker holds on to Python's frames, and so to every test's tensors.
+    command += ["--show-backtrace=device"]
     command += ["--launch-timeout=0"]  # Importing PyTorch from a cold disk can outlast the default of 10 s.
     command += [f"--kernel-name-exclude=kns={name}" for name in FOREIGN_KERNELS]
     command += [sys.executable, "-u", "-m", "pytest", str(TESTS), f"--lane={lane}/{lanes}", "-v", "--durations=10"]

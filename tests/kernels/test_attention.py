@@ -1,6 +1,7 @@
 """Attention against float64. The yardstick is PyTorch's flash backend, run on each sequence's real tokens."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -466,6 +467,13 @@ def test_an_eager_call_goes_around_the_op_and_gives_the_same(hopper, monkeypatch
     for op in ("_forward_op", "_backward_op"):
         monkeypatch.setattr(kernels._attention_op, op, None)
     assert_alike(both_passes(padded_and_packed, *inputs), expected)
+
+
+def test_an_eager_call_leaves_no_reference_cycle(hopper):
+    q, k, v = make_qkv(hopper, 4, 100, 100)
+    out = weakref.ref(kernels.attention(q.requires_grad_(), k, v, padding_mask=make_mask(hopper, "right", 100)))
+    assert_ours_ran(hopper)
+    assert out() is None
 
 
 def test_a_second_derivative_is_refused(hopper):
