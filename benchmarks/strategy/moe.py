@@ -1,7 +1,8 @@
 """Trains a Qwen3-MoE under a strategy with bf16 and compilation, with our kernels and without, from the same weights.
 
 It prints how far the loss curves are apart, and the time of a whole step, the optimizer's included.
-Without our kernels, the experts are transformers' fastest: "grouped_mm".
+Without our kernels, the experts are transformers' fastest: "grouped_mm". That also runs without compilation, which
+rounds differently, to show how far rounding alone moves a curve.
 """
 
 import argparse
@@ -23,7 +24,8 @@ FULL = {"num_hidden_layers": 4, "vocab_size": 16384, "hidden_size": 2048, "moe_i
 FULL |= {"num_experts": 128, "num_experts_per_tok": 8, "num_attention_heads": 32, "num_key_value_heads": 4}
 TINY = {"num_hidden_layers": 2, "vocab_size": 64, "hidden_size": 64, "moe_intermediate_size": 32}
 TINY |= {"num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-CONTENDERS = {"our kernels": ["attention", "moe"], "grouped_mm": []}
+CONTENDERS: dict[str, dict[str, object]] = {"grouped_mm": {}, "grouped_mm, not compiled": {"compile": False}}
+CONTENDERS |= {"our kernels": {"kernels": ["attention", "moe"]}}
 WARM_UP_STEPS = 5
 
 Batch = dict[str, Tensor]
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a model that a CPU can train, to try this script")
     parser.add_argument("--padded", action="store_true", help="sequences of 10%% to 100%% of the length")
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--rates", nargs="+", type=float, default=[3e-5, 3e-4], help="a table for each learning rate")
     options = parser.parse_args()
     if options.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be over {WARM_UP_STEPS}, since that many are not timed")
@@ -51,27 +54,32 @@ def main() -> None:
     if device.type != "cuda" and not options.tiny:
         parser.error("this benchmark needs an NVIDIA GPU of 80 GB, or --tiny")
 
-    sizes, shape, rate = (TINY, (4, 32), 1e-3) if options.tiny else (FULL, (4, 4096), 3e-4)
+    sizes, shape = (TINY, (4, 32)) if options.tiny else (FULL, (4, 4096))
     batches = make_batches(options.steps, shape, sizes["vocab_size"], options.padded, device)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"{options.steps} steps of {shape[0]} x {shape[1]} {'padded' if options.padded else 'dense'} tokens; {sizes}")
+    print("A distance is the largest relative difference from the first row's loss at any step.")
+    for rate in options.rates:
+        compare(sizes, batches, rate, device)
+    for op in ("attention", "moe"):
+        print("Our {} took the {} path: {}.".format(op, *kernels.last_path(op)))
+    torch.distributed.destroy_process_group()
+
+
+def compare(sizes: dict[str, int], batches: list[Batch], rate: float, device: torch.device) -> None:
     columns = "first loss", "last loss", "distance", "ms a step", "first, s", "peak GiB", "graphs"
-    print(f"\n{'':26}", *(f"{column:>11}" for column in columns), sep="")
+    print(f"\n{f'learning rate {rate}':26}", *(f"{column:>11}" for column in columns), sep="")
     runs: list[Run] = []
-    for name, names in CONTENDERS.items():
-        runs.append(run := train(make_model(sizes, device), names, batches, rate))
+    for name, changes in CONTENDERS.items():
+        runs.append(run := train(make_model(sizes, device), changes, batches, rate))
         print(
-            f"{name:26}{run.losses[0]:11.4f}{run.losses[-1]:11.4f}{distance(runs[0], run):11.2%}"
+            f"{name:26}{run.losses[0]:11.4f}{run.losses[-1]:11.4f}{distance(run, runs[0]):11.2%}"
             f"{run.step_seconds * 1e3:11.1f}{run.first_step_seconds:11.0f}{run.peak_bytes / 2**30:11.1f}"
             f"{run.graphs:11}",
             flush=True,
         )
-
-    ours, peer = runs
-    print("\nA distance is the largest relative difference between two curves at any step; above, from the first row.")
-    for op in ("attention", "moe"):
-        print("Our {} took the {} path: {}.".format(op, *kernels.last_path(op)))
+    peer, _, ours = runs
     print(f"Speed-up: {peer.step_seconds / ours.step_seconds:.2f}x, at a distance of {distance(ours, peer):.2%}")
 
 
@@ -107,11 +115,11 @@ def make_batches(
     return batches
 
 
-def train(model: nn.Module, names: list[str], batches: list[Batch], rate: float) -> Run:
+def train(model: nn.Module, changes: dict[str, object], batches: list[Batch], rate: float) -> Run:
     model, optimizer = flexor.auto_accelerate(
         model,
         lambda parameters: torch.optim.AdamW(parameters, rate, fused=True),
-        load_strategy={**STRATEGY, "kernels": names},
+        load_strategy=STRATEGY | changes,
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
     losses, seconds = [], []
