@@ -125,7 +125,8 @@ def measure_layer(shape):
     forms = {
         "flexor": (kernels.moe,),
         "flexor, cuda path": (kernels.moe, "cuda"),
-        "flexor, recompute": (partial(kernels.moe, recompute=True),),
+        "flexor, recompute=0.14": (partial(kernels.moe, recompute=0.14),),
+        "flexor, recompute=True": (partial(kernels.moe, recompute=True),),
         "eager grouped_mm": (peers.layer,),
         "compiled": (torch.compile(peers.layer, dynamic=False),),
         "compiled, own backward": (torch.compile(peers.layer_with_own_backward, dynamic=False),),

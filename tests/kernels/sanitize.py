@@ -22,9 +22,7 @@ FOREIGN_KERNELS = ["_Z", "nvjet", "xmma", "cudnn", "triton"]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "--lanes", type=int, choices=range(2, 11), default=7, help="how many processes share the tests"
-    )
+    parser.add_argument("--lanes", type=int, choices=range(2, 11), default=7, help="how many processes share the tests")
     parser.add_argument("--limit-seconds", type=float, default=570, help="when to stop them, which counts as failure")
     parser.add_argument("--logs", type=pathlib.Path, default=TESTS.parents[1] / "target/sanitize-kernels")
     options, pytest_arguments = parser.parse_known_args()
