@@ -78,14 +78,14 @@ def direct(cluster: tf.distribute.cluster_resolver.ClusterResolver, options: arg
     # A resize restarts the chief, and gives it its pod's grace period to save in.
     is_stopping, saved = threading.Event(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: is_stopping.set())
-    for shard, loss in dispatch(coordinator, shards, train, lambda shard: data.locate(shard.start, shard.stop)):
-        if is_stopping.is_set():
-            return save()
+    for shard, loss in dispatch(coordinator, shards, train, lambda it: data.locate(it.start, it.stop), is_stopping):
         if time.monotonic() > saved + options.save_seconds:
             save()
             saved = time.monotonic()
             print(f"epoch {shard.epoch}: loss {loss:.4f}, saved as {manager.latest_checkpoint}")
     save()
+    if is_stopping.is_set():
+        return
 
     result = {"auc": auc(model, test)}
     if options.audit:

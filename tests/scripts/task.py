@@ -69,7 +69,7 @@ def listen():
 
 
 def open_shards():
-    return flexor.Shards(0, SHARD, shuffle=True, growing=True, skip_poisoned=args.skip_poisoned)
+    return flexor.Shards(10 * SHARD, SHARD, shuffle=True, growing=True, skip_poisoned=args.skip_poisoned)
 
 
 def work():
@@ -86,9 +86,11 @@ def work():
 
 def direct():
     saved = json.loads(SAVED.read_text()) if SAVED.exists() else {"counts": {}}
+    time.sleep(0.5)  # As imports would take, while the workers of the last round are there already.
     insist(load=saved["counts"])
     shards, is_stopping = open_shards(), threading.Event()
-    shards.load_state_dict(saved.get("shards") or shards.state_dict())
+    if "shards" in saved:
+        shards.load_state_dict(saved["shards"])
     signal.signal(signal.SIGTERM, lambda *_: is_stopping.set())
     trail.record("directing", workers=len(config["cluster"]["worker"]))
     while True:

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import SCRIPTS, condition, manifest, reasons, wait_for
+from harness import SCRIPTS, condition, manifest, pool_of, reasons, wait_for
 from harness.processes import is_alive, signal_tree
 from harness.servers import Tasks, with_servers
 
@@ -77,6 +77,21 @@ def test_a_new_size_and_an_evicted_server_let_the_chief_save_first(start, trail)
     assert charges(job) == [("PodLeft", False)] and len(trail.events("saved_to_stop")) == 4
 
 
+def test_a_chief_that_starts_over_gets_every_record_again_and_an_edit_lets_it_save(start, trail):
+    job, tasks = start()
+    tasks.started(2, ps=1, worker=2, chief=1)
+    chief = tasks.latest("chief")["pid"]
+    os.kill(chief, signal.SIGSTOP)
+    (trail.folder / "saved.json").unlink()
+    os.kill(chief, signal.SIGKILL)
+    tasks.started(2, chief=1)
+
+    pool_of(job.manifest)["template"]["spec"]["containers"][0]["env"] = [{"name": "EDITED", "value": "1"}]
+    job.save()
+    tasks.started(2, worker=2, chief=1)
+    assert tasks.finish() == [] and job.code() == 0 and len(trail.events("saved_to_stop")) == 1
+
+
 def test_a_worker_that_is_stopped_or_deadlocked_is_ended(start, trail):
     job, tasks = start()
     tasks.started(2, ps=1, worker=2, chief=1)
@@ -110,7 +125,7 @@ def test_a_shard_that_keeps_killing_workers_ends_the_job_with_its_range(start):
 
 def test_it_is_skipped_if_the_script_says_so(start):
     job, tasks = start("--poison=123", "--skip-poisoned")
-    wait_for(lambda: "skipping records 120 to 129" in job.log, "the skip")
+    wait_for(lambda: "skipping a shard: records 120 to 129" in job.log, "the skip")
     assert tasks.finish() == list(range(120, 130)) and job.code() == 0
     assert reasons(job.status) == ["WorkerFailed"] * 3
 

@@ -40,7 +40,7 @@ def test_deepfm_trains_on_past_a_frozen_worker_and_skips_the_shard_of_a_bad_line
     assert reasons(job.status) == ["WorkerHung"] and job.status["round"] == 1, job.status["incidents"]
     result = result_in(job.log)
     assert result["skipped"] == 1000 and result["auc"] > 0.68
-    assert "skipping records 12000 to 12999" in job.log
+    assert "skipping a shard: records 12000 to 12999" in job.log
 
 
 def test_a_bad_line_ends_the_job_with_its_place(local, trail):

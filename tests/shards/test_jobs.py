@@ -9,7 +9,7 @@ SCRIPT = ["python", SCRIPTS / "sharded.py"]
 
 
 def test_no_record_is_skipped_through_a_crash_a_resize_and_the_loss_of_the_queues_pod(local, trail):
-    job = local(manifest([*SCRIPT, "--records=2500"], replicas=2, pool={"minReplicas": 1}))
+    job = local(manifest([*SCRIPT, "--records=1500"], replicas=2, pool={"minReplicas": 1}))
     first = trail.round(2)
     trail.steps_pass(first, 12)
     trail.plant("crash", first[1]["pod"])
@@ -22,7 +22,7 @@ def test_no_record_is_skipped_through_a_crash_a_resize_and_the_loss_of_the_queue
     assert job.code() == 0 and reasons(job.status) == ["WorkerFailed", "PodLost"]
     counts = trail.wait("done")["counts"]
     assert min(counts) == 2
-    assert sum(counts) - 2 * 2500 <= 10 * (2 + 2 + 3 + 3), "a restart repeats at most one shard for each rank"
+    assert sum(counts) - 2 * 1500 <= 10 * (2 + 2 + 3 + 3), "a restart repeats at most one shard for each rank"
 
 
 def test_a_shard_that_keeps_failing_ends_the_job_with_its_range(local):
@@ -30,7 +30,7 @@ def test_a_shard_that_keeps_failing_ends_the_job_with_its_range(local):
     assert job.code() == 1
     failed = condition(job.status, "Failed")
     assert failed["reason"] == "PoisonedShard" and "records 120 to 129 have failed 2 times" in failed["message"]
-    assert "a record is bad" in failed["message"]
+    assert "DataLoader worker" in failed["message"]
 
 
 def test_it_alone_is_skipped_if_the_script_says_so(local, trail):

@@ -1,8 +1,10 @@
 """The queue as one plain Python process sees it."""
 
 import contextlib
+import gc
 import itertools
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from harness import FLEXOR
 def own_queue(monkeypatch):
     monkeypatch.setenv("FLEXOR_EXECUTABLE", FLEXOR)
     yield
+    gc.collect()  # Ends the loaders' workers.
     if _line._start_own_queue.cache_info().currsize:
         _line._start_own_queue()[-1].communicate(timeout=10)
         _line._start_own_queue.cache_clear()
@@ -68,12 +71,31 @@ def test_a_failure_that_the_script_reports_counts_as_an_attempt():
 def test_batches_that_are_read_ahead_or_await_the_optimizer_finish_no_shard(workers):
     shards, optimizer = Shards(40, 8), torch.optim.SGD([torch.zeros(1)])
     seen, finished = [], []
-    for number, batch in enumerate(ShardedDataset(range(40), shards, 5, optimizer=optimizer, num_workers=workers)):
+    batches = ShardedDataset(range(40), shards, 5, optimizer=optimizer, num_workers=workers)
+    for number, batch in enumerate(batches):
         seen += batch.tolist()
         if number % 3 == 2:
             optimizer.step()
         finished.append(shards.progress().finished)
-    assert seen == list(range(40)) and finished == [0, 0, 1, 1, 1, 3, 3, 3, 4, 4] and shards.progress().is_over
+    assert seen == list(range(40)) and finished == [0, 0, 1, 1, 1, 3, 3, 3, 4, 4]
+    optimizer.step()
+    assert shards.progress() == (5, 0, True)
+
+
+def test_going_back_twice_to_one_position_works_twice():
+    shards = Shards(50, 10)
+    position = shards.state_dict()
+    for _ in range(2):
+        shards.load_state_dict(position)
+        assert [shard.start for shard in itertools.islice(shards, 3)] == [0, 10, 20]
+
+
+def test_a_signals_handler_can_use_it_while_the_script_waits_for_a_shard():
+    shards = Shards(0, 10, growing=True)
+    before = signal.signal(signal.SIGUSR1, lambda *_: (shards.state_dict(), shards.grow(5, final=True)))
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+    assert list(shards) == [Shard(0, 0, 5)]
+    signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_data_loader_that_would_read_ahead_is_refused_with_the_cure():

@@ -1,12 +1,13 @@
 //! A job's queues and their callers, and what each request does to them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::{
     Error,
     position::{Plan, Position},
-    queue::{Deal, Holder, Queue, Strikes},
-    wire::{Reply, Request, Seat},
+    queue::{Deal, Holder, Queue},
+    strikes::Strikes,
+    wire::{Part, Reply, Request, Seat},
 };
 
 const MOST_QUEUES: usize = 64;
@@ -18,6 +19,8 @@ pub struct Desk {
     queues: HashMap<String, Queue>,
     /// Those of the queues of earlier rounds that this one has not opened yet.
     strikes: HashMap<String, Strikes>,
+    /// The queues that some other than a follower has opened.
+    led: HashSet<String>,
     callers: HashMap<Holder, Caller>,
     greeted: Holder,
 }
@@ -26,7 +29,7 @@ pub struct Desk {
 struct Caller {
     seat: Option<Seat>,
     queue: Option<String>,
-    for_others: bool,
+    part: Part,
 }
 
 impl Desk {
@@ -34,7 +37,7 @@ impl Desk {
     pub fn begin(&mut self, round: u64) {
         if round > self.round {
             self.strikes.extend(self.queues.drain().map(|(name, queue)| (name, queue.strikes)));
-            (self.round, self.callers) = (round, HashMap::new());
+            (self.round, self.callers, self.led) = (round, HashMap::new(), HashSet::new());
         }
     }
 
@@ -43,7 +46,7 @@ impl Desk {
         self.begin(round);
         Error::unless(round == self.round, || format!("round {round} is over"))?;
         self.greeted += 1;
-        self.callers.insert(self.greeted, Caller { seat, queue: None, for_others: false });
+        self.callers.insert(self.greeted, Caller { seat, queue: None, part: Part::default() });
         Ok(self.greeted)
     }
 
@@ -55,18 +58,12 @@ impl Desk {
     /// `None` if the request must wait. It may be made again.
     pub fn answer(&mut self, holder: Holder, request: &Request) -> Result<Option<Reply>, Error> {
         match request {
-            Request::Open { name, plan, for_others } => self.open(holder, name, *plan, *for_others)?,
-            Request::Take { finished, wait } => {
-                let is_in_a_round = self.callers.get(&holder).is_some_and(|caller| caller.seat.is_some());
+            Request::Open { name, plan, part } => self.open(holder, name, *plan, *part)?,
+            Request::Take { finished, used, wait } => {
                 let queue = self.queue(holder)?;
                 finished.iter().for_each(|&shard| queue.finish(holder, shard));
-                return Ok(match queue.take(holder)? {
-                    Deal::Shard(shard) => Some(Reply::Shard(shard)),
-                    Deal::End => Some(Reply::End),
-                    // The others may be waiting for this rank in a collective, and none is lost without the round.
-                    Deal::NoneFree if is_in_a_round => Some(Reply::End),
-                    Deal::NoneFree | Deal::NoneYet => (!wait).then_some(Reply::NoneNow),
-                });
+                used.iter().for_each(|&shard| queue.mark_used(holder, shard));
+                return self.deal(holder, *wait);
             }
             Request::Finish { finished } => {
                 let queue = self.queue(holder)?;
@@ -79,7 +76,11 @@ impl Desk {
                 let queue = self.queue(holder)?;
                 return Ok(Some(Reply::Position { position: queue.position(), is_over: queue.is_over() }));
             }
-            Request::Restore { position } => self.queue(holder)?.restore(Position::read(position.clone())?)?,
+            Request::Restore { position, load } => {
+                let queue = self.queue(holder)?;
+                queue.restore(Position::read(position.clone())?, *load)?;
+                queue.dismiss(holder, None);
+            }
             Request::Blame { why } => {
                 let seat = self.callers.get(&holder).and_then(|caller| caller.seat);
                 let blamed = self.callers.iter().filter(|(_, caller)| caller.seat.is_some() && caller.seat == seat);
@@ -102,7 +103,7 @@ impl Desk {
         self.queues.values().map(Queue::finished).reduce(u64::saturating_add)
     }
 
-    fn open(&mut self, holder: Holder, name: &str, plan: Plan, for_others: bool) -> Result<(), Error> {
+    fn open(&mut self, holder: Holder, name: &str, plan: Plan, part: Part) -> Result<(), Error> {
         let is_known = self.queues.contains_key(name) || self.strikes.contains_key(name);
         let has_room = is_known || self.queues.len() + self.strikes.len() < MOST_QUEUES;
         Error::unless(has_room && name.len() <= MOST_NAME_BYTES, || {
@@ -113,8 +114,24 @@ impl Desk {
         let caller = caller.ok_or_else(|| Error::Refused("a connection opens one queue".into()))?;
         let new = || Queue::new(plan, self.strikes.remove(name).unwrap_or_default());
         self.queues.entry(name.into()).or_insert_with(new).admit(plan)?;
-        (caller.queue, caller.for_others) = (Some(name.into()), for_others);
+        (caller.queue, caller.part) = (Some(name.into()), part);
+        self.led.extend((part != Part::Follower).then(|| name.into()));
         Ok(())
+    }
+
+    fn deal(&mut self, holder: Holder, wait: bool) -> Result<Option<Reply>, Error> {
+        let Caller { seat, part, ref queue } = self.callers[&holder];
+        let deal = match queue.as_ref().is_some_and(|name| self.led.contains(name)) {
+            true => self.queue(holder)?.take(holder, !wait && part != Part::Dispatcher)?,
+            false => Deal::NoneYet,
+        };
+        Ok(match deal {
+            Deal::Shard(shard) => Some(Reply::Shard(shard)),
+            Deal::End => Some(Reply::End),
+            // The others may be waiting for this rank in a collective, and none is lost without the round.
+            Deal::NoneFree if seat.is_some() => Some(Reply::End),
+            Deal::NoneFree | Deal::NoneYet => (!wait).then_some(Reply::NoneNow),
+        })
     }
 
     fn queue(&mut self, holder: Holder) -> Result<&mut Queue, Error> {
@@ -123,7 +140,7 @@ impl Desk {
     }
 
     fn dismiss(&mut self, holder: Holder, why: &str) {
-        let is_to_blame = self.callers.get(&holder).is_some_and(|caller| !caller.for_others);
+        let is_to_blame = self.callers.get(&holder).is_some_and(|caller| caller.part != Part::Dispatcher);
         if let Ok(queue) = self.queue(holder) {
             queue.dismiss(holder, is_to_blame.then_some(why));
         }

@@ -8,6 +8,7 @@ mod order;
 mod position;
 mod queue;
 mod server;
+mod strikes;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -19,11 +20,9 @@ pub use server::{Server, blame, key_for};
 enum Error {
     #[error("{0}")]
     Refused(String),
-    #[error(
-        "records {start} to {last} have failed {attempts} times, most recently because {why}. Mend them, or give \
-         Shards `skip_poisoned=True` to train without them"
-    )]
-    Poisoned { start: u64, last: u64, attempts: u32, why: String },
+    /// No restart cures it.
+    #[error("{0}")]
+    Poisoned(String),
 }
 
 impl Error {

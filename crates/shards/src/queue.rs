@@ -1,16 +1,17 @@
 //! One data set's queue. It has no sockets and no clock.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::HashMap;
 
 use crate::{
     Error,
     position::{Plan, Position, Shard},
+    strikes::{Strike, Strikes},
 };
 
 /// The most shards that may be held at once, by one holder and by all.
 const MOST_HELD: (usize, usize) = (1024, 65_536);
-/// The most shards that may have failed and not been finished since.
-const MOST_STRUCK: usize = 1024;
+/// The most ranges that may be skipped.
+const MOST_POISONED: usize = 1000;
 
 /// One connection.
 pub type Holder = u64;
@@ -23,21 +24,26 @@ pub struct Queue {
     /// Its `unfinished` are those that have come back. Those that are held are in `held`.
     position: Position,
     /// The oldest first, and no entry is empty.
-    held: HashMap<Holder, VecDeque<Shard>>,
+    held: HashMap<Holder, Vec<Held>>,
     held_count: usize,
-    restored: Option<Position>,
+    /// The last position that it went back to, and which of its caller's loads that was.
+    restored: Option<(Position, u32)>,
     pub strikes: Strikes,
 }
 
-/// How often each range has failed in a row, and why it last did. It holds across epochs and restarts.
-pub type Strikes = BTreeMap<(u64, u64), (u32, String)>;
+#[derive(Clone, Copy, Debug)]
+struct Held {
+    shard: Shard,
+    /// Whether all its records have been used, and only the optimizer's step is awaited.
+    is_used: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Deal {
     Shard(Shard),
     /// There is none, unless another holder gives one up.
     NoneFree,
-    /// There is none until the data set grows.
+    /// There is none until the data set grows, or the holder is done with those that it has.
     NoneYet,
     End,
 }
@@ -58,58 +64,70 @@ impl Queue {
         Ok(())
     }
 
-    pub fn take(&mut self, holder: Holder) -> Result<Deal, Error> {
-        let own = self.held.get(&holder).map_or(0, VecDeque::len);
-        Error::unless(own < MOST_HELD.0 && self.held_count < MOST_HELD.1, || {
+    /// A holder that `reads_ahead` gets a shard that has failed before on its own, so that the next failure tells.
+    pub fn take(&mut self, holder: Holder, reads_ahead: bool) -> Result<Deal, Error> {
+        let own = self.held.get(&holder).map_or(&[][..], Vec::as_slice);
+        Error::unless(own.len() < MOST_HELD.0 && self.held_count < MOST_HELD.1, || {
             format!("a worker holds at most {} shards, and a job {}: finish some first", MOST_HELD.0, MOST_HELD.1)
         })?;
-        while let Some(shard) = self.position.unfinished.pop().or_else(|| self.position.pass.deal(&self.plan)) {
-            let Some((attempts, why)) = self.strikes.get(&range(shard)).filter(|it| it.0 >= self.plan.attempts) else {
-                self.held.entry(holder).or_default().push_back(shard);
-                self.held_count += 1;
-                return Ok(Deal::Shard(shard));
-            };
-            let (start, last) = (shard.start, shard.stop.saturating_sub(1));
-            if !self.plan.skip_poisoned {
-                self.position.unfinished.push(shard);
-                return Err(Error::Poisoned { start, last, attempts: *attempts, why: why.clone() });
-            }
-            tracing::warn!("skipping records {start} to {last}, which have failed {attempts} times: {why}");
-            self.position.skipped = self.position.skipped.saturating_add(1);
+        if reads_ahead && own.iter().any(|held| self.strikes.of(held.shard).is_some()) {
+            return Ok(Deal::NoneYet);
         }
-        Ok(match self.held_count {
-            _ if self.plan.growing => Deal::NoneYet,
-            0 => Deal::End,
-            _ => Deal::NoneFree,
-        })
+        while let Some(shard) = self.next_shard() {
+            match self.strikes.of(shard) {
+                Some(strike) if strike.count >= self.plan.attempts => self.skip(shard)?,
+                Some(_) if reads_ahead && self.is_held_by(holder) => {
+                    self.position.unfinished.push(shard);
+                    return Ok(Deal::NoneYet);
+                }
+                _ => {
+                    self.held.entry(holder).or_default().push(Held { shard, is_used: false });
+                    self.held_count += 1;
+                    return Ok(Deal::Shard(shard));
+                }
+            }
+        }
+        match self.position {
+            _ if self.plan.growing => Ok(Deal::NoneYet),
+            _ if self.held.values().flatten().any(|held| !held.is_used) => Ok(Deal::NoneFree),
+            Position { finished: 0, skipped: 1.., .. } if self.held.is_empty() => {
+                Err(Error::Poisoned("every shard has been skipped: the log says why each has failed".into()))
+            }
+            _ => Ok(Deal::End),
+        }
     }
 
     /// A shard that `holder` no longer has was given out anew by a restore, and counts for nothing.
     pub fn finish(&mut self, holder: Holder, shard: Shard) {
         if self.take_back(holder, shard) {
-            self.strikes.remove(&range(shard));
+            self.strikes.clear(shard);
             self.position.finished = self.position.finished.saturating_add(1);
+        }
+    }
+
+    /// Notes that no failure can come of `shard` any more.
+    pub fn mark_used(&mut self, holder: Holder, shard: Shard) {
+        for held in self.held.get_mut(&holder).into_iter().flatten().filter(|it| it.shard == shard && !it.is_used) {
+            held.is_used = true;
+            self.strikes.clear(shard);
         }
     }
 
     /// Puts a shard back, and holds a `failure` against it.
     pub fn put_back(&mut self, holder: Holder, shard: Shard, failure: Option<&str>) {
-        if !self.take_back(holder, shard) {
-            return;
-        }
-        self.position.unfinished.push(shard);
-        let has_room = self.strikes.len() < MOST_STRUCK || self.strikes.contains_key(&range(shard));
-        if let Some(why) = failure.filter(|_| has_room) {
-            let strike = self.strikes.entry(range(shard)).or_default();
-            *strike = (strike.0.saturating_add(1), format!("{why:.1000}"));
+        if self.take_back(holder, shard) {
+            self.position.unfinished.push(shard);
+            failure.into_iter().for_each(|why| self.strikes.record(&[shard], why, self.plan.attempts));
         }
     }
 
-    /// Puts back all that `holder` has. Only the oldest can have caused a `failure`: the others were read ahead.
+    /// Puts back all that `holder` has, and holds a `failure` against those that it was reading.
     pub fn dismiss(&mut self, holder: Holder, failure: Option<&str>) {
-        for (age, shard) in self.held.get(&holder).cloned().unwrap_or_default().into_iter().enumerate().rev() {
-            self.put_back(holder, shard, failure.filter(|_| age == 0));
-        }
+        let own = self.held.remove(&holder).unwrap_or_default();
+        self.held_count -= own.len();
+        self.position.unfinished.extend(own.iter().rev().map(|held| held.shard));
+        let suspects = Vec::from_iter(own.iter().filter(|held| !held.is_used).map(|held| held.shard));
+        failure.into_iter().for_each(|why| self.strikes.record(&suspects, why, self.plan.attempts));
     }
 
     /// A size below the present one is old news. With `is_final`, no more records will come.
@@ -138,36 +156,73 @@ impl Queue {
     pub fn position(&self) -> Position {
         let mut position = self.position.clone();
         position.size = self.plan.size;
-        position.unfinished.extend(self.held.values().flatten());
+        position.unfinished.extend(self.held.values().flatten().map(|held| held.shard));
         position.unfinished.sort_by(|one, other| other.cmp(one));
         position
     }
 
-    /// Goes back to `position`. Every rank of a job may load the same one, and only the first to do so is followed.
-    pub fn restore(&mut self, position: Position) -> Result<(), Error> {
+    /// Goes back to `position`. Every rank of a job may make the same `load`, and only the first is followed.
+    pub fn restore(&mut self, position: Position, load: u32) -> Result<(), Error> {
         Error::unless(self.opened.growing || position.size <= self.plan.size, || {
             let (was, is) = (position.size, self.plan.size);
             format!("the position is in {was} records, and the data set has {is}: use the same data, or start anew")
         })?;
         Error::unless(position.unfinished.len() <= MOST_HELD.1, || "the position has too many shards".into())?;
-        if self.restored.replace(position.clone()).as_ref() != Some(&position) {
+        if self.restored.as_ref().is_none_or(|(last, latest)| *last != position || load > *latest) {
+            self.restored = Some((position.clone(), load));
             self.plan.size = self.plan.size.max(position.size);
             (self.position, self.held, self.held_count) = (position, HashMap::new(), 0);
         }
         Ok(())
     }
 
+    /// Those that have come back go first, unless they are deferred and there is another.
+    fn next_shard(&mut self) -> Option<Shard> {
+        let Position { unfinished, pass, .. } = &mut self.position;
+        if let Some(place) = unfinished.iter().rposition(|&shard| !self.strikes.defers(shard)) {
+            return Some(unfinished.remove(place));
+        }
+        // One epoch is enough to find another in.
+        while let Some(shard) = pass.deal(&self.plan) {
+            if !self.strikes.defers(shard) {
+                return Some(shard);
+            }
+            unfinished.insert(0, shard);
+            if unfinished.last().is_some_and(|first| shard.epoch > first.epoch) {
+                break;
+            }
+        }
+        unfinished.pop()
+    }
+
+    fn skip(&mut self, shard: Shard) -> Result<(), Error> {
+        let (start, last) = (shard.start, shard.stop.saturating_sub(1));
+        let story = |Strike { count, why, .. }: &Strike| {
+            format!("records {start} to {last} have failed {count} times, most recently because {why}")
+        };
+        let story = self.strikes.of(shard).map(story).unwrap_or_default();
+        let cure = match self.plan.skip_poisoned {
+            false => "Mend them, or give Shards `skip_poisoned=True` to train without them".into(),
+            true if self.strikes.poisoned(self.plan.attempts) > MOST_POISONED => {
+                format!("{MOST_POISONED} other shards are skipped already: mend the data")
+            }
+            true => {
+                tracing::warn!("skipping a shard: {story}");
+                self.position.skipped = self.position.skipped.saturating_add(1);
+                return Ok(());
+            }
+        };
+        self.position.unfinished.push(shard);
+        Err(Error::Poisoned(format!("{story}. {cure}")))
+    }
+
     fn take_back(&mut self, holder: Holder, shard: Shard) -> bool {
         let Some(own) = self.held.get_mut(&holder) else { return false };
-        let had_it = own.iter().position(|&it| it == shard).and_then(|place| own.remove(place)).is_some();
+        let had_it = own.iter().position(|held| held.shard == shard).map(|place| own.remove(place)).is_some();
         if own.is_empty() {
             self.held.remove(&holder);
         }
         self.held_count -= usize::from(had_it);
         had_it
     }
-}
-
-fn range(shard: Shard) -> (u64, u64) {
-    (shard.start, shard.stop)
 }

@@ -28,15 +28,17 @@ pub struct Seat {
 #[derive(Debug, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    /// Chooses the queue that the others are for. With `for_others`, the caller's end says nothing against its shards.
+    /// Chooses the queue that the others are for.
     Open {
         name: String,
         plan: Plan,
-        for_others: bool,
+        part: Part,
     },
     /// Finishes some shards, and asks for one. With `wait`, the reply comes once there is one or the end has come.
+    /// Those that are `used` await only the optimizer's step.
     Take {
         finished: Vec<Shard>,
+        used: Vec<Shard>,
         wait: bool,
     },
     Finish {
@@ -53,13 +55,28 @@ pub enum Request {
         is_final: bool,
     },
     Position,
+    /// `load` counts the caller's loads.
     Restore {
         position: Value,
+        load: u32,
     },
     /// From an agent: the worker in the caller's seat has failed.
     Blame {
         why: String,
     },
+}
+
+/// What a caller does in its job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    /// It trains on what it takes.
+    #[default]
+    Trainer,
+    /// So does a worker of a parameter-server job, but only once the chief has set the variables and opened the queue.
+    Follower,
+    /// It hands its shards to others, so its own end says nothing against them.
+    Dispatcher,
 }
 
 #[derive(Debug, Serialize)]
@@ -75,6 +92,6 @@ pub enum Reply {
 
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
-        Self::Refused { is_poisoned: matches!(error, Error::Poisoned { .. }), message: error.to_string() }
+        Self::Refused { is_poisoned: matches!(error, Error::Poisoned(_)), message: error.to_string() }
     }
 }

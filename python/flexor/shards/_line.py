@@ -34,23 +34,48 @@ def seat() -> Message | None:
     return None
 
 
+def task_type() -> str | None:
+    """This process's role in a parameter-server job."""
+    role: str | None = json.loads(os.environ.get("TF_CONFIG") or "{}").get("task", {}).get("type")
+    return role
+
+
 class Line:
     """One holder of shards. When its connection ends, the queue takes them back.
 
-    The workers of a parameter-server job outlive the chief's queue, so there it connects again.
+    The workers of a parameter-server job outlive the chief's queue, so there it connects again, and repeats `opening`.
     """
 
-    def __init__(self, opening: Message, timeout: float) -> None:
+    def __init__(self, opening: list[Message], timeout: float) -> None:
         self._opening, self._timeout, self._seat = opening, timeout, seat()
         self._socket: socket.socket | None = None
+        self._is_busy = False
 
     def ask(self, request: str, **fields: Any) -> Message:
+        if self._is_busy:  # A signal's handler has interrupted a request, perhaps in order to save.
+            with contextlib.closing(Line(self._opening, self._timeout)) as spare:
+                return spare.ask(request, **fields)
+        self._is_busy = True
+        try:
+            return self._insist({"request": request, **fields})
+        finally:
+            self._is_busy = False
+
+    def close(self) -> None:
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # A data loader's forks have the socket too.
+            self._replies.close()
+            self._socket.close()
+        self._socket = None
+
+    def _insist(self, message: Message) -> Message:
         give_up = None
         while True:
             try:
                 if self._socket is None:
                     self._connect()
-                return self._exchange({"request": request, **fields})
+                return self._exchange(message)
             except OSError as error:
                 give_up = give_up or time.monotonic() + self._timeout
                 if self._seat is not None:
@@ -59,12 +84,6 @@ class Line:
                     cure = "see whether the chief runs, or raise `timeout`"
                     raise ShardError(f"the queue of shards is out of reach ({error}): {cure}") from None
                 time.sleep(_RETRY_S)
-
-    def close(self) -> None:
-        if self._socket is not None:
-            self._replies.close()
-            self._socket.close()
-        self._socket = None
 
     def _connect(self) -> None:
         host, port, key = _find_queue()
@@ -81,7 +100,8 @@ class Line:
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
         try:
             self._exchange({"version": PROTOCOL, "key": key, "seat": self._seat})
-            self._exchange({"request": "open", **self._opening})
+            for message in self._opening:
+                self._exchange(message)
         except ShardError:
             self.close()
             raise
@@ -94,8 +114,7 @@ class Line:
             if not (line := self._replies.readline()).endswith(b"\n"):
                 raise ConnectionResetError("it has hung up")
         except BaseException:  # After an interrupt, the next reply would be this request's.
-            with contextlib.suppress(OSError):
-                self.close()
+            self.close()
             raise
         reply: Message = json.loads(line)
         if reply["reply"] == "refused":
@@ -107,8 +126,7 @@ def _find_queue() -> tuple[str, int, str]:
     if address := os.environ.get("FLEXOR_SHARDS"):
         host, _, port = address.rpartition(":")
         return host.strip("[]"), int(port), os.environ["FLEXOR_SHARDS_KEY"]
-    task = json.loads(os.environ.get("TF_CONFIG") or "{}").get("task", {})
-    if os.environ.get("WORLD_SIZE", "1") != "1" or task.get("type", "chief") != "chief":
+    if os.environ.get("WORLD_SIZE", "1") != "1" or task_type() not in (None, "chief"):
         raise ShardError(
             "processes share a queue of shards through Flexor's agent: start them with `flexor run`, or as an "
             "ElasticJob under an operator of this release"

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._line import Line, Message, ShardError, seat
+from ._line import Line, Message, ShardError, seat, task_type
 
 
 class Shard(NamedTuple):
@@ -60,7 +60,9 @@ class Shards:
             "attempts": _number("attempts", (2 if seat() else 3) if attempts is None else attempts, bits=31),
             "skip_poisoned": bool(skip_poisoned),
         }
-        self._opening, self._timeout = {"name": name, "plan": plan, "for_others": False}, timeout
+        part = "follower" if task_type() == "worker" else "trainer"
+        self._opening: list[Message] = [{"request": "open", "name": name, "plan": plan, "part": part}]
+        self._timeout, self._loads = timeout, 0
         self._owner, self._own = os.getpid(), _OfThread()
         self._ask("finish", finished=[])
 
@@ -78,8 +80,7 @@ class Shards:
 
         It is the calling thread's until that thread finishes it or puts it back. Do not wait while holding one.
         """
-        reply = self._ask("take", finished=[shard._asdict() for shard in finished], wait=wait)
-        return Shard(reply["epoch"], reply["start"], reply["stop"]) if reply["reply"] == "shard" else None
+        return self._take(finished, (), wait)
 
     def finish(self, *shards: Shard) -> None:
         """Say that the model has been updated with all of their records."""
@@ -99,7 +100,9 @@ class Shards:
 
     def grow(self, size: int, *, final: bool = False) -> None:
         """Say that the data set now has `size` records, and with `final` that no more will come."""
-        self._ask("grow", size=_number("size", size, least=0), is_final=bool(final))
+        growth = {"size": _number("size", size, least=0), "is_final": bool(final)}
+        self._ask("grow", **growth)
+        self._opening[1:] = [{"request": "grow", **growth}]
 
     def progress(self) -> Progress:
         reply = self._ask("position")
@@ -110,8 +113,9 @@ class Shards:
         return {"position": self._ask("position")["position"]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to a position, before training. One process may do so, or all of them."""
-        self._ask("restore", position=state.get("position"))
+        """Go back to a position, once the weights have. One process may do so, or all of them."""
+        self._loads += 1
+        self._ask("restore", position=state.get("position"), load=self._loads)
         self._own.current = None
 
     def close(self) -> None:
@@ -124,7 +128,13 @@ class Shards:
     def _hold_for_others(self) -> None:
         """From now on, the loss of this process counts against none of its shards."""
         self.close()
-        self._opening["for_others"] = True
+        self._opening[0]["part"] = "dispatcher"
+
+    def _take(self, finished: Sequence[Shard], used: Sequence[Shard], wait: bool) -> Shard | None:
+        reply = self._ask(
+            "take", finished=[it._asdict() for it in finished], used=[it._asdict() for it in used], wait=wait
+        )
+        return Shard(reply["epoch"], reply["start"], reply["stop"]) if reply["reply"] == "shard" else None
 
     def _ask(self, request: str, **fields: Any) -> Message:
         if os.getpid() != self._owner:

@@ -37,21 +37,23 @@ def dispatch(
     shards: Shards,
     train: Callable[..., Any],
     arguments: Callable[[Shard], Sequence[Any]] = lambda shard: (shard.start, shard.stop),
+    stop: threading.Event | None = None,
 ) -> Iterator[tuple[Shard, Any]]:
     """Run `train(*arguments(shard))` for each shard on whichever worker is free, and yield the shard and the result.
 
     Call it in the chief. `train` is traced once, as a `tf.function`, with whole numbers as int64 tensors. A worker's
-    loss and an error in the data each count as one of the shard's attempts.
+    loss and an error in the data each count as one of the shard's attempts. Setting `stop` ends it within a second,
+    with no wait for the shards that are being trained on.
     """
     workers = sum(device.name.startswith("/job:worker/") for device in tf.config.list_logical_devices("CPU"))
     # One more for each worker waits in the chief, so that none idles while the script saves or a result comes back.
     dispatcher = _Dispatcher(coordinator, train, slots=2 * workers)
     shards._hold_for_others()
     try:
-        while True:
-            while dispatcher.has_room() and (shard := shards.take(wait=dispatcher.is_idle())):
+        while not (stop and stop.is_set()):
+            while dispatcher.has_room() and (shard := shards.take(wait=False)):
                 dispatcher.start(shard, arguments(shard))
-            if dispatcher.is_idle():
+            if dispatcher.is_idle() and shards.progress().is_over:
                 return
             with contextlib.suppress(queue.Empty):
                 shard, outcome = dispatcher.next_outcome()
@@ -60,6 +62,7 @@ def dispatch(
                 else:
                     shards.finish(shard)
                     yield shard, outcome
+        shards.close()
     except GeneratorExit:
         shards.close()
         raise

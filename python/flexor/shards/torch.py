@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ._line import seat
 from ._shards import Shard, Shards, _number
+
+_NONE = object()
 
 
 class ShardedDataset(IterableDataset[Any]):
@@ -17,6 +20,8 @@ class ShardedDataset(IterableDataset[Any]):
     A shard is finished when the batch after its last is asked for, however far workers have read ahead. If gradients
     are accumulated, give the `optimizer`, and that waits for its step. `options` are a DataLoader's, such as
     `num_workers` and `collate_fn`.
+
+    With `lockstep` and a process group, all ranks get as many batches: one that has run out repeats its last.
     """
 
     def __init__(
@@ -26,6 +31,7 @@ class ShardedDataset(IterableDataset[Any]):
         batch_size: int,
         *,
         optimizer: Optimizer | None = None,
+        lockstep: bool = True,
         **options: Any,
     ) -> None:
         if not options.get("in_order", True):
@@ -36,26 +42,41 @@ class ShardedDataset(IterableDataset[Any]):
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
         #: Those whose every batch has been yielded.
         self._used: list[Shard] = []
-        #: The shard of the latest batch.
+        #: The shard of the latest batch. It is None for one that is repeated.
         self.shard: Shard | None = None
+        is_in_step = lockstep and dist.is_initialized() and dist.get_world_size() > 1
+        self._group = dist.new_group(backend="gloo") if is_in_step else None
+        if optimizer is not None:
+            optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
 
     def __iter__(self) -> Iterator[Any]:
+        own = self._own_batches()
+        if self._group is None:
+            yield from own
+            return
+        last = _NONE
+        while True:
+            batch = next(own, _NONE)
+            dist.all_reduce(busy := torch.tensor([int(batch is not _NONE)], device="cpu"), group=self._group)
+            if not busy:
+                return
+            if batch is _NONE:
+                self.shard, batch = None, self._any_batch() if last is _NONE else last
+            yield (last := batch)
+
+    def _own_batches(self) -> Iterator[Any]:
         self._put_back_the_unused()
-        hook = self._optimizer and self._optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
-        try:
-            while first := self._shards.take():
-                self._sampler.first = first
-                for batch in self._loader:
-                    self.shard, is_last = self._sampler.ahead.popleft()
-                    self._used += [self.shard] if is_last else []
-                    yield batch
-                    if self._optimizer is None:
-                        self._finish_the_used()
-                if seat() is None:  # The queue would wait for them, and no other rank can save meanwhile.
+        while first := self._shards._take((), self._used, wait=True):
+            self._sampler.first = first
+            for batch in self._loader:
+                self.shard, is_last = self._sampler.ahead.popleft()
+                self._used += [self.shard] if is_last else []
+                yield batch
+                if self._optimizer is None:
                     self._finish_the_used()
-        finally:
-            if hook:
-                hook.remove()
+
+    def _any_batch(self) -> Any:
+        return next(iter(DataLoader(self._loader.dataset, sampler=[0], collate_fn=self._loader.collate_fn)))
 
     def _finish_the_used(self) -> None:
         if self._used:

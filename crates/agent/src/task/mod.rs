@@ -118,7 +118,9 @@ impl Pod<'_> {
     async fn start(&mut self, task: Task, addresses: &Addresses, now: Instant) -> Result<Running, Error> {
         let place = task.place;
         tracing::info!("round {}: starting {place}", task.round);
+        let mut shards = addresses.shards;
         if place.role == Role::Chief {
+            shards.set_ip(self.address); // Not every network lets a pod reach itself through its Service.
             if self.shards.is_none() {
                 self.shards = Some(Shards::start(self.address, addresses.shards.port(), &self.token).await?);
             }
@@ -127,7 +129,7 @@ impl Pod<'_> {
         let config = json!({"cluster": addresses.tasks, "task": {"type": place.role, "index": place.index}});
         let mut command = Command::new(self.command.first().map_or("", String::as_str));
         command.args(self.command.iter().skip(1)).env("PYTHONPATH", self.scratch.python_path());
-        command.env("TF_CONFIG", config.to_string()).env(SHARDS, addresses.shards.to_string());
+        command.env("TF_CONFIG", config.to_string()).env(SHARDS, shards.to_string());
         command.env(SHARDS_KEY, flexor_shards::key_for(&self.token));
         // Without the first, a call to a task that has gone waits for it, and never fails.
         let defaults = [("GRPC_FAIL_FAST", "use_caller"), ("PYTHONUNBUFFERED", "1")];

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use flexor_api::{Role, defaults};
 
-use super::TaskCoordinator;
+use super::{Charge, TaskCoordinator};
 use crate::{
     Activity, Cause, Failure, Notice, Outcome, Place, PodName, Remedy, Sign, Stage, Standing, Step,
     clock::Clock,
@@ -13,8 +13,12 @@ use crate::{
 
 /// After this much training the charged failures are forgiven, and a failure is no repetition of the last.
 const MEMORY: Duration = Duration::from_secs(600);
-/// How long a task that keeps failing waits for its next start.
-const REST: Duration = Duration::from_secs(1);
+/// How long a task that keeps failing waits for its next start, and an evaluator, which may do so for ever.
+const REST: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// Tasks that were running when one was charged, and fail within this time, fail of the same cause.
+const WAVE: Duration = Duration::from_secs(30);
+/// A job that has been quiet for this long is not training.
+const LULL: Duration = Duration::from_secs(60);
 /// An agent that is gone is remembered for this long, in case its container turns out to have failed.
 const AFTERLIFE: Duration = Duration::from_secs(60);
 
@@ -51,8 +55,11 @@ impl TaskCoordinator {
 
         let unheard = self.agents.iter().filter(|(_, agent)| !agent.is_heard() && agent.lost_since.is_none());
         let lost = unheard.filter(|(pod, agent)| {
+            // No shard is finished without the servers.
+            let is_a_server = self.place_of(pod).is_some_and(|place| place.role == Role::Ps);
+            let alive = self.progressed.filter(|_| is_a_server).map_or(agent.heard, |time| time.max(agent.heard));
             self.roster.standing(pod) == Standing::Leaving
-                || self.listening_since.is_some_and(|since| clock.reached(since.max(agent.heard) + patience))
+                || self.listening_since.is_some_and(|since| clock.reached(since.max(alive) + patience))
         });
         for pod in Vec::from_iter(lost.map(|(pod, _)| pod.clone())) {
             self.lose(&pod, now);
@@ -90,22 +97,25 @@ impl TaskCoordinator {
 
     pub(super) fn watch_for_a_hang(&mut self, now: Instant) {
         let is_running = self.stage_of_the_chief() == Some(Stage::Run);
-        self.calm_since = self.calm_since.or(is_running.then_some(now));
-        if self.calm_since.is_some_and(|since| now >= since + MEMORY) && is_running {
-            self.restarts = 0;
-        }
         let training = self.seats.keys().filter(|place| place.role != Role::Evaluator);
         let running = training.filter_map(|&place| self.agent_in(place).filter(|agent| agent.duty.is_some()));
         let quiet = running.map(|agent| agent.begun().map_or(Duration::ZERO, |report| report.quiet)).min();
+        self.calm_since = self.calm_since.or(Some(now)).filter(|_| is_running && quiet < Some(LULL));
+        let is_further = self.shards.is_none() || self.charge.is_none_or(|charge| self.shards > charge.shards);
+        if is_further && self.calm_since.is_some_and(|since| now >= since + MEMORY) {
+            self.restarts = 0;
+        }
         let (limit, has_workers) = (self.settings.hang_timeout, self.seats.keys().any(|it| it.role == Role::Worker));
         if is_running && has_workers && !limit.is_zero() && quiet >= Some(limit) {
             let cause = Cause::WorkerHung(None, format!("no task has done anything for {limit:.0?} (see hangTimeout)"));
-            self.apply(cause.clone(), self.prescribe(&cause, false));
+            self.charge = Some(Charge { time: now, shards: self.shards });
+            self.apply(cause.clone(), self.prescribe(&cause, false, false));
             self.stop(|place| place.role != Role::Evaluator, false);
         }
     }
 
-    pub(super) fn prescribe(&self, cause: &Cause, may_grow: bool) -> Remedy {
+    /// What `is_spared` is never charged, though a rule may still end the job for it.
+    pub(super) fn prescribe(&self, cause: &Cause, may_grow: bool, is_spared: bool) -> Remedy {
         let given = Circumstances {
             rules: &self.settings.rules,
             step: Step(0),
@@ -114,7 +124,10 @@ impl TaskCoordinator {
             has_restarts_left: self.restarts < self.max_restarts(),
             max_repeats: None,
         };
-        History::default().prescribe(cause, given)
+        match History::default().prescribe(cause, given) {
+            Remedy::Restart | Remedy::FailExhausted if is_spared => Remedy::Resume,
+            remedy => remedy,
+        }
     }
 
     /// Carries out the coordinator's part of `remedy`, and tells the owner.
@@ -132,7 +145,7 @@ impl TaskCoordinator {
         self.notices.push_back(Notice::Happened { round: self.latest, cause, remedy });
     }
 
-    /// A worker's or an evaluator's failure is charged only if its place has failed lately, with no shard done since.
+    /// A worker's failure is charged only if its place has failed lately, with no shard done since.
     fn handle_failure(&mut self, place: Place, pod: &PodName, failure: Failure, now: Instant) {
         let last = self.failures.insert(place, (now, self.shards));
         let is_repeated = last.is_some_and(|(time, shards)| now < time + MEMORY && self.shards == shards);
@@ -140,12 +153,15 @@ impl TaskCoordinator {
             true => Cause::WorkerHung(Some(pod.clone()), format!("in pod {pod}, {failure}")),
             false => Cause::WorkerFailed(pod.clone(), failure),
         };
-        let is_free = matches!(place.role, Role::Worker | Role::Evaluator) && !is_repeated;
-        let remedy = match self.prescribe(&cause, self.roster.pods.get(pod).is_some_and(|it| it.may_grow)) {
-            Remedy::Restart | Remedy::FailExhausted if is_free => Remedy::Resume,
-            remedy => remedy,
-        };
-        self.agents.entry(pod.clone()).and_modify(|agent| agent.rests_until = is_repeated.then(|| now + REST));
+        let began = self.duty_in(place).map(|duty| duty.since);
+        let is_in_a_wave = self.charge.is_some_and(|charge| began < Some(charge.time) && now < charge.time + WAVE);
+        let is_spared = is_in_a_wave || place.role == Role::Evaluator || (place.role == Role::Worker && !is_repeated);
+        let remedy = self.prescribe(&cause, self.roster.pods.get(pod).is_some_and(|it| it.may_grow), is_spared);
+        if remedy.is_charged() {
+            self.charge = Some(Charge { time: now, shards: self.shards });
+        }
+        let rest = if place.role == Role::Evaluator { REST.1 } else { REST.0 };
+        self.agents.entry(pod.clone()).and_modify(|agent| agent.rests_until = is_repeated.then(|| now + rest));
         self.apply(cause, remedy);
     }
 
@@ -155,7 +171,9 @@ impl TaskCoordinator {
         let Some(agent) = self.agents.get_mut(pod) else { return };
         agent.lost_since = Some(now);
         let Some(place) = place else { return };
-        let sign = if agent.is_overdue { Sign::Silent(now - agent.heard) } else { Sign::Closed };
+        // A chief that has only lost its line to here would train on.
+        let may_live = place == Place::CHIEF && self.roster.standing(pod) != Standing::Leaving;
+        let sign = if agent.is_overdue || may_live { Sign::Silent(now - agent.heard) } else { Sign::Closed };
         if !agent.is_mourned && !self.roster.halted {
             self.apply(Cause::PodLost(Some(pod.clone()), sign), Remedy::Resume);
         }

@@ -13,7 +13,7 @@ mod seating;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -47,11 +47,15 @@ pub struct TaskCoordinator {
     /// Since when a round could have had other sizes, while pods are awaited.
     gathering_since: Option<Instant>,
     restarts: u32,
-    /// Since when the job has trained with no failure charged.
+    /// Since when the job has been at work with no failure charged.
     calm_since: Option<Instant>,
+    /// The last failure that was charged.
+    charge: Option<Charge>,
     /// When each place last failed, and how many shards had been finished by then.
     failures: BTreeMap<Place, (Instant, Option<u64>)>,
     shards: Option<u64>,
+    /// When that count last rose.
+    progressed: Option<Instant>,
     activity: Activity,
     notices: VecDeque<Notice>,
     timeout: Option<Instant>,
@@ -79,9 +83,16 @@ struct Agent {
     is_mourned: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Charge {
+    time: Instant,
+    shards: Option<u64>,
+}
+
 #[derive(Debug)]
 struct Duty {
     task: Task,
+    since: Instant,
     stage: Stage,
     addresses: Option<Arc<Addresses>>,
 }
@@ -105,6 +116,8 @@ impl TaskCoordinator {
             calm_since: None,
             failures: BTreeMap::new(),
             shards: None,
+            progressed: None,
+            charge: None,
             activity: Activity::Reconnecting,
             notices: VecDeque::new(),
             timeout: None,
@@ -131,7 +144,7 @@ impl TaskCoordinator {
     }
 
     /// Leaves `pod` at the task that an earlier coordinator gave it, unless another has been given its place since.
-    fn adopt(&mut self, pod: &PodName, TaskReport { task, outcome, .. }: &TaskReport) {
+    fn adopt(&mut self, pod: &PodName, TaskReport { task, outcome, .. }: &TaskReport, now: Instant) {
         self.floor = self.floor.max(task.round);
         let rival = self.duty_in(task.place).map(|duty| duty.task.round);
         let stays = self.inherited.is_some() && rival < Some(task.round) && *outcome != Some(Outcome::Stopped);
@@ -139,11 +152,16 @@ impl TaskCoordinator {
             self.stop(|place| place == task.place, false);
             self.seats.insert(task.place, pod.clone());
         }
+        if stays && self.seats.keys().filter_map(|&place| self.duty_in(place)).all(|it| it.task.round <= task.round) {
+            self.sizes = task.sizes;
+        }
         if stays && task.place == Place::CHIEF {
-            (self.sizes, self.latest) = (task.sizes, self.latest.max(task.round));
+            self.latest = self.latest.max(task.round);
         }
         let stage = if stays { Stage::Run } else { Stage::Stop { planned: false } };
-        self.agents.entry(pod.clone()).and_modify(|it| it.duty = Some(Duty { task: *task, stage, addresses: None }));
+        self.agents
+            .entry(pod.clone())
+            .and_modify(|it| it.duty = Some(Duty { task: *task, since: now, stage, addresses: None }));
     }
 
     /// Stops the tasks in the chosen places.
@@ -197,7 +215,7 @@ impl Coordinate for TaskCoordinator {
                 || self.agents.len() < self.roster.pods.len() + MOST_UNLISTED =>
             {
                 self.agents.insert(pod.clone(), Agent::new(identity.instance, now));
-                report.task.iter().for_each(|task| self.adopt(&pod, task));
+                report.task.iter().for_each(|task| self.adopt(&pod, task, now));
             }
             None => return Err(Refusal::NotNow),
         }
@@ -211,7 +229,9 @@ impl Coordinate for TaskCoordinator {
         (agent.connected, agent.heard, agent.is_overdue, agent.lost_since) = (true, now, false, None);
         agent.ended = agent.outcome().and(agent.ended.or(Some(now)));
         if self.seats.get(&Place::CHIEF) == Some(pod) {
-            self.shards = agent.begun().and_then(|report| report.shards).or(self.shards);
+            let shards = agent.begun().and_then(|report| report.shards).or(self.shards);
+            self.progressed = (shards > self.shards).then_some(now).or(self.progressed);
+            self.shards = shards;
         }
     }
 
@@ -221,7 +241,12 @@ impl Coordinate for TaskCoordinator {
 
     fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool) {
         let cause = Cause::PodFailed(pod.clone(), death);
-        let remedy = self.prescribe(&cause, may_grow);
+        let is_spared = self
+            .agents
+            .get(pod)
+            .and_then(|it| it.report.as_ref())
+            .is_some_and(|it| it.task.place.role == Role::Evaluator);
+        let remedy = self.prescribe(&cause, may_grow, is_spared);
         if (is_news || !remedy.is_charged()) && !self.has_ended() {
             self.apply(cause, remedy);
         }
@@ -258,13 +283,14 @@ impl Coordinate for TaskCoordinator {
     }
 
     fn view(&self) -> View {
+        let seated = BTreeSet::from_iter(self.seats.values());
         let presence = |pod, agent: &Agent| match agent.lost_since {
             Some(since) => Presence::Lost(since),
             None if self.activity == Activity::Trained => {
                 Presence::Finished { trained: self.seats.get(&Place::CHIEF) == Some(pod) }
             }
             None if agent.dismissal.is_some() => Presence::Dismissed,
-            None if agent.duty.is_some() || self.place_of(pod).is_some() => Presence::Seated,
+            None if seated.contains(pod) => Presence::Seated,
             None => Presence::Idle,
         };
         let places = self.places().filter(|_| self.inherited.is_none() && self.sizes.servers > 0 && !self.has_ended());

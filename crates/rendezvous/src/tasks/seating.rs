@@ -35,20 +35,24 @@ impl TaskCoordinator {
         if self.roster.halted {
             self.end_the_round(Cause::Halted);
         }
-        for (place, pod) in self.seats.clone() {
+        let mut seats = Vec::from_iter(self.seats.clone());
+        seats.sort_by_key(|(place, _)| place.role == Role::Worker);
+        for (place, pod) in seats {
             if self.stays(&pod) && place.index < self.size(place.role) && !self.roster.halted {
                 continue;
             }
             let is_retired = matches!(self.roster.standing(&pod), Standing::Retiring | Standing::Superseded);
+            let is_deleted = self.roster.standing(&pod) == Standing::Leaving;
             let Some(agent) = self.agents.get_mut(&pod) else { continue };
-            let (is_leaving, is_idle) = (agent.is_leaving, agent.duty.is_none());
+            let (is_leaving, is_idle) = (agent.is_leaving || is_deleted, agent.duty.is_none());
             let is_news = (is_leaving || is_retired) && !std::mem::replace(&mut agent.is_mourned, true);
             if is_news && !is_retired && !self.roster.halted {
                 self.apply(Cause::PodLeft(pod.clone()), Remedy::Resume);
             }
             let is_missed = match place.role {
                 Role::Ps | Role::Chief => place.index < self.size(place.role),
-                Role::Worker => self.roster.halted || (is_retired && self.wanted(Role::Worker) < self.sizes.workers),
+                Role::Worker if self.stage_of_the_chief() == Some(Stage::Stop { planned: true }) => true,
+                Role::Worker => is_retired && self.wanted(Role::Worker) < self.sizes.workers,
                 Role::Evaluator => false,
             };
             match is_missed {
@@ -81,8 +85,11 @@ impl TaskCoordinator {
             self.resize();
             return Activity::Stopping { planned: true };
         }
-        let workers = self.seats.keys().filter(|place| place.role == Role::Worker).count();
-        Activity::Training { pods: self.seats.len() as u32, world_size: workers as u32, resize_to: None }
+        let pods = self.seats.len() as u32;
+        match self.seats.keys().filter(|place| place.role == Role::Worker).count() as u32 {
+            0 => Activity::Waiting(Shortfall { ready: pods, needed: pods + 1 }),
+            world_size => Activity::Training { pods, world_size, resize_to: None },
+        }
     }
 
     /// Starts the servers and workers that do not run yet, and then the chief.
@@ -148,7 +155,7 @@ impl TaskCoordinator {
         };
         let attempt = agent.report.as_ref().map_or(0, |report| report.task.attempt.wrapping_add(1));
         let task = Task { place, attempt, round, sizes: self.sizes };
-        let duty = Duty { task, stage: Stage::Run, addresses: Some(Arc::new(addresses)) };
+        let duty = Duty { task, since: clock.now, stage: Stage::Run, addresses: Some(Arc::new(addresses)) };
         self.agents.entry(pod.clone()).and_modify(|agent| agent.duty = Some(duty));
         true
     }

@@ -116,6 +116,8 @@ fn a_silent_pod_restarts_those_that_would_hang_on_it_or_that_it_could_still_writ
         assert_eq!(job.incidents, [("PodLost", false)]);
 
         job.hush("");
+        let is_seated = |job: &mut Job| (job.tick(), job.coordinator.view().pods[&lost.into()] == Presence::Seated).1;
+        assert!(!(0..5).any(|_| is_seated(&mut job)), "or its owner would keep it, and not its replacement");
         assert_eq!(job.starts_within(20), "");
         assert!(job.agents[&lost.into()].task.as_ref().unwrap().outcome.is_some(), "one that returns is stopped");
     }
@@ -187,4 +189,52 @@ fn a_place_that_stays_vacant_is_closed_up_and_opened_again_for_a_newcomer() {
     assert_eq!((job.starts_within(40).as_str(), job.coordinator.sizes.workers), ("w1 c0", 1));
     job.add("w2");
     assert_eq!((job.starts_within(1).as_str(), job.coordinator.sizes.workers), ("w2 c0", 2));
+}
+
+#[test]
+fn one_cause_is_charged_once_and_an_evaluator_never() {
+    let mut job = Job::running();
+    (job.roster.pools[0].replicas, job.roster.pools[2].replicas) = (5, 1);
+    ["p1", "p2", "p3", "p4", "e0"].into_iter().for_each(|pod| job.add(pod));
+    job.starts_within(2);
+    ["p0", "p1", "p2", "p3", "p4"].into_iter().for_each(|pod| job.fail(pod));
+    assert_eq!(job.starts_within(2), "p0 p1 p2 p3 p4 c0");
+    for _ in 0..6 {
+        job.fail("e0");
+        assert_eq!(job.starts_within(61), "e0");
+    }
+    assert_eq!(job.coordinator.restarts, 1);
+}
+
+#[test]
+fn a_job_that_only_ever_hangs_runs_out_of_restarts() {
+    let mut job = Job::running();
+    for _ in 0..4 * 31 {
+        let tasks = job.agents.values_mut().filter_map(|report| report.task.as_mut());
+        tasks.for_each(|task| task.quiet += Duration::from_secs(60));
+        job.starts_within(60);
+    }
+    assert!(matches!(job.coordinator.activity, Activity::Failed("RestartsExhausted", _)));
+}
+
+#[test]
+fn a_silent_server_is_not_lost_while_shards_are_finished() {
+    let mut job = Job::running();
+    job.hush("p0");
+    for shards in 0..20 {
+        job.agents.get_mut(&"c0".into()).unwrap().task.as_mut().unwrap().shards = Some(shards);
+        job.starts_within(2);
+    }
+    assert_eq!(job.incidents, []);
+    job.starts_within(5);
+    assert_eq!(job.incidents, [("PodLost", false)]);
+}
+
+#[test]
+fn a_failover_between_two_chiefs_keeps_the_servers_and_workers() {
+    let mut job = Job::running();
+    job.delete("c0");
+    job.fail_over();
+    job.add("c1");
+    assert_eq!(job.starts_within(2), "c1");
 }
