@@ -9,7 +9,7 @@ CONTROLLER := --workspace --exclude flexor-kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup wheel test-console test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -37,11 +37,15 @@ executable:
 
 setup: $(PYTHON_ENV) executable kernels ## Install flexor, its Python package and PyTorch in .venv
 	install dist/flexor $(VENV)/bin/flexor
+	ln -sf flexor $(VENV)/bin/kubectl-flexor
 
-image: executable ## Write dist/flexor-image.tar, tagged localhost/flexor:dev
+wheel: $(PYTHON_ENV) ## Write a wheel with the executable, the package and the kernels to dist/
+	$(VENV)/bin/uv build -q --wheel --out-dir dist
+
+image: executable kernels ## Write dist/flexor-image.tar, tagged localhost/flexor:dev
 	scripts/image.sh
 
-generate: setup ## Regenerate the CRDs and deploy/
+generate: setup ## Regenerate the CRDs, deploy/ and the reference
 	scripts/generate.sh
 
 demo: setup ## Train a GPT on three local pods, through faults and resizes
@@ -76,6 +80,13 @@ test-servers: setup tensorflow ## Test parameter-server jobs as processes, with 
 test-deepfm: setup tensorflow ## Train DeepFM through faults on real Kubernetes, which takes too long for `test`
 	$(PYTEST) -rP tests/cluster/deepfm.py
 
+test-console: setup ## Test the command line's verbs that need no cluster, and the dashboard in Chromium
+	scripts/chromium.sh
+	$(PYTEST) tests/console
+
+test-wheel: setup ## Install the wheel, and from a git URL, away from the checkout. The second builds everything anew
+	$(PYTEST) tests/console/installs.py
+
 test-cluster: setup ## Test the operator on real Kubernetes
 	$(PYTEST) tests/cluster
 
@@ -93,7 +104,7 @@ simulate: ## Drive the coordinator through 10,000 seeds of faults; `test` has th
 
 check: lint test-rust test-brain test-agent ## Lint, and the controller's tests that need no cluster
 
-test: check test-checkpoints test-servers test-kernels test-cluster ## Everything
+test: check test-checkpoints test-servers test-console test-kernels test-cluster ## Everything
 
 bench: setup ## Time faults and joins beside torchrun
 	$(VENV)/bin/python benchmarks/recovery/run.py

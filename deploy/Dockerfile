@@ -1,5 +1,6 @@
-# The static executable and nothing else. `make image` builds it, with dist/ as the context.
+# The static executable, and the kernels that it gives to pods. `make image` builds it, with dist/ as the context.
 FROM scratch
 COPY flexor /flexor
+COPY flexor-kernels /flexor-kernels
 USER 65532:65532
 ENTRYPOINT ["/flexor"]

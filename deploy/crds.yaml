@@ -455,7 +455,8 @@ spec:
                     maxReplicas:
                       description: |-
                         The most pods that the pool may have. In a job of one pool it lets the brain choose the size, from
-                        `minReplicas` (else `replicas`) up to this. A size that you set later holds until you edit either bound.
+                        `minReplicas` (else `replicas`) up to this, and likewise for the workers beside parameter servers.
+                        A size that you set later holds until you edit either bound.
                       maximum: 100000.0
                       minimum: 1.0
                       nullable: true
@@ -463,7 +464,8 @@ spec:
                     minReplicas:
                       description: |-
                         The fewest pods that training goes on with. Scaling below it is refused.
-                        Default: the lesser of `replicas` and the minimum of the launcher's --nnodes.
+                        Default: the lesser of `replicas` and the minimum of the launcher's --nnodes. Beside parameter servers it is
+                        the fewest that a round starts with, and for workers 1 by default.
                       maximum: 100000.0
                       minimum: 1.0
                       nullable: true
@@ -5059,6 +5061,14 @@ spec:
                         - time
                         type: object
                       type: array
+                    enlargedMillicores:
+                      additionalProperties:
+                        minimum: 0.0
+                        type: integer
+                      description: >-
+                        The processors, in thousandths, of the parameter servers that the brain has
+                        enlarged, by their places in the pool.
+                      type: object
                     filledRequests:
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
@@ -5131,6 +5141,43 @@ spec:
                 description: >-
                   The step of the latest checkpoint in storage, for a script with
                   flexor.Checkpointer or flexor.Loop.
+                minimum: 0.0
+                nullable: true
+                type: integer
+              timeline:
+                description: >-
+                  Up to 64 moments of the job's whole life, oldest first. The longer it runs, the
+                  further apart they are.
+                items:
+                  description: Where a job stood.
+                  properties:
+                    step:
+                      description: Its `step`.
+                      minimum: 0.0
+                      type: integer
+                    storedStep:
+                      description: Its `storedStep`.
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    time:
+                      description: When.
+                      format: date-time
+                      type: string
+                    workers:
+                      description: The workers that trained from then on.
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - step
+                  - time
+                  - workers
+                  type: object
+                type: array
+              totalSteps:
+                description: >-
+                  The step at which training will end, going by `spec.totalSteps` or else by
+                  flexor.Loop.
                 minimum: 0.0
                 nullable: true
                 type: integer

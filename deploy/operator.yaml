@@ -186,6 +186,7 @@ spec:
         app.kubernetes.io/component: operator
     spec:
       serviceAccountName: flexor
+      enableServiceLinks: true
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

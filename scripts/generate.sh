@@ -24,7 +24,10 @@ emit charts/flexor/files/elasticjobs.yaml <<<"$job"
 emit charts/flexor/files/scaleplans.yaml <<<"$plan"
 emit deploy/crds.yaml <<<"$job"$'\n---\n'"$plan"
 
-operator=$(scripts/tool.sh helm template flexor charts/flexor --namespace flexor-system --set crds.install=false)
+reference=$(.venv/bin/python scripts/reference.py .venv/bin/flexor </dev/null)
+emit docs/reference.md <<<"$reference"
+
+operator=$(scripts/tool.sh helm template flexor charts/flexor --namespace flexor-system --skip-tests --set crds.install=false)
 emit deploy/operator.yaml <<END
 # Generated from charts/flexor by \`make generate\`. Apply crds.yaml first.
 apiVersion: v1

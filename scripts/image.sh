@@ -3,7 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tag=localhost/flexor:dev archive=dist/flexor-image.tar
-rm -f "$archive"
+rm -rf "$archive" dist/flexor-kernels
+install -D -m 644 -t dist/flexor-kernels python/flexor/kernels/*.{py,so}
 
 if docker info &>/dev/null; then
   docker build -q -t "$tag" -f deploy/Dockerfile dist

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs helm, actionlint, shellcheck or weed: the pinned build from conda-forge where micromamba is installed,
+# Runs helm, actionlint, shellcheck, prometheus or weed: the pinned build from conda-forge where micromamba is installed,
 # and otherwise the one on PATH.
 set -euo pipefail
 
-declare -A PACKAGES=([helm]=kubernetes-helm=4.2.0 [actionlint]=actionlint [shellcheck]=shellcheck [weed]=seaweedfs)
+declare -A PACKAGES=([helm]=kubernetes-helm=4.2.0 [actionlint]=actionlint [shellcheck]=shellcheck [weed]=seaweedfs
+  [prometheus]=prometheus)
 name=$1 prefix=${XDG_CACHE_HOME:-$HOME/.cache}/flexor-tools/$1
 
 if [[ ! -x $prefix/bin/$name ]] && command -v micromamba >/dev/null; then

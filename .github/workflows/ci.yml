@@ -29,7 +29,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/toolchain
-      - run: make test-agent
+      - run: make test-agent test-console
 
   checkpoints:
     runs-on: ubuntu-24.04
@@ -48,6 +48,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/toolchain
       - uses: azure/setup-helm@v4
+      - uses: mamba-org/setup-micromamba@v2
       - uses: helm/kind-action@v1
         with:
           install_only: true

@@ -37,3 +37,12 @@ podAnnotations: {}
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+  # For all three, such as the `release` that your Prometheus selects by.
+  labels: {}

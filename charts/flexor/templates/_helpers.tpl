@@ -38,3 +38,27 @@ namespace: {{ . | quote }}
 {{- define "flexor.secretName" -}}
 {{ if kindIs "map" . }}{{ .name }}{{ else }}{{ . }}{{ end }}
 {{- end }}
+
+{{- define "flexor.placement" -}}
+enableServiceLinks: true
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ include "flexor.secretName" . | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "flexor.restricted" -}}
+runAsNonRoot: true
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}

@@ -39,7 +39,7 @@ pub struct Attempt {
     phase: Phase,
     workers: Vec<Worker>,
     tracker: Tracker,
-    vigil: Vigil,
+    pub vigil: Vigil,
     loads: Loads,
     meter: Meter,
     /// The cgroup's count when the attempt began.

@@ -27,7 +27,7 @@ use crate::{
     Error,
     error::Context,
     process::{self, Pid, Reaper, Signal, Signals},
-    shim::{Scratch, prepended},
+    shim::{self, Scratch, prepended},
 };
 
 /// The exit code of a pod that was told to stop. It is no failure of the script's.
@@ -46,13 +46,20 @@ const NEVER_JOINED: &str = "the command ended without calling torchrun, dlrover-
 /// Set once the agent has said its last word, after which PID 1 hangs up.
 static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
 
-/// Copies this executable into `folder`, for a container that has none.
+/// Copies this executable into `folder`, for a container that has none, and the kernels if they lie beside it.
 pub fn install(folder: &Path) -> Result<(), Error> {
     // A restarted sandbox runs the init container again, and a running executable cannot be overwritten.
     let (staged, target) = (folder.join(".flexor"), folder.join("flexor"));
     fs::copy("/proc/self/exe", &staged)
         .and_then(|_| fs::rename(&staged, &target))
-        .context(format!("copy the agent to {}", target.display()))
+        .context(format!("copy the agent to {}", target.display()))?;
+
+    let Some(kernels) = shim::kernels() else { return Ok(()) };
+    let target = folder.join(shim::KERNELS);
+    let copy = |file: io::Result<fs::DirEntry>| file.and_then(|it| fs::copy(it.path(), target.join(it.file_name())));
+    let copied =
+        fs::create_dir_all(&target).and_then(|()| fs::read_dir(kernels)?.try_for_each(|it| copy(it).map(drop)));
+    copied.context(format!("copy the kernels to {}", target.display()))
 }
 
 /// Runs a pod's `command`, and returns the pod's exit code: 0 only if it, and the training in it, succeeded.

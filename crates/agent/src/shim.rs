@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::OsString,
     fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,9 @@ use crate::{Error, error::Context};
 
 /// Each file's path and source. The shim puts `site-packages` last on the search path, behind any installed copy.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/python.rs"));
+
+/// The folder beside the executable that holds `flexor.kernels`, in Flexor's image and in a pod.
+pub const KERNELS: &str = "flexor-kernels";
 
 /// A socket's whole path must fit in 108 bytes.
 const LONGEST_BASE: usize = 70;
@@ -35,6 +39,9 @@ impl Scratch {
                 .and_then(|()| fs::write(&file, source))
                 .context(&action)?;
         }
+        if let Some(kernels) = kernels() {
+            symlink(kernels, scratch.path().join("site-packages/flexor/kernels")).context(&action)?;
+        }
         Ok(scratch)
     }
 
@@ -46,6 +53,11 @@ impl Scratch {
     pub fn python_path(&self) -> OsString {
         prepended("PYTHONPATH", &self.path().join("python"))
     }
+}
+
+/// Their library is no part of the executable, which is static and cannot be loaded by Python.
+pub fn kernels() -> Option<PathBuf> {
+    Some(env::current_exe().ok()?.with_file_name(KERNELS)).filter(|folder| folder.is_dir())
 }
 
 /// The search path in `variable`, with `folder` in front.

@@ -34,6 +34,7 @@ use crate::{
     shim::Scratch,
     snapshots::Snapshots,
     spawner::Spawner,
+    stacks,
     strategy::Knowledge,
 };
 
@@ -105,6 +106,7 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
     let scratch = Scratch::new()?;
     let (sightings, mut sighted) = mpsc::unbounded_channel();
     probe::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
+    let mut inquiries = stacks::listen(scratch.path()).context("listen for inquiries")?;
     let keeper_socket = scratch.path().join("keeper.sock");
     let token = matches!(config.rendezvous, Rendezvous::Pod).then(link::token).transpose()?;
     let shards = Shards::start(address, 0, token.as_ref().unwrap_or(&config.run_id)).await?;
@@ -148,6 +150,11 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
                 break Err(error);
             },
             event = supervisor.link.next() => supervisor.handle_link(event),
+            Some(inquiry) = inquiries.recv() => {
+                if let Some(attempt) = supervisor.attempt.as_mut().filter(|attempt| !attempt.has_ended()) {
+                    attempt.vigil.handle_inquiry(inquiry);
+                }
+            }
             () = supervisor.spawner.next_answer() => {}
             () = supervisor.snapshots.changed() => {}
             Some(Ok(())) = supervisor.neighbour.join_next() => supervisor.fence(),

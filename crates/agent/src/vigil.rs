@@ -10,6 +10,7 @@ use serde::Deserialize;
 use crate::{
     probe::Asker,
     process::{self, Effort, Pid},
+    stacks::Inquiry,
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -53,6 +54,8 @@ struct Watched {
     stopped_ticks: u32,
     answer: Option<Glimpse>,
     seen: Option<Glimpse>,
+    /// The answer since a person last asked.
+    shown: Option<Glimpse>,
     effort: Effort,
 }
 
@@ -63,7 +66,16 @@ impl Vigil {
 
     pub fn add_worker(&mut self, rank: Rank, pid: Pid) {
         let effort = Effort::default();
-        self.workers.push(Watched { rank, pid, witness: None, stopped_ticks: 0, answer: None, seen: None, effort });
+        self.workers.push(Watched {
+            rank,
+            pid,
+            witness: None,
+            stopped_ticks: 0,
+            answer: None,
+            seen: None,
+            shown: None,
+            effort,
+        });
     }
 
     pub fn add_witness(&mut self, local_rank: u32, pid: Pid, line: Asker) {
@@ -71,7 +83,18 @@ impl Vigil {
     }
 
     pub fn handle_glimpse(&mut self, local_rank: u32, glimpse: Glimpse) {
-        self.workers[local_rank as usize].answer = Some(glimpse);
+        let worker = &mut self.workers[local_rank as usize];
+        (worker.answer, worker.shown) = (Some(glimpse.clone()), Some(glimpse));
+    }
+
+    pub fn handle_inquiry(&mut self, inquiry: Inquiry) {
+        match inquiry {
+            Inquiry::Ask => {
+                self.workers.iter_mut().for_each(|worker| worker.shown = None);
+                self.workers.iter().for_each(Watched::prompt);
+            }
+            Inquiry::Collect(asker) => _ = asker.send(self.poses(|worker| &worker.shown)),
+        }
     }
 
     /// Does what is due, and returns when to be called again.
@@ -115,20 +138,21 @@ impl Vigil {
         }
         let last_life = self.looks.filter(|_| !is_alive).map_or(now, |(_, life)| life);
         if self.looks.replace((now, last_life)).is_some() {
-            self.stall = Some(Stall { quiet: now - last_life, poses: self.poses() });
+            let mut poses = self.poses(|worker| &worker.seen);
+            poses.truncate(MOST_POSES);
+            self.stall = Some(Stall { quiet: now - last_life, poses });
         }
     }
 
-    fn poses(&self) -> Vec<Pose> {
+    fn poses(&self, glimpse: impl Fn(&Watched) -> &Option<Glimpse>) -> Vec<Pose> {
         let mut poses: Vec<Pose> = Vec::new();
         for worker in &self.workers {
-            let Glimpse { stack, waits, .. } = worker.seen.clone().unwrap_or_default();
+            let Glimpse { stack, waits, .. } = glimpse(worker).clone().unwrap_or_default();
             match poses.iter_mut().find(|pose| (&pose.stack, &pose.waits) == (&stack, &waits)) {
                 Some(pose) => pose.ranks.push(worker.rank),
                 None => poses.push(Pose { ranks: vec![worker.rank], stack, waits }),
             }
         }
-        poses.truncate(MOST_POSES);
         poses
     }
 }
@@ -149,9 +173,11 @@ impl Watched {
         let before = std::mem::replace(&mut self.effort, effort);
         let computes = effort.processor.saturating_sub(before.processor) > since / 10 && !is_waiting;
         let transfers = effort.bytes.saturating_sub(before.bytes) as f64 > 100e3 * since.as_secs_f64();
-        if let Some((_, line)) = &self.witness {
-            line.prompt();
-        }
+        self.prompt();
         has_moved || computes || transfers
+    }
+
+    fn prompt(&self) {
+        self.witness.iter().for_each(|(_, line)| line.prompt());
     }
 }

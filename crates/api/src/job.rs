@@ -282,13 +282,15 @@ pub struct Pool {
     pub replicas: u32,
 
     /// The fewest pods that training goes on with. Scaling below it is refused.
-    /// Default: the lesser of `replicas` and the minimum of the launcher's --nnodes.
+    /// Default: the lesser of `replicas` and the minimum of the launcher's --nnodes. Beside parameter servers it is
+    /// the fewest that a round starts with, and for workers 1 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100_000))]
     pub min_replicas: Option<u32>,
 
     /// The most pods that the pool may have. In a job of one pool it lets the brain choose the size, from
-    /// `minReplicas` (else `replicas`) up to this. A size that you set later holds until you edit either bound.
+    /// `minReplicas` (else `replicas`) up to this, and likewise for the workers beside parameter servers.
+    /// A size that you set later holds until you edit either bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100_000))]
     pub max_replicas: Option<u32>,

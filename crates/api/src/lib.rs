@@ -31,9 +31,12 @@ pub use role::Role;
 pub use rule::{Cure, FailureRule};
 pub use sizing::{Chooser, Decision, FixedBatch, LeavingPod, MAX_DECISIONS, PlanRecord, Seen, Sizing, Usage};
 pub use status::{
-    AvoidedNode, ConditionType, ElasticJobStatus, FormerPod, Incident, Ledger, MAX_FORMER_PODS, MAX_INCIDENTS, Phase,
-    RaisedMemory,
+    AvoidedNode, ConditionType, ElasticJobStatus, FormerPod, Incident, Ledger, MAX_FORMER_PODS, MAX_INCIDENTS, Moment,
+    Phase, RaisedMemory,
 };
 pub use strategy::{Strategy, StrategySource};
 pub use template::PodTemplate;
 pub use validate::Problem;
+
+/// The folder of a job's main container that holds the executable, and whatever the agent writes.
+pub const AGENT_DIR: &str = "/.flexor";

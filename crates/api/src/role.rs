@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ElasticJobSpec, Pool};
+use crate::{DistributionStrategy, ElasticJobSpec, Pool};
 
 /// What the pods of a pool do in a parameter-server job. It is the pool's name, and the task's type in `TF_CONFIG`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,6 +52,22 @@ impl ElasticJobSpec {
         self.replica_specs.contains_key(Role::Ps.pool())
     }
 
+    /// Why a translated spec cannot run. The CRD refuses each of these, but another's may have stored it.
+    pub fn contradiction(&self) -> Option<String> {
+        let (pools, has_servers) = (&self.replica_specs, self.has_servers());
+        let are_roles = pools.contains_key(Role::Worker.pool()) && pools.keys().all(|name| Role::of(name).is_some());
+        let wants_servers = self.distribution_strategy.map(|it| it == DistributionStrategy::ParameterServerStrategy);
+        match pools.iter().find(|(_, pool)| pool.template.is_empty()) {
+            Some((name, _)) => Some(format!("its pool {name} has no template")),
+            None if has_servers && !are_roles => {
+                Some("beside `ps` it needs `worker`, and only `chief` and `evaluator`".into())
+            }
+            None => {
+                (wants_servers == Some(!has_servers)).then(|| "its pools do not fit its distributionStrategy".into())
+            }
+        }
+    }
+
     /// Gives a parameter-server job its chief, and the chief and the evaluators what they take from the workers.
     pub(crate) fn fill_the_roles(&mut self) {
         let Some(worker) = self.replica_specs.get(Role::Worker.pool()).cloned() else { return };
@@ -60,6 +76,9 @@ impl ElasticJobSpec {
         for role in [Role::Chief, Role::Evaluator] {
             let Some(pool) = self.replica_specs.get_mut(role.pool()) else { continue };
             pool.replicas = if role == Role::Chief { 1 } else { pool.replicas.max(pool.min_replicas.unwrap_or(1)) };
+            if role == Role::Chief {
+                (pool.min_replicas, pool.max_replicas, pool.auto_scale) = (None, Some(1), Some(false));
+            }
             if pool.template.is_empty() {
                 pool.template = worker.template.clone();
             }

@@ -32,6 +32,9 @@ pub struct Sizing {
     /// The main container's requests and limits by a ScalePlan, until the template is edited.
     #[serde(skip_serializing_if = "Amounts::is_empty")]
     pub resources: Amounts,
+    /// The processors, in thousandths, of the parameter servers that the brain has enlarged, by their places in the pool.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub enlarged_millicores: BTreeMap<String, u64>,
     /// For the operator: the spec as it was last seen, to tell what an edit has changed.
     pub seen: Seen,
 }

@@ -39,6 +39,10 @@ pub struct ElasticJobStatus {
     /// In a parameter-server job, the shards that have been finished.
     pub step: u64,
 
+    /// The step at which training will end, going by `spec.totalSteps` or else by flexor.Loop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_steps: Option<u64>,
+
     /// The step of the latest checkpoint in storage, for a script with flexor.Checkpointer or flexor.Loop.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored_step: Option<u64>,
@@ -52,6 +56,10 @@ pub struct ElasticJobStatus {
 
     /// The 20 newest faults, oldest first.
     pub incidents: Vec<Incident>,
+
+    /// Up to 64 moments of the job's whole life, oldest first. The longer it runs, the further apart they are.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<Moment>,
 
     /// The last 8 pods that failed or were stopped, oldest first, with the end of their logs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -186,6 +194,21 @@ pub struct Incident {
     pub downtime_seconds: Option<f64>,
 }
 
+/// Where a job stood.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Moment {
+    /// When.
+    pub time: Time,
+    /// Its `step`.
+    pub step: u64,
+    /// The workers that trained from then on.
+    pub workers: u32,
+    /// Its `storedStep`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored_step: Option<u64>,
+}
+
 /// A pod that has ended, and may be gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -241,6 +264,11 @@ impl ElasticJobStatus {
     /// The condition of this type, if it has one.
     pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == format!("{kind:?}"))
+    }
+
+    /// The workers that train now.
+    pub fn workers(&self) -> u32 {
+        if self.phase == Phase::Running { self.world_size } else { 0 }
     }
 
     /// Whether a ScalePlan is being carried out.

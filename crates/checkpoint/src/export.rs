@@ -27,7 +27,15 @@ pub struct Exported {
 type Pieces<'a> = Vec<(u32, &'a Piece)>;
 
 /// Writes the tensors under `key` to `folder`, in files of about `shard_bytes`. It holds one tensor at a time.
-pub async fn export(stored: &Stored, key: &str, folder: &Path, shard_bytes: u64) -> Result<Exported, Error> {
+///
+/// `report` is given the bytes of each tensor that has been written, and those of all.
+pub async fn export(
+    stored: &Stored,
+    key: &str,
+    folder: &Path,
+    shard_bytes: u64,
+    report: impl Fn(u64, u64),
+) -> Result<Exported, Error> {
     let headers = stored.headers().await?;
     let tensors = select(&headers, key)?;
 
@@ -47,6 +55,7 @@ pub async fn export(stored: &Stored, key: &str, folder: &Path, shard_bytes: u64)
         return Err(Error::Refused(format!("{} exists: remove it, or export to another folder", there.display())));
     }
 
+    let total_size: u64 = shards.iter().map(|(_, size)| size).sum();
     let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
     for (number, (shard, _)) in (1..).zip(&shards) {
         let suffix = if shards.len() > 1 { format!("-{number:05}-of-{:05}", shards.len()) } else { String::new() };
@@ -56,6 +65,7 @@ pub async fn export(stored: &Stored, key: &str, folder: &Path, shard_bytes: u64)
         file.write_all(&header(shard)).map_err(failed)?;
         for (tensor, pieces) in shard {
             file.write_all(&assemble(stored, pieces).await?).map_err(failed)?;
+            report(size_of(pieces), total_size);
             weight_map.insert(tensor, name.clone());
         }
         files.push(name);
@@ -64,7 +74,6 @@ pub async fn export(stored: &Stored, key: &str, folder: &Path, shard_bytes: u64)
         fs::rename(folder.join(format!("{name}.new")), folder.join(name)).map_err(failed)?;
     }
 
-    let total_size: u64 = shards.iter().map(|(_, size)| size).sum();
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}).to_string();
     let config = headers.iter().find_map(|header| header.files.get(&format!("{key}/config.json")));
     for (name, text) in

@@ -10,6 +10,8 @@ use anyhow::{Result, anyhow, bail};
 use clap::{Args, Subcommand};
 use flexor_checkpoint::{Entry, Error, Journal, Storage, Stored};
 
+use crate::progress;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// List the checkpoints, the oldest first
@@ -71,11 +73,12 @@ pub async fn execute(command: Command) -> Result<()> {
             }
         }
         Command::Verify { place, step } => {
-            let (storage, journal) = place.open().await?;
-            let chosen = choose(&storage, &journal, step)?;
+            let (ref storage, journal) = place.open().await?;
+            let chosen = choose(storage, &journal, step)?;
             let mut damaged = usize::from(journal.damage.is_some());
             for entry in journal.checkpoints.iter().filter(|entry| step.is_none() || *entry == chosen) {
-                match async { Stored::open(&storage, &entry.folder).await?.verify().await }.await {
+                let bar = progress::of_bytes(format!("step {}", entry.snapshot.step), entry.bytes);
+                match async move { Stored::open(storage, &entry.folder).await?.verify(|it| bar.inc(it)).await }.await {
                     Ok(()) => println!("step {}: sound", entry.snapshot.step),
                     Err(damage @ Error::Damaged { .. }) => {
                         println!("step {}: {damage}", entry.snapshot.step);
@@ -92,7 +95,12 @@ pub async fn execute(command: Command) -> Result<()> {
             let (storage, journal) = place.open().await?;
             let entry = choose(&storage, &journal, step)?;
             let stored = Stored::open(&storage, &entry.folder).await?;
-            let exported = flexor_checkpoint::export(&stored, &key, &out, u64::from(shard_mib) << 20).await?;
+            let bar = progress::of_bytes(format!("step {}", entry.snapshot.step), entry.bytes);
+            let report = move |written, total| {
+                bar.set_length(total);
+                bar.inc(written);
+            };
+            let exported = flexor_checkpoint::export(&stored, &key, &out, u64::from(shard_mib) << 20, report).await?;
             let (step, files) = (entry.snapshot.step, exported.files.join(", "));
             println!("wrote {} tensors of step {step} to {}: {files}", exported.tensors, out.display());
         }

@@ -1,7 +1,10 @@
 //! The `flexor` executable: operator, agent and command line in one.
 
 mod checkpoint;
+mod jobs;
 mod log;
+mod operator;
+mod progress;
 mod run;
 mod simulate;
 mod strategy;
@@ -15,9 +18,9 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use flexor_agent::{init, task};
-use flexor_operator::{NodePolicy, pod::AgentImage};
+use flexor_console::dashboard::Source;
 use tokio::{net::unix::pipe, runtime::Builder};
 
 /// Elastic PyTorch training, in which a fault or a resize costs about a second.
@@ -30,6 +33,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Jobs(jobs::Command),
     /// Run a script on one or more nodes, in place of torchrun or dlrover-run
     Run(Box<run::Arguments>),
     /// Run an ElasticJob on this machine, with processes for pods. Edit the file to resize or suspend it
@@ -39,6 +44,9 @@ enum Command {
         /// Keep the job's status, and the process id of each pod, in this JSON file
         #[arg(long, value_name = "FILE")]
         status_file: Option<PathBuf>,
+        /// Serve the dashboard on 127.0.0.1 while it runs, on this port or a free one
+        #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true)]
+        dashboard: Option<Option<u16>>,
     },
     /// Check manifests and strategies, with no cluster
     Validate {
@@ -61,7 +69,21 @@ enum Command {
         scale_plan: bool,
     },
     /// Run the operator. The Helm chart does this
-    Operator(OperatorArguments),
+    Operator(operator::Arguments),
+    /// Print completions for a shell
+    #[command(after_help = "Example, for ~/.bashrc: source <(flexor completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Check the operator from a pod beside it
+    #[command(hide = true)]
+    CheckOperator {
+        #[arg(long, env = "FLEXOR_SERVICE_HOST")]
+        host: IpAddr,
+        #[arg(long, env = "FLEXOR_SERVICE_PORT_METRICS")]
+        port: u16,
+    },
+    /// Print where this pod's workers are
+    #[command(hide = true)]
+    StacksHere,
     /// Be the first process of a job's pod
     #[command(hide = true)]
     Agent {
@@ -88,46 +110,6 @@ enum Launch {
     Task,
 }
 
-#[derive(Args)]
-struct OperatorArguments {
-    /// The image that job pods copy the agent from
-    #[arg(long)]
-    agent_image: String,
-    /// Its imagePullPolicy
-    #[arg(long, default_value = "IfNotPresent")]
-    agent_pull_policy: String,
-    /// A Secret for pulling it, which must exist in each job's namespace. May be repeated
-    #[arg(long)]
-    agent_pull_secret: Vec<String>,
-    /// The Service, in the operator's namespace, that leads to the agent port
-    #[arg(long)]
-    service: String,
-    /// The port that agents connect to, over TLS
-    #[arg(long, default_value_t = 8443)]
-    agent_port: u16,
-    /// The port of /healthz, /readyz and /metrics
-    #[arg(long, default_value_t = 8080)]
-    metrics_port: u16,
-    /// Run only the jobs of this namespace
-    #[arg(long)]
-    namespace: Option<String>,
-    /// Give each job a NetworkPolicy that admits only its own pods
-    #[arg(long)]
-    network_policies: bool,
-    /// The most nodes that a pod avoids, in percent
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u8).range(..=100))]
-    bad_nodes_percent: u8,
-    /// How long a bad node is avoided
-    #[arg(long, default_value = "1h")]
-    forgive_nodes_after: flexor_api::Span,
-    /// This pod's name
-    #[arg(long, env = flexor_api::env::POD_NAME)]
-    pod_name: String,
-    /// This pod's address
-    #[arg(long, env = flexor_api::env::POD_IP)]
-    pod_ip: IpAddr,
-}
-
 fn main() -> ExitCode {
     confine_name_lookups();
     let command = Cli::parse_from(arguments()).command;
@@ -151,9 +133,21 @@ fn execute(command: Command) -> anyhow::Result<u8> {
                 flexor_agent::Ending::Left(signal) => 128 + signal as u8,
             });
         }
-        Command::Local { job, status_file } => {
+        Command::Jobs(command) => on_this_thread()?.block_on(jobs::execute(command))?,
+        Command::Local { job, status_file, dashboard: None } => {
             on_this_thread()?.block_on(flexor_local::run(&job, status_file.as_deref()))?
         }
+        Command::Local { job, status_file, dashboard: Some(port) } => on_this_thread()?.block_on(async {
+            let folder = tempfile::TempDir::with_prefix("flexor-")?;
+            let file = status_file.unwrap_or_else(|| folder.path().join("status.json"));
+            tokio::spawn(jobs::open_a_dashboard(Source::StatusFile(file.clone()), port).await?.serve());
+            anyhow::Ok(flexor_local::run(&job, Some(&file)).await?)
+        })?,
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Cli::command(), "flexor", &mut std::io::stdout())
+        }
+        Command::CheckOperator { host, port } => operator::check((host, port).into())?,
+        Command::StacksHere => println!("{}", flexor_agent::stacks_here()?),
         Command::Validate { files } => return Ok(u8::from(!validate::all_are_valid(&files))),
         Command::Checkpoint(command) => on_this_thread()?.block_on(checkpoint::execute(command))?,
         Command::Strategy(command) => on_this_thread()?.block_on(strategy::execute(command))?,
@@ -177,29 +171,6 @@ fn execute(command: Command) -> anyhow::Result<u8> {
         Command::Install { folder } => init::install(&folder)?,
     }
     Ok(0)
-}
-
-impl OperatorArguments {
-    fn into_config(self) -> flexor_operator::Config {
-        let Self { pod_name, pod_ip, service, agent_port, metrics_port, namespace, network_policies, .. } = self;
-        let nodes = NodePolicy { most_percent: self.bad_nodes_percent, forgive_after: self.forgive_nodes_after.into() };
-        let agent = AgentImage {
-            name: self.agent_image,
-            pull_policy: self.agent_pull_policy,
-            pull_secrets: self.agent_pull_secret,
-        };
-        flexor_operator::Config {
-            pod_name,
-            pod_ip,
-            service,
-            agent_port,
-            metrics_port,
-            agent,
-            namespace,
-            network_policies,
-            nodes,
-        }
-    }
 }
 
 /// The command line, in which the names `torchrun` and `dlrover-run` stand for `flexor run`.

@@ -72,7 +72,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
         }
         carry_out(actions, &job, &mut live, &mut pods, credentials.path());
         if let Some(path) = status_file {
-            write_status(path, &live, &pods)?;
+            write_status(path, &job, &live, &pods)?;
         }
 
         let phase = live.status().phase;
@@ -133,10 +133,13 @@ async fn serve(live: &LiveJob) -> io::Result<TempDir> {
     Ok(folder)
 }
 
-fn write_status(path: &Path, live: &LiveJob, pods: &BTreeMap<PodName, Pod>) -> io::Result<()> {
+/// The file reads as an ElasticJob too.
+fn write_status(path: &Path, job: &ElasticJob, live: &LiveJob, pods: &BTreeMap<PodName, Pod>) -> io::Result<()> {
     let pids: BTreeMap<_, _> = pods.iter().filter_map(|(name, pod)| Some((name, pod.pid?.as_raw()))).collect();
     let staged = path.with_added_extension("new");
-    fs::write(&staged, format!("{:#}\n", json!({"status": live.status(), "pods": pids})))
+    let metadata = json!({"name": job.metadata.name, "namespace": "local"});
+    let state = json!({"metadata": metadata, "spec": job.spec, "status": live.status(), "pods": pids});
+    fs::write(&staged, format!("{state:#}\n"))
         .and_then(|()| fs::rename(&staged, path))
         .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
 }

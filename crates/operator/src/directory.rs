@@ -6,7 +6,6 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use flexor_api::Phase;
 use flexor_rendezvous::{
     Host,
     server::{Directory, Whereabouts},
@@ -15,6 +14,7 @@ use flexor_rendezvous::{
 use crate::{
     authority::Authority,
     leader::{Mandate, Signpost},
+    metrics::Sample,
     reconcile::Tracked,
 };
 
@@ -31,7 +31,7 @@ pub struct Jobs {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub host: Host,
-    pub phase: Phase,
+    pub sample: Sample,
     pub tracked: Arc<tokio::sync::Mutex<Tracked>>,
 }
 

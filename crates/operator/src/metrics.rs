@@ -1,4 +1,4 @@
-//! The operator's health and Prometheus endpoints. No label takes a value that a user chose.
+//! The operator's health and Prometheus endpoints. A job's series go when it does, and their number is bounded.
 
 use std::{
     sync::{Arc, LazyLock},
@@ -6,17 +6,57 @@ use std::{
 };
 
 use axum::{Router, extract::State, http::header::CONTENT_TYPE, response::IntoResponse, routing::get};
-use flexor_api::Phase;
+use flexor_api::{ConditionType, ElasticJob, ElasticJobStatus, Phase};
+use kube::ResourceExt;
 use prometheus::{
-    Histogram, IntCounterVec, IntGauge, IntGaugeVec, TEXT_FORMAT, TextEncoder, exponential_buckets, register_histogram,
-    register_int_counter_vec, register_int_gauge, register_int_gauge_vec,
+    GaugeVec, Histogram, IntCounterVec, IntGauge, IntGaugeVec, Opts, TEXT_FORMAT, TextEncoder, core::Collector,
+    exponential_buckets, proto::MetricFamily, register_histogram, register_int_counter_vec, register_int_gauge,
+    register_int_gauge_vec,
 };
 
 use crate::{directory::Jobs, job::Event};
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics::register().expect("the names are valid and distinct"));
 
+const PHASES: [Phase; 6] =
+    [Phase::Pending, Phase::Running, Phase::Recovering, Phase::Suspended, Phase::Succeeded, Phase::Failed];
+const TROUBLES: [ConditionType; 4] = [
+    ConditionType::Stalled,
+    ConditionType::Straggling,
+    ConditionType::CheckpointsDegraded,
+    ConditionType::StrategyRefused,
+];
+
+type Reading = fn(&ElasticJobStatus) -> Option<f64>;
+
+/// The gauges of each job, after `flexor_job_`.
+const OF_A_JOB: [(&str, &str, Reading); 8] = [
+    ("workers", "The workers that train now.", |it| Some(it.workers().into())),
+    ("step", "The steps that were kept.", |it| Some(it.step as f64)),
+    ("total_steps", "The step at which training will end.", |it| Some(it.total_steps? as f64)),
+    ("stored_step", "The step of the latest checkpoint in storage.", |it| Some(it.stored_step? as f64)),
+    ("step_seconds", "The time of a step, while it trains.", |it| {
+        it.usage.as_ref().filter(|_| it.workers() > 0).map(|usage| usage.step_seconds)
+    }),
+    ("goodput_ratio", "The share of its time that went into steps that were kept.", |it| it.goodput),
+    ("restarts", "The failures that count against maxRestarts.", |it| Some(it.restarts.into())),
+    ("last_incident_timestamp_seconds", "When its latest incident was.", |it| {
+        Some(it.incidents.last()?.time.0.as_second() as f64)
+    }),
+];
+
+/// What is exported of one job, as of its last reconciliation.
+#[derive(Clone, Debug, Default)]
+pub struct Sample {
+    /// Its namespace and name.
+    labels: [String; 2],
+    phase: Phase,
+    readings: [Option<f64>; OF_A_JOB.len()],
+    troubles: Vec<String>,
+}
+
 struct Metrics {
+    watching: IntGauge,
     leader: IntGauge,
     jobs: IntGaugeVec,
     agents: IntGauge,
@@ -30,6 +70,10 @@ struct Metrics {
 pub fn routes(jobs: Arc<Jobs>) -> Router {
     let ok = get(async || "ok");
     Router::new().route("/healthz", ok.clone()).route("/readyz", ok).route("/metrics", get(scrape)).with_state(jobs)
+}
+
+pub fn set_watching(is_watching: bool) {
+    METRICS.watching.set(is_watching.into());
 }
 
 pub fn record_event(event: &Event) {
@@ -48,17 +92,53 @@ async fn scrape(State(jobs): State<Arc<Jobs>>) -> impl IntoResponse {
     METRICS.leader.set(jobs.mandate.is_valid().into());
     let jobs: Vec<_> = jobs.by_uid().values().cloned().collect();
     METRICS.agents.set(jobs.iter().map(|job| job.host.connections() as i64).sum());
-    for phase in [Phase::Pending, Phase::Running, Phase::Recovering, Phase::Suspended, Phase::Succeeded, Phase::Failed]
-    {
-        let count = jobs.iter().filter(|job| job.phase == phase).count();
+    for phase in PHASES {
+        let count = jobs.iter().filter(|job| job.sample.phase == phase).count();
         METRICS.jobs.with_label_values(&[format!("{phase:?}")]).set(count as i64);
     }
-    ([(CONTENT_TYPE, TEXT_FORMAT)], TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default())
+    let samples = Vec::from_iter(jobs.iter().map(|job| &job.sample));
+    let families = [prometheus::gather(), of_jobs(&samples).expect("the names are valid")].concat();
+    ([(CONTENT_TYPE, TEXT_FORMAT)], TextEncoder::new().encode_to_string(&families).unwrap_or_default())
+}
+
+/// They are made anew for each scrape, so none outlives its job.
+fn of_jobs(samples: &[&Sample]) -> prometheus::Result<Vec<MetricFamily>> {
+    // Prometheus gives the labels `job` and `namespace` to the operator itself.
+    let gauge = |name: &str, help: &str, more: &[&str]| {
+        GaugeVec::new(Opts::new(format!("flexor_job_{name}"), help), &[&["job_namespace", "job_name"], more].concat())
+    };
+    let phases = gauge("phase", "1 for the phase that it is in.", &["phase"])?;
+    let troubles = gauge("trouble", "1 for each condition that is amiss.", &["condition"])?;
+    let gauges = OF_A_JOB.iter().map(|(name, help, _)| gauge(name, help, &[])).collect::<Result<Vec<_>, _>>()?;
+    for Sample { labels: [namespace, name], phase, readings, troubles: amiss } in samples {
+        phases.with_label_values(&[namespace, name, &format!("{phase:?}")]).set(1.0);
+        amiss.iter().for_each(|condition| troubles.with_label_values(&[namespace, name, condition]).set(1.0));
+        for (gauge, reading) in gauges.iter().zip(readings).filter_map(|(gauge, it)| Some((gauge, (*it)?))) {
+            gauge.with_label_values(&[namespace, name]).set(reading);
+        }
+    }
+    let families = gauges.iter().chain([&phases, &troubles]).flat_map(Collector::collect);
+    Ok(families.filter(|family| !family.get_metric().is_empty()).collect())
+}
+
+impl Sample {
+    pub fn of(job: &ElasticJob, status: &ElasticJobStatus) -> Self {
+        let is_live = !status.phase.is_finished() && status.phase != Phase::Suspended;
+        let lacks_pods = status.condition(ConditionType::PodsReady).is_some_and(|it| it.status != "True");
+        let amiss = TROUBLES.into_iter().filter_map(|kind| Some(status.condition(kind)?.type_.clone()));
+        Self {
+            labels: [job.namespace().unwrap_or_default(), job.name_any()],
+            phase: status.phase,
+            readings: OF_A_JOB.map(|(.., read)| read(status)),
+            troubles: amiss.chain(lacks_pods.then(|| "PodsMissing".into())).filter(|_| is_live).collect(),
+        }
+    }
 }
 
 impl Metrics {
     fn register() -> prometheus::Result<Self> {
         Ok(Self {
+            watching: register_int_gauge!("flexor_watching", "1 on the leader, once it has listed jobs and pods.")?,
             leader: register_int_gauge!("flexor_leader", "1 on the replica that leads.")?,
             jobs: register_int_gauge_vec!("flexor_jobs", "ElasticJobs, by phase.", &["phase"])?,
             agents: register_int_gauge!("flexor_agents", "Agents that are connected.")?,

@@ -32,7 +32,7 @@ use crate::{
     brain::Board,
     directory::{Entry, Jobs},
     job::{Event, LiveJob, Now, REFRESH, sized},
-    metrics,
+    metrics::{self, Sample},
     nodes::BadNodes,
     plans::Plans,
     pod::{self, AgentImage, Index, NewPod, PodView, Trouble},
@@ -88,10 +88,7 @@ pub struct Tracked {
 pub async fn reconcile(job: Arc<Guarded>, context: Arc<Context>) -> Result<Action, Error> {
     let readable = job.0.clone().map_err(|error| error.to_string()).and_then(|mut job| {
         let idle_settings = job.spec.translate();
-        match job.spec.replica_specs.iter().find(|(_, pool)| pool.template.is_empty()) {
-            Some((name, _)) => Err(format!("its pool {name} has no template")),
-            None => Ok((job, idle_settings)),
-        }
+        job.spec.contradiction().map_or(Ok((job, idle_settings)), Err)
     });
     let (ref mut job, idle_settings) = match readable {
         Ok(readable) => readable,
@@ -148,7 +145,7 @@ impl Context {
         tracked.unsent.append(&mut actions.events);
         tracked.unbanned.append(&mut actions.ban);
         if let Some(entry) = self.jobs.by_uid().get_mut(&job.uid().unwrap_or_default()) {
-            entry.phase = tracked.live.status().phase;
+            entry.sample = Sample::of(job, tracked.live.status());
         }
 
         let sized = sized(job, tracked.live.status());
@@ -373,7 +370,8 @@ impl Context {
                 while news.changed().await.is_ok() && wake.unbounded_send(reference.clone()).is_ok() {}
             });
 
-            let (phase, stored, unsent) = (live.status().phase, (job.status.clone(), Instant::now()), Vec::new());
+            let (sample, stored, unsent) =
+                (Sample::of(job, live.status()), (job.status.clone(), Instant::now()), Vec::new());
             let tracked = Tracked {
                 live,
                 stored,
@@ -385,7 +383,7 @@ impl Context {
                 failures: 0,
                 _waker: waker,
             };
-            Entry { host, phase, tracked: Arc::new(tracked.into()) }
+            Entry { host, sample, tracked: Arc::new(tracked.into()) }
         };
         self.jobs.by_uid().entry(job.uid().unwrap_or_default()).or_insert_with(take_over).tracked.clone()
     }

@@ -130,6 +130,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
             // Another may lead by now. Dropping the coordinators hangs up on their agents, who will find it.
             tracing::warn!("this replica no longer leads: it could not renew its Lease in time");
             jobs.by_uid().clear();
+            metrics::set_watching(false);
         }
     };
     let result = tokio::select! {
@@ -187,7 +188,8 @@ async fn lead(client: Client, jobs: Arc<Jobs>, config: &Config, address: SocketA
                 complain(error);
             }
         };
-        results.for_each(each).await;
+        let listed = async { metrics::set_watching(existing.wait_until_ready().await.is_ok()) };
+        tokio::join!(results.for_each(each), listed);
     };
     let reading_nodes = async {
         loop {

@@ -62,11 +62,11 @@ impl Stored {
     }
 
     /// Reads every byte and checks it, and checks that every tensor is whole.
-    pub async fn verify(&self) -> Result<(), Error> {
+    pub async fn verify(&self, report: impl Fn(u64)) -> Result<(), Error> {
         for rank in 0..self.parts() {
             let size = self.size(rank);
             for start in (0..size).step_by(16 * BLOCK as usize) {
-                self.read(rank, start..size.min(start + 16 * BLOCK)).await?;
+                report(self.read(rank, start..size.min(start + 16 * BLOCK)).await?.len() as u64);
             }
         }
         match part::first_incomplete(&self.headers().await?) {

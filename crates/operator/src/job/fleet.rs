@@ -169,6 +169,7 @@ impl<'a> Fleet<'a> {
             index,
             avoids: avoided.to_vec(),
             memory: raised_memory(job, status, pool),
+            millicores: status.sizing.get(pool).and_then(|it| it.enlarged_millicores.get(&index.to_string()).copied()),
             prefers: preferred.pop(),
             resources: self.bequests.get(&(pool, index)).cloned().unwrap_or_default(),
         };

@@ -14,6 +14,7 @@ mod status;
 mod steer;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -210,6 +211,8 @@ impl LiveJob {
         self.take_stock(sized, pods, now);
         if !self.status.phase.is_finished() {
             self.steer(job, sized, pods, now, &mut actions);
+            self.status.total_steps = job.spec.total_steps.or(self.gauge.total_steps()).or(self.status.total_steps);
+            timeline::extend(&mut self.status, now.wall);
         }
         if self.status.phase.is_finished() {
             actions =
@@ -271,8 +274,9 @@ impl LiveJob {
 
     /// Notes that a pod or an address could not be made, and returns when to try again.
     pub fn handle_refusal(&mut self, trouble: Trouble, now: Now) -> Duration {
-        self.trouble = Some(trouble);
-        self.claimant.handle_refusal(&mut self.status);
+        if self.trouble.insert(trouble).reason != "ServiceRefused" {
+            self.claimant.handle_refusal(&mut self.status);
+        }
         self.backoff.wait(REFUSAL_RETRY, now.instant);
         REFUSAL_RETRY
     }

@@ -93,8 +93,9 @@ fn ceiling(job: &ElasticJob, status: &ElasticJobStatus, name: &str) -> Option<u6
         let raised = status.raised_memory.get(other).map(|raised| raised.mebibytes.saturating_mul(1 << 20));
         pool.template.memory().max(raised).unwrap_or(0).saturating_mul(pool.pods().into())
     });
-    // The brain shrinks a job whose pods have grown.
-    let by_the_brain = status.sizing.get(name).filter(|sizing| sizing.chosen_by == Chooser::Brain);
+    // The brain shrinks an all-reduce job whose pods have grown.
+    let by_the_brain =
+        status.sizing.get(name).filter(|sizing| sizing.chosen_by == Chooser::Brain && !job.spec.has_servers());
     let least = by_the_brain.map(|sizing| sizing.seen.min_replicas.unwrap_or(sizing.seen.replicas));
     let pods = least.unwrap_or(pool.replicas) + pool.spares.unwrap_or(0);
     others.fold(quantity::bytes(&total.into())?, u64::saturating_sub).checked_div(pods.into())

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use flexor_api::{
-    Chooser, ElasticJob, ElasticJobSpec, LeavingPod, Role,
+    Chooser, ElasticJob, ElasticJobSpec, ElasticJobStatus, LeavingPod, Role, Sizing,
     quantity::{self, Amount, Amounts},
 };
 use flexor_brain::{
@@ -29,14 +29,17 @@ pub struct ServerSizer {
     window: Option<(Instant, ServerLoad, bool)>,
     /// The workers before they last grew, and the servers' millicores then.
     before: Option<(u32, u64)>,
+    /// Whether a larger server has found no place.
+    is_cramped: bool,
 }
 
 impl ServerSizer {
     /// Chooses the sizes and requests of a job that has had no pod, and leaves them to the brain.
     pub fn start(recorder: &mut Recorder<'_>, job: &ElasticJob) {
-        let (spec, worker) = (&job.spec, Role::Worker.pool());
-        let is_unsized = recorder.status.sizing.get(worker).is_some_and(|it| it.chosen_by == Chooser::Spec);
-        if recorder.status.next_pod_id > 0 || !is_unsized || mode_for(spec, worker) != Some(Mode::Size) {
+        let spec = &job.spec;
+        let is_unsized =
+            |(name, it): (&String, &Sizing)| it.chosen_by == Chooser::Spec && mode_for(spec, name) == Some(Mode::Size);
+        if recorder.status.next_pod_id > 0 || !recorder.status.sizing.iter().any(is_unsized) {
             return;
         }
         let others =
@@ -79,31 +82,45 @@ impl ServerSizer {
             return;
         };
         let (job_now, worker) = (sized(job, recorder.status).into_owned(), Role::Worker.pool());
-        let pod_of = |name| pods.iter().find(|pod| pod.name == name);
-        let servers = used.into_iter().map(|(name, used)| {
-            let pod = pod_of(name)?;
-            Some((pod, Server { used, allotted: pod.details.millicores? }))
-        });
         let is_settled = recorder.status.leaving_pods.is_empty() && !recorder.status.is_following_a_plan();
-        let pool = job_now.spec.replica_specs.get(worker).filter(|pool| is_settled && pool.replicas == workers);
-        let Some(((pods_of_servers, servers), pool)) = servers.collect::<Option<(Vec<_>, Vec<_>)>>().zip(pool) else {
+        let Some(pool) = job_now.spec.replica_specs.get(worker).filter(|pool| is_settled && pool.replicas == workers)
+        else {
             return;
         };
+        let servers = used.into_iter().map(|(name, used)| {
+            let pod = pods.iter().find(|pod| pod.name == name)?;
+            Some((pod, Server { used, allotted: pod.details.millicores? }))
+        });
+        let Some((pods_of_servers, servers)) = servers.collect::<Option<(Vec<_>, Vec<_>)>>() else {
+            if let Some(sizing) =
+                recorder.status.sizing.get_mut(worker).filter(|_| mode_for(&job.spec, worker).is_some())
+            {
+                sizing.reason = format!("stays at {workers}, since the servers ask for no cpu to judge their load by");
+            }
+            return;
+        };
+        self.forget_what_never_came(recorder.status, &pods_of_servers);
 
         let chooser = recorder.status.sizing.get(worker).map(|sizing| sizing.chosen_by);
         let may_grow = mode_for(&job.spec, worker).is_some() && matches!(chooser, Some(Chooser::Spec | Chooser::Brain));
         let room = room(&job_now, recorder, &pods_of_servers);
         let most = workers.saturating_add(room.holds(charge(&job.spec, pool))).min(MAX_TASKS);
         let most_workers = if may_grow { most.min(pool.max_replicas.unwrap_or(workers)) } else { workers };
-        let spare_millicores = if may_enlarge(&job.spec) { room.millicores } else { 0 };
+        let spare_millicores = if may_enlarge(&job.spec) && !self.is_cramped { room.millicores } else { 0 };
         let before = self.before;
         match servers::advise(Reading { servers: &servers, workers, most_workers, spare_millicores, before }) {
             advice @ Advice::Enlarge { server, millicores, .. } if mode == Mode::Size => {
                 let (name, since) = (pods_of_servers[server].name.to_string(), Time(recorder.now.wall));
-                let resources = Amounts::from([("cpu".into(), cores(millicores))]);
                 recorder.event(false, "ServerEnlarged", format!("pool ps {advice}: pod {name}"));
-                recorder.sizing(job, Role::Ps.pool()).reason = advice.to_string();
-                recorder.status.leaving_pods.push(LeavingPod { name, since, shuns_its_node: false, resources });
+                let sizing = recorder.sizing(job, Role::Ps.pool());
+                sizing.enlarged_millicores.insert(pods_of_servers[server].index.to_string(), millicores);
+                sizing.reason = advice.to_string();
+                recorder.status.leaving_pods.push(LeavingPod {
+                    name,
+                    since,
+                    shuns_its_node: false,
+                    resources: Amounts::new(),
+                });
                 self.before = None;
             }
             advice @ Advice::Enlarge { .. } => {
@@ -121,6 +138,18 @@ impl ServerSizer {
                 if more > workers {
                     self.before = Some((workers, servers.iter().map(|server| server.used).sum()));
                 }
+            }
+        }
+    }
+
+    /// A move that was called off has left the old server, and its next replacement must not be one that cannot start.
+    fn forget_what_never_came(&mut self, status: &mut ElasticJobStatus, servers: &[&PodView]) {
+        let Some(sizing) = status.sizing.get_mut(Role::Ps.pool()) else { return };
+        for server in servers {
+            let (index, has) = (server.index.to_string(), server.details.millicores.unwrap_or(0));
+            if let Some(millicores) = sizing.enlarged_millicores.get_mut(&index).filter(|wanted| **wanted > has) {
+                (*millicores, self.is_cramped) = (has, true);
+                sizing.reason = "stays, since the cluster has had no place for a larger server".into();
             }
         }
     }

@@ -26,6 +26,9 @@ pub enum Mode {
 
 /// `job`, with the sizes and resources that its `status` has in force.
 pub fn sized<'a>(job: &'a ElasticJob, status: &ElasticJobStatus) -> Cow<'a, ElasticJob> {
+    // Only a pod with a limit can run out of memory, and be given more.
+    let limits_memory =
+        job.spec.has_servers() && job.spec.resource_limits.as_ref().is_some_and(|it| it.memory.is_some());
     let mut job = Cow::Borrowed(job);
     for (name, sizing) in &status.sizing {
         let Some(pool) = job.to_mut().spec.replica_specs.get_mut(name) else { continue };
@@ -34,6 +37,9 @@ pub fn sized<'a>(job: &'a ElasticJob, status: &ElasticJobStatus) -> Cow<'a, Elas
         for (resource, amount) in &sizing.filled_requests {
             if pool.template.leaves_out(resource) {
                 pool.template.resources_mut()["requests"][resource] = amount.0.clone();
+                if limits_memory && resource == "memory" {
+                    pool.template.resources_mut()["limits"][resource] = amount.0.clone();
+                }
             }
         }
     }
@@ -109,6 +115,7 @@ impl Recorder<'_> {
             let before = std::mem::replace(&mut sizing.seen, seen(job, pool));
             if before.revision != sizing.seen.revision {
                 sizing.resources.clear();
+                sizing.enlarged_millicores.clear();
             }
             sizing.advised_replicas.take_if(|_| mode != Some(Mode::Advise));
 

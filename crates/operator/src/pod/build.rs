@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use flexor_api::{
-    ElasticJob, ElasticJobSpec, Pool, StrategySource, env, labels,
+    AGENT_DIR, ElasticJob, ElasticJobSpec, Pool, StrategySource, env, labels,
     quantity::{self, Amounts},
 };
 use flexor_rendezvous::PodName;
@@ -13,8 +13,6 @@ use kube::{Resource, ResourceExt};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-/// Holds the executable, and whatever the agent writes.
-const AGENT_DIR: &str = "/.flexor";
 const CREDENTIALS_DIR: &str = "/.flexor-credentials";
 const STRATEGY_DIR: &str = "/.flexor-strategy";
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -36,6 +34,8 @@ pub struct NewPod {
     pub avoids: Vec<String>,
     /// Its main container's limit in bytes, if that is above the template's.
     pub memory: Option<u64>,
+    /// The processors that it asks for, in thousandths, if that is above its pool's.
+    pub millicores: Option<u64>,
     /// The node that the brain would like it on.
     pub prefers: Option<String>,
     /// Its main container's requests and limits, where they are not its pool's.
@@ -161,6 +161,15 @@ pub fn build(job: &ElasticJob, pool: &Pool, new: &NewPod, agent: &AgentImage) ->
         resources["limits"]["memory"] = quantity::of_bytes(raised);
         if let Some(request) = resources.pointer("/requests/memory").and_then(quantity::bytes) {
             resources["requests"]["memory"] = quantity::of_bytes(request.min(limit) + raised.saturating_sub(limit));
+        }
+    }
+    if let Some(millicores) = new.millicores {
+        let resources = &mut spec["containers"][pool.template.main_index()]["resources"];
+        resources["requests"]["cpu"] = format!("{millicores}m").into();
+        if let Some(limit) =
+            resources.pointer_mut("/limits/cpu").filter(|it| quantity::thousandths(it) < Some(millicores))
+        {
+            *limit = format!("{millicores}m").into();
         }
     }
     let installer = installer(spec, pool, agent);
@@ -332,6 +341,7 @@ mod tests {
             index: 1,
             avoids: vec!["bad".into()],
             memory: Some(3000),
+            millicores: Some(600),
             prefers: None,
             resources: Amounts::new(),
         };
@@ -352,6 +362,7 @@ mod tests {
             [&main["resources"]["requests"]["memory"], &main["resources"]["limits"]["memory"]],
             ["1500", "3000"]
         );
+        assert_eq!([&main["resources"]["requests"]["cpu"], &main["resources"]["limits"]["cpu"]], ["600m"; 2]);
         assert_eq!(["east", "west", "bad"].map(|word| spec["affinity"].to_string().matches(word).count()), [1, 1, 2]);
         assert_eq!(spec["initContainers"][1]["name"], "fetch");
         assert_eq!(main["command"], json!(["/.flexor/flexor", "agent", "--launch=worker", "--", "python"]));

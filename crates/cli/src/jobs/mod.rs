@@ -1,0 +1,221 @@
+//! The verbs for jobs on a cluster.
+
+mod arguments;
+
+use std::{
+    collections::HashMap,
+    io::{self, IsTerminal, Write},
+    pin::pin,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use flexor_api::{ElasticJob, Phase};
+use flexor_console::{
+    Cluster, Line, Selection, Summary,
+    dashboard::{Dashboard, Source},
+    text,
+};
+use futures::StreamExt;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+pub use self::arguments::Command;
+use self::arguments::{Format, Job, Logs, Showing, Submit};
+use crate::progress;
+
+const CLEAR_THE_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub async fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Submit(arguments) => submit(&arguments).await?,
+        Command::List { all_namespaces, showing, place } => {
+            list(&Cluster::open(place.target(all_namespaces)).await?, showing).await?
+        }
+        Command::Status { job, showing } => status(job, showing).await?,
+        Command::Logs(arguments) => logs(arguments).await?,
+        Command::Stacks { job, output } => {
+            let (cluster, job) = job.open().await?;
+            let stacks = cluster.stacks(&job).await?;
+            show(&output.map_or_else(|| Ok(text::stacks(&stacks)), |format| format.write(&stacks))?);
+        }
+        Command::Scale { job, replicas, pool } => {
+            let (cluster, job) = job.open().await?;
+            println!("{}", cluster.scale(&job, pool.as_deref(), replicas).await?);
+        }
+        Command::Suspend(ref job) | Command::Resume(ref job) => {
+            let (cluster, job) = job.open().await?;
+            println!("{}", cluster.suspend(&job, matches!(command, Command::Suspend(_))).await?);
+        }
+        Command::Dashboard { status_file: Some(file), port, .. } => {
+            open_a_dashboard(Source::StatusFile(file), port).await?.serve().await?
+        }
+        Command::Dashboard { all_namespaces, port, place, .. } => {
+            let cluster = Cluster::open(place.target(all_namespaces)).await?;
+            cluster.jobs().await?;
+            open_a_dashboard(Source::Cluster(cluster), port).await?.serve().await?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn open_a_dashboard(source: Source, port: Option<u16>) -> Result<Dashboard> {
+    let dashboard = Dashboard::bind(source, port.unwrap_or(0)).await?;
+    println!("the dashboard is at {}", dashboard.address()?);
+    Ok(dashboard)
+}
+
+async fn submit(arguments: &Submit) -> Result<()> {
+    let mut job = arguments.submission().manifest()?;
+    job.metadata.namespace.clone_from(&arguments.place.namespace);
+    if arguments.dry_run {
+        show(&arguments.output.unwrap_or(Format::Yaml).write(&job)?);
+        return Ok(());
+    }
+    let (cluster, name) =
+        (Cluster::open(arguments.place.target(false)).await?, job.metadata.name.clone().unwrap_or_default());
+    cluster.submit(&job).await?;
+    println!("{name} is submitted to the namespace {}", cluster.namespace);
+    if !arguments.wait {
+        return Ok(());
+    }
+
+    let (mut changes, bar) = (pin!(cluster.watch(Some(&name))), progress::of_steps());
+    while let Some((job, false)) = changes.next().await {
+        let job = Summary::of(&job);
+        bar.set_length(job.total_steps.unwrap_or(u64::MAX));
+        bar.set_position(job.step);
+        let news = job.warnings.first().map_or(&job.activity, |(_, message)| message);
+        bar.set_message(text::plain(&format!(
+            "{} {}: {}",
+            job.unit,
+            job.step,
+            news.lines().next().unwrap_or_default()
+        )));
+        if job.phase.is_finished() {
+            drop(bar);
+            show(&text::status(&job, Timestamp::now()));
+            return (job.phase == Phase::Succeeded).then_some(()).context("the job has failed");
+        }
+    }
+    bail!("the job was deleted")
+}
+
+async fn list(cluster: &Cluster, Showing { output, watch }: Showing) -> Result<()> {
+    let (jobs, first) = (cluster.jobs().await?, usize::from(!cluster.all_namespaces));
+    let row = |job: &ElasticJob| text::row(&Summary::of(job), Timestamp::now());
+    let mut widths = Vec::new();
+    match output {
+        Some(_) if watch => {}
+        Some(format) => show(&format.write(&json!({"apiVersion": "v1", "kind": "List", "items": jobs}))?),
+        None if jobs.is_empty() && !watch && first == 0 => eprintln!("there are no jobs"),
+        None if jobs.is_empty() && !watch => eprintln!("the namespace {} has no jobs: -A lists all", cluster.namespace),
+        None => {
+            let rows = Vec::from_iter([text::HEADINGS.map(String::from)].into_iter().chain(jobs.iter().map(row)));
+            show(&text::table(rows.iter().map(|row| &row[first..]), &mut widths));
+        }
+    }
+    if !watch {
+        return Ok(());
+    }
+
+    // A job's age is no news.
+    let gist = |row: &[String; 10]| ([row[0].clone(), row[1].clone()], row[2..9].to_vec());
+    let (mut shown, mut changes) =
+        (HashMap::<_, _>::from_iter(jobs.iter().map(|job| gist(&row(job)))), pin!(cluster.watch(None)));
+    while let Some((job, is_deleted)) = changes.next().await {
+        let mut row = row(&job);
+        if is_deleted {
+            row[2] = "Deleted".into();
+        }
+        let (name, cells) = gist(&row);
+        match output {
+            Some(format) => show(&format.write(&job)?),
+            None if shown.insert(name, cells.clone()) == Some(cells) => {}
+            None => show(&text::table([&row[first..]].into_iter(), &mut widths)),
+        }
+    }
+    Ok(())
+}
+
+/// A watch ends with the job.
+async fn status(job: Job, Showing { output, watch }: Showing) -> Result<()> {
+    let (cluster, job) = job.open().await?;
+    let page = |job: &ElasticJob| {
+        output.map_or_else(|| Ok(text::status(&Summary::of(job), Timestamp::now())), |it| it.write(job))
+    };
+    if !watch {
+        show(&page(&job)?);
+        return Ok(());
+    }
+    let mut changes = pin!(cluster.watch(job.metadata.name.as_deref()));
+    while let Some((job, false)) = changes.next().await {
+        show(if output.is_none() && io::stdout().is_terminal() { CLEAR_THE_SCREEN } else { "" });
+        show(&page(&job)?);
+        if job.status.is_some_and(|status| status.phase.is_finished()) {
+            return Ok(());
+        }
+    }
+    bail!("the job was deleted")
+}
+
+async fn logs(Logs { job, follow, incident, pod, tail, since, timestamps }: Logs) -> Result<()> {
+    let (cluster, job) = job.open().await?;
+    let print = |Line { time, pod, text }| {
+        let time = if timestamps { format!("{time:.3} ") } else { String::new() };
+        show(&format!("{time}[{pod}] {text}\n"));
+    };
+    let Some(number) = incident else {
+        let since = since.and_then(|since| Timestamp::now().checked_sub(Duration::from(since)).ok());
+        let wanted = Selection { pods: pod, tail, since };
+        return Ok(if follow {
+            cluster.follow_logs(&job, &wanted, print).await
+        } else {
+            cluster.logs(&job, &wanted, print).await
+        }?);
+    };
+
+    let incidents = Summary::of(&job).incidents;
+    // Of several in the latest round, the first is the cause of the others.
+    let latest = || incidents.iter().find(|it| Some(it.round) == incidents.last().map(|last| last.round));
+    let incident = number.map_or_else(latest, |number| incidents.get(number.checked_sub(1)?));
+    let incident = incident.with_context(|| format!("the job has {} incidents, numbered from 1", incidents.len()))?;
+    let lines = cluster.logs_before(&job, incident, tail.unwrap_or(40) as usize).await?;
+    if lines.is_empty() {
+        tracing::warn!("its pod wrote nothing in the minute before, or that log is gone");
+    }
+    lines.into_iter().for_each(print);
+    show(&format!("\n{}", text::incident(incident)));
+    Ok(())
+}
+
+impl Job {
+    async fn open(&self) -> Result<(Cluster, ElasticJob)> {
+        let cluster = Cluster::open(self.place.target(false)).await?;
+        let job = cluster.job(&self.name).await?;
+        Ok((cluster, job))
+    }
+}
+
+impl Format {
+    fn write(self, value: &impl Serialize) -> Result<String> {
+        let value = json!(value);
+        Ok(match self {
+            Self::Json => format!("{value:#}\n"),
+            Self::Yaml => format!("---\n{}", serde_saphyr::to_string(&value)?),
+        })
+    }
+}
+
+/// A reader that has had enough, such as `head`, is no error.
+fn show(text: &str) {
+    let mut stdout = io::stdout().lock();
+    if let Err(error) = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        let is_enough = error.kind() == io::ErrorKind::BrokenPipe;
+        if !is_enough {
+            tracing::error!("cannot write the output: {error}");
+        }
+        std::process::exit(i32::from(!is_enough));
+    }
+}

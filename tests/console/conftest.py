@@ -1,0 +1,1 @@
+from harness.fixtures import local, started, trail  # noqa: F401
