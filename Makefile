@@ -9,7 +9,7 @@ CONTROLLER := --workspace --exclude flexor-kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup wheel test-console test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup bench-goodput wheel test-console test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -108,6 +108,11 @@ test: check test-checkpoints test-servers test-console test-kernels test-cluster
 
 bench: setup ## Time faults and joins beside torchrun
 	$(VENV)/bin/python benchmarks/recovery/run.py
+
+bench-goodput: setup ## Measure goodput under a fault every 30 s, beside torchrun, DLRover and torchft
+	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --target $(VENV)/torchft --group torchft
+	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --target $(VENV)/torchft --no-deps torchft==0.2.0
+	$(VENV)/bin/python benchmarks/recovery/goodput.py
 
 bench-checkpoints: setup ## Time saves and loads beside a bare copy, and with a GPU what a snapshot adds to a step
 	$(VENV)/bin/flexor run benchmarks/checkpoint/cpu.py

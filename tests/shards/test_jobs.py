@@ -37,3 +37,8 @@ def test_it_alone_is_skipped_if_the_script_says_so(local, trail):
     job = local(manifest([*SCRIPT, "--poison=123", "--skip-poisoned"], replicas=2))
     assert job.code() == 0 and reasons(job.status) == ["WorkerFailed"] * 2
     assert [index for index, count in enumerate(trail.wait("done")["counts"]) if count < 2] == list(range(120, 130))
+
+
+def test_a_rank_that_gets_no_shard_at_all_keeps_step(local, trail):
+    job = local(manifest([*SCRIPT, "--records=10"], replicas=3))
+    assert job.code() == 0 and [each["counts"] for each in trail.events("done")] == [[2] * 10] * 3

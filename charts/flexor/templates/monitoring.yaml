@@ -3,11 +3,11 @@ name: flexor
 namespace: {{ .Release.Namespace }}
 labels:
   {{- include "flexor.selector" . | nindent 2 }}
-  {{- range $name, $value := .Values.monitoring.labels }}
+  {{- range $name, $value := (.Values.monitoring).labels }}
   {{ $name | quote }}: {{ $value | quote }}
   {{- end }}
 {{- end }}
-{{- if .Values.monitoring.serviceMonitor }}
+{{- if (.Values.monitoring).serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -20,7 +20,7 @@ spec:
   endpoints:
     - port: metrics
 {{- end }}
-{{- if .Values.monitoring.alerts }}
+{{- if (.Values.monitoring).alerts }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -29,7 +29,7 @@ metadata:
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.dashboard }}
+{{- if (.Values.monitoring).dashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap

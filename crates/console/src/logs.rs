@@ -1,6 +1,11 @@
 //! The logs of all of a job's pods, as one.
 
-use std::{collections::HashSet, pin::pin, time::Duration};
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    future::ready,
+    pin::pin,
+    time::Duration,
+};
 
 use flexor_api::{ElasticJob, Incident};
 use futures::{
@@ -8,7 +13,7 @@ use futures::{
     stream::{self, SelectAll},
 };
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerState, Pod};
 use kube::{ResourceExt, api::LogParams};
 
 use crate::{Cluster, Error, cluster::main_container};
@@ -74,19 +79,40 @@ impl Cluster {
         wanted: &Selection,
         mut show: impl FnMut(Line),
     ) -> Result<(), Error> {
-        let (mut known, mut lines, mut wanted) = (HashSet::new(), SelectAll::new(), wanted.clone());
+        // Each pod's last line, and those whose log is open. A log that is cut is opened again, while its pod runs.
+        let (mut latest, mut open, mut lines) = (HashMap::new(), HashSet::new(), SelectAll::new());
+        let mut tail = wanted.tail;
         loop {
             let has_ended = self.job(&job.name_any()).await?.status.is_some_and(|status| status.phase.is_finished());
-            for pod in self.chosen_pods(job, &wanted).await?.iter().filter(|pod| known.insert(pod.uid())) {
-                lines.push(self.lines_of(job, pod, &wanted, true).await?);
+            for pod in self.chosen_pods(job, wanted).await? {
+                let (name, last) = (pod.name_any(), latest.get(&pod.name_any()).copied());
+                let is_running = main_state(&pod).is_some_and(|state| state.running.is_some()) && !has_ended;
+                if (last.is_none() || is_running) && open.insert(name.clone()) {
+                    let last: Option<Timestamp> = last.flatten();
+                    let rest = Selection {
+                        pods: Vec::new(),
+                        tail: tail.filter(|_| last.is_none()),
+                        since: last.or(wanted.since),
+                    };
+                    let log = self.lines_of(job, &pod, &rest, true).await?;
+                    let log = log.skip_while(move |line| ready(Some(line.time) <= last)).map(Some);
+                    latest.insert(name.clone(), last);
+                    lines.push(log.chain(stream::iter([None])).map(move |line| (name.clone(), line)));
+                }
             }
-            wanted.tail = None;
-            if has_ended && lines.is_empty() {
+            if has_ended && open.is_empty() {
                 return Ok(());
             }
+            tail = None;
             let mut pause = pin!(tokio::time::sleep(INTERVAL));
-            while let Some(line) = (&mut lines).take_until(&mut pause).next().await {
-                show(line);
+            while let Some((pod, line)) = (&mut lines).take_until(&mut pause).next().await {
+                match line {
+                    Some(line) => {
+                        latest.insert(pod, Some(line.time));
+                        show(line);
+                    }
+                    None => _ = open.remove(&pod),
+                }
             }
             pause.await;
         }
@@ -94,30 +120,35 @@ impl Cluster {
 
     /// What the pod where `incident` began wrote just before it, from its log or else from status.
     pub async fn logs_before(&self, job: &ElasticJob, incident: &Incident, tail: usize) -> Result<Vec<Line>, Error> {
-        let (time, mut lines) = (incident.time.0, Vec::new());
-        let wanted = Selection {
-            pods: Vec::from_iter(incident.pod.clone()),
-            tail: None,
-            since: time.checked_sub(AROUND.0).ok(),
-        };
-        let keep = |line: Line| lines.extend((line.time.duration_since(time) <= AROUND.1).then_some(line));
-        match self.logs(job, &wanted, keep).await {
-            Ok(()) | Err(Error::Refused(_)) => {}
-            Err(error) => return Err(error),
+        let (time, mut lines) = (incident.time.0, VecDeque::new());
+        // A pod that has hung may have written nothing for long.
+        for since in [time.checked_sub(AROUND.0).ok(), None] {
+            let wanted = Selection { pods: Vec::from_iter(incident.pod.clone()), tail: None, since };
+            let keep = |line: Line| {
+                lines.extend((line.time.duration_since(time) <= AROUND.1).then_some(line));
+                lines.drain(..lines.len().saturating_sub(tail));
+            };
+            match self.logs(job, &wanted, keep).await {
+                Ok(()) if lines.is_empty() => {}
+                Ok(()) | Err(Error::Refused(_)) => break,
+                Err(error) => return Err(error),
+            }
         }
         let former = job.status.iter().flat_map(|status| &status.former_pods);
         for pod in former.filter(|pod| incident.pod.as_ref() == Some(&pod.name)).take(usize::from(lines.is_empty())) {
             let line = |text: &str| Line { time: pod.time.0, pod: short_name(job, &pod.name), text: text.into() };
             lines.extend(pod.last_lines.lines().map(line));
         }
-        Ok(lines.split_off(lines.len().saturating_sub(tail)))
+        Ok(lines.split_off(lines.len().saturating_sub(tail)).into())
     }
 
     async fn chosen_pods(&self, job: &ElasticJob, wanted: &Selection) -> Result<Vec<Pod>, Error> {
         let is_named =
             |pod: &Pod| wanted.pods.iter().any(|it| *it == pod.name_any() || *it == short_name(job, &pod.name_any()));
         let mut pods = self.pods(job).await?;
-        pods.retain(|pod| has_started(pod) && (wanted.pods.is_empty() || is_named(pod)));
+        pods.retain(|pod| {
+            main_state(pod).is_some_and(|state| state.waiting.is_none()) && (wanted.pods.is_empty() || is_named(pod))
+        });
         Ok(pods)
     }
 
@@ -174,8 +205,7 @@ fn unavailable<T>(pod: &str, why: &dyn std::error::Error) -> Option<T> {
     None
 }
 
-fn has_started(pod: &Pod) -> bool {
-    let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-    let mut main = containers.filter(|container| Some(&container.name) == main_container(pod).as_ref());
-    main.any(|main| main.state.as_ref().is_some_and(|state| state.waiting.is_none()))
+fn main_state(pod: &Pod) -> Option<&ContainerState> {
+    let (name, containers) = (main_container(pod)?, pod.status.as_ref()?.container_statuses.as_ref()?);
+    containers.iter().find(|container| container.name == name)?.state.as_ref()
 }

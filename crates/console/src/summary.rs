@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{ConditionType, Decision, ElasticJob, ElasticJobStatus, Incident, Moment, Phase};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -16,6 +16,9 @@ const WARNINGS: [ConditionType; 6] = [
     ConditionType::Resizing,
     ConditionType::SettingsIgnored,
 ];
+
+/// A job that trains gains a moment well within this time.
+const FRESH: SignedDuration = SignedDuration::from_secs(60);
 
 /// Is it training, how fast, when will it end, what went wrong, what did that cost, and why is it this size.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -106,7 +109,7 @@ impl Summary {
 /// By the agents' timing, or where there is none by the last two moments.
 fn speed(status: &ElasticJobStatus) -> Option<f64> {
     let by_moments = || {
-        let [before, last] = status.timeline.last_chunk()?;
+        let [before, last] = status.timeline.last_chunk().filter(|[_, last]| last.time.0 + FRESH > Timestamp::now())?;
         Some(last.step.checked_sub(before.step)? as f64 / last.time.0.duration_since(before.time.0).as_secs_f64())
     };
     let speed = status.usage.as_ref().map(|usage| usage.step_seconds.recip()).or_else(by_moments)?;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use flexor_api::Incident;
+use flexor_api::{Incident, MAX_INCIDENTS};
 use jiff::Timestamp;
 
 use crate::{Stack, Summary};
@@ -28,7 +28,7 @@ pub fn row(job: &Summary, now: Timestamp) -> [String; 10] {
         or_none(job.steps_a_second.map(|speed| format!("{}/s", figure(speed)))),
         or_none(job.seconds_left.map(span)),
         or_none(job.goodput.map(percent)),
-        job.incidents.len().to_string(),
+        count(job),
         or_none(job.created.map(|time| age(time, now))),
     ]
 }
@@ -81,12 +81,12 @@ pub fn status(job: &Summary, now: Timestamp) -> String {
         add("Incidents", "none");
         return text;
     }
-    let (count, name) = (job.incidents.len(), &job.name);
+    let (count, name) = (count(job), &job.name);
     add(
         "Incidents",
         &format!("{count}, and maxRestarts counts {}. `flexor logs {name} --incident N` has more", job.restarts),
     );
-    let latest = job.incidents.iter().zip(1..).skip(count.saturating_sub(MOST_INCIDENTS));
+    let latest = job.incidents.iter().zip(1..).skip(job.incidents.len().saturating_sub(MOST_INCIDENTS));
     let row = |(it, number): (&Incident, u32)| {
         [number.to_string(), format!("{} ago", age(it.time.0, now)), it.reason.clone(), cost(it), gist(&it.message)]
     };
@@ -135,6 +135,11 @@ pub fn plain(text: &str) -> String {
         if it.is_control() && !matches!(it, '\n' | '\t') { it.escape_default().to_string() } else { it.into() }
     };
     text.chars().map(show).collect()
+}
+
+/// Status keeps only so many.
+fn count(job: &Summary) -> String {
+    format!("{}{}", job.incidents.len(), if job.incidents.len() < MAX_INCIDENTS { "" } else { "+" })
 }
 
 fn cost(incident: &Incident) -> String {

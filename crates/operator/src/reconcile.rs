@@ -253,7 +253,7 @@ impl Context {
     ) -> (NewPod, kube::Result<()>) {
         let _turn = self.creations.acquire().await;
         let mut pod = pod::build(sized, &sized.spec.replica_specs[&new.pool], &new, &self.agent);
-        pod::enqueue(&mut pod, job, status, &new);
+        pod::enqueue(&mut pod, (job, sized), status, &new);
         // Strict, so that a field that is newer than this cluster is refused and not dropped.
         let url = format!("{}?fieldValidation=Strict", Pod::url_path(&(), job.namespace().as_deref()));
         let request = http::Request::post(url).header(http::header::CONTENT_TYPE, "application/json");
@@ -396,14 +396,15 @@ impl Context {
     }
 }
 
-/// Deletes a pod, or has the kubelet stop it by a deadline that has passed, which keeps its logs.
+/// Has the kubelet stop a pod by a deadline that has passed, which keeps its logs.
+pub async fn stop_pod(api: &Api<Pod>, name: &str, uid: Option<String>) -> kube::Result<()> {
+    let patch = json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}});
+    or_gone(api.patch(name, &Default::default(), &Patch::Merge(patch)).await)
+}
+
 async fn end_pod(api: &Api<Pod>, pod: &PodView, keep: bool) -> Result<(), Error> {
-    let result = if keep {
-        let patch = json!({"metadata": {"uid": pod.details.uid}, "spec": {"activeDeadlineSeconds": 1}});
-        or_gone(api.patch(pod.name.as_str(), &Default::default(), &Patch::Merge(patch)).await)
-    } else {
-        or_gone(api.delete(pod.name.as_str(), &exactly(pod.details.uid.clone())).await)
-    };
+    let (name, uid) = (pod.name.as_str(), pod.details.uid.clone());
+    let result = if keep { stop_pod(api, name, uid).await } else { or_gone(api.delete(name, &exactly(uid)).await) };
     result.map_err(Error::api("end a pod"))
 }
 

@@ -9,6 +9,8 @@ use kube::{
 };
 use serde_json::json;
 
+use crate::reconcile::stop_pod;
+
 /// Whether another operator has begun `job`, and not finished it. Flexor's first status reserves rounds.
 pub fn is_inherited(job: &ElasticJob) -> bool {
     job.status.as_ref().is_some_and(|status| status.reserved_rounds == 0 && !status.phase.is_finished())
@@ -29,8 +31,7 @@ pub async fn settle(client: &Client, job: &mut ElasticJob) -> kube::Result<bool>
     };
 
     for pod in living {
-        let stop = Patch::Merge(json!({"metadata": {"uid": pod.uid()}, "spec": {"activeDeadlineSeconds": 1}}));
-        api.patch(&pod.name_any(), &Default::default(), &stop).await?;
+        stop_pod(&api, &pod.name_any(), pod.uid()).await?;
     }
     let status = json!({"phase": phase, "completionTime": Time(Timestamp::now())});
     let patch = Patch::Merge(json!({"metadata": {"uid": job.uid()}, "status": status}));

@@ -87,14 +87,11 @@ impl Queue {
                 }
             }
         }
-        match self.position {
-            _ if self.plan.growing => Ok(Deal::NoneYet),
-            _ if self.held.values().flatten().any(|held| !held.is_used) => Ok(Deal::NoneFree),
-            Position { finished: 0, skipped: 1.., .. } if self.held.is_empty() => {
-                Err(Error::Poisoned("every shard has been skipped: the log says why each has failed".into()))
-            }
-            _ => Ok(Deal::End),
-        }
+        Ok(match self.held.values().flatten().any(|held| !held.is_used) {
+            _ if self.plan.growing => Deal::NoneYet,
+            true => Deal::NoneFree,
+            false => Deal::End,
+        })
     }
 
     /// A shard that `holder` no longer has was given out anew by a restore, and counts for nothing.
@@ -179,12 +176,12 @@ impl Queue {
     /// Those that have come back go first, unless they are deferred and there is another.
     fn next_shard(&mut self) -> Option<Shard> {
         let Position { unfinished, pass, .. } = &mut self.position;
-        if let Some(place) = unfinished.iter().rposition(|&shard| !self.strikes.defers(shard)) {
+        if let Some(place) = unfinished.iter().rposition(|&shard| !self.strikes.defers(shard, self.plan.attempts)) {
             return Some(unfinished.remove(place));
         }
         // One epoch is enough to find another in.
         while let Some(shard) = pass.deal(&self.plan) {
-            if !self.strikes.defers(shard) {
+            if !self.strikes.defers(shard, self.plan.attempts) {
                 return Some(shard);
             }
             unfinished.insert(0, shard);
@@ -201,9 +198,13 @@ impl Queue {
             format!("records {start} to {last} have failed {count} times, most recently because {why}")
         };
         let story = self.strikes.of(shard).map(story).unwrap_or_default();
+        let poisoned = || self.strikes.poisoned(self.plan.attempts);
         let cure = match self.plan.skip_poisoned {
             false => "Mend them, or give Shards `skip_poisoned=True` to train without them".into(),
-            true if self.strikes.poisoned(self.plan.attempts) > MOST_POISONED => {
+            true if poisoned().fold(0, u64::saturating_add) >= self.plan.size && !self.plan.growing => {
+                "Every other shard is skipped already: mend the data".into()
+            }
+            true if poisoned().count() > MOST_POISONED => {
                 format!("{MOST_POISONED} other shards are skipped already: mend the data")
             }
             true => {

@@ -45,13 +45,15 @@ impl Strikes {
         self.by_range.get(&(shard.start, shard.stop))
     }
 
-    /// Whether it should wait until another shard has shown that the job works at all.
-    pub fn defers(&self, shard: Shard) -> bool {
-        self.failures_in_a_row < MOST_IN_A_ROW && self.of(shard).is_some_and(|strike| strike.after == self.successes)
+    /// Whether its next attempt should wait until another shard has shown that the job works at all.
+    pub fn defers(&self, shard: Shard, attempts: u32) -> bool {
+        let waits = |strike: &Strike| strike.after == self.successes && strike.count < attempts;
+        self.failures_in_a_row < MOST_IN_A_ROW && self.of(shard).is_some_and(waits)
     }
 
-    /// How many ranges have used up their `attempts`.
-    pub fn poisoned(&self, attempts: u32) -> usize {
-        self.by_range.values().filter(|strike| strike.count >= attempts).count()
+    /// The size of each range that has used up its `attempts`.
+    pub fn poisoned(&self, attempts: u32) -> impl Iterator<Item = u64> {
+        let used_up = self.by_range.iter().filter(move |(_, strike)| strike.count >= attempts);
+        used_up.map(|((start, stop), _)| stop - start)
     }
 }

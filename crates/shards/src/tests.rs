@@ -110,7 +110,7 @@ fn failures_that_any_shard_would_have_had_poison_none() {
 
 #[test]
 fn data_that_is_bad_all_through_is_not_skipped_for_long() {
-    for (size, words) in [(40, "every shard has been skipped"), (1 << 40, "1000 other shards")] {
+    for (size, words) in [(40, "Every other shard"), (1 << 40, "1000 other shards")] {
         let refusal = train(&mut open(Plan { size, skip_poisoned: true, ..PLAN }), |_| true).unwrap_err();
         assert!(matches!(refusal, Error::Poisoned(why) if why.contains(words)));
     }

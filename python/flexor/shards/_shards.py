@@ -2,10 +2,14 @@ import operator
 import os
 import random
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._line import Line, Message, ShardError, seat, task_type
+
+#: How often this process has loaded each queue. It tells a second load from another rank's first.
+_loads: Counter[str] = Counter()
 
 
 class Shard(NamedTuple):
@@ -60,9 +64,9 @@ class Shards:
             "attempts": _number("attempts", (2 if seat() else 3) if attempts is None else attempts, bits=31),
             "skip_poisoned": bool(skip_poisoned),
         }
-        part = "follower" if task_type() == "worker" else "trainer"
+        part = "trainer" if seat() or task_type() in (None, "chief") else "follower"
         self._opening: list[Message] = [{"request": "open", "name": name, "plan": plan, "part": part}]
-        self._timeout, self._loads = timeout, 0
+        self._name, self._timeout = name, timeout
         self._owner, self._own = os.getpid(), _OfThread()
         self._ask("finish", finished=[])
 
@@ -114,8 +118,8 @@ class Shards:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a position, once the weights have. One process may do so, or all of them."""
-        self._loads += 1
-        self._ask("restore", position=state.get("position"), load=self._loads)
+        _loads[self._name] += 1
+        self._ask("restore", position=state.get("position"), load=_loads[self._name])
         self._own.current = None
 
     def close(self) -> None:

@@ -44,24 +44,27 @@ class ShardedDataset(IterableDataset[Any]):
         self._used: list[Shard] = []
         #: The shard of the latest batch. It is None for one that is repeated.
         self.shard: Shard | None = None
-        is_in_step = lockstep and dist.is_initialized() and dist.get_world_size() > 1
-        self._group = dist.new_group(backend="gloo") if is_in_step else None
+        self._lockstep, self._batch_size = lockstep, batch_size
+        self._group: Any = None
         if optimizer is not None:
             optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
 
     def __iter__(self) -> Iterator[Any]:
         own = self._own_batches()
-        if self._group is None:
+        if not (self._lockstep and dist.is_initialized() and dist.get_world_size() > 1):
             yield from own
             return
-        last = _NONE
+        self._group, last = self._group or dist.new_group(backend="gloo"), _NONE
         while True:
             batch = next(own, _NONE)
-            dist.all_reduce(busy := torch.tensor([int(batch is not _NONE)], device="cpu"), group=self._group)
-            if not busy:
+            self.shard = None if batch is _NONE else self.shard
+            # Some record of a rank that still has a batch.
+            record = torch.tensor([self.shard.start if self.shard else -1], device="cpu")
+            dist.all_reduce(record, dist.ReduceOp.MAX, group=self._group)
+            if record < 0:
                 return
             if batch is _NONE:
-                self.shard, batch = None, self._any_batch() if last is _NONE else last
+                batch = self._batch_of(int(record)) if last is _NONE else last
             yield (last := batch)
 
     def _own_batches(self) -> Iterator[Any]:
@@ -75,8 +78,10 @@ class ShardedDataset(IterableDataset[Any]):
                 if self._optimizer is None:
                     self._finish_the_used()
 
-    def _any_batch(self) -> Any:
-        return next(iter(DataLoader(self._loader.dataset, sampler=[0], collate_fn=self._loader.collate_fn)))
+    def _batch_of(self, record: int) -> Any:
+        """For a rank that has had none to repeat."""
+        batches, loader = [[record] * self._batch_size], self._loader
+        return next(iter(DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)))
 
     def _finish_the_used(self) -> None:
         if self._used:

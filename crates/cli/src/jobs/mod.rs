@@ -164,7 +164,9 @@ async fn logs(Logs { job, follow, incident, pod, tail, since, timestamps }: Logs
     let (cluster, job) = job.open().await?;
     let print = |Line { time, pod, text }| {
         let time = if timestamps { format!("{time:.3} ") } else { String::new() };
-        show(&format!("{time}[{pod}] {text}\n"));
+        // A progress bar redraws its line after a carriage return.
+        let shown = || text::plain(text.rsplit('\r').next().unwrap_or_default());
+        show(&format!("{time}[{pod}] {}\n", if io::stdout().is_terminal() { shown() } else { text }));
     };
     let Some(number) = incident else {
         let since = since.and_then(|since| Timestamp::now().checked_sub(Duration::from(since)).ok());
@@ -183,7 +185,7 @@ async fn logs(Logs { job, follow, incident, pod, tail, since, timestamps }: Logs
     let incident = incident.with_context(|| format!("the job has {} incidents, numbered from 1", incidents.len()))?;
     let lines = cluster.logs_before(&job, incident, tail.unwrap_or(40) as usize).await?;
     if lines.is_empty() {
-        tracing::warn!("its pod wrote nothing in the minute before, or that log is gone");
+        tracing::warn!("its pod wrote nothing before it, or that log is gone");
     }
     lines.into_iter().for_each(print);
     show(&format!("\n{}", text::incident(incident)));

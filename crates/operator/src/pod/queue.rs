@@ -4,12 +4,11 @@ use flexor_api::{ElasticJob, ElasticJobStatus, Phase, Queue, Scheduler};
 use serde_json::{Value, json};
 
 use super::{NewPod, fingerprint, owner_reference, revision, secret_name};
-use crate::job::{least_of, sized};
+use crate::job::least_of;
 
 /// Puts `pod` in the job's queue, if it has one. What the template says of that stands.
-pub fn enqueue(pod: &mut Value, job: &ElasticJob, status: &ElasticJobStatus, new: &NewPod) {
+pub fn enqueue(pod: &mut Value, (job, sized): (&ElasticJob, &ElasticJob), status: &ElasticJobStatus, new: &NewPod) {
     let Some(Queue { scheduler, name }) = &job.spec.queue else { return };
-    let sized = &sized(job, status);
     let mut set = |path: &[&str], value: String| {
         let field = path.iter().fold(&mut *pod, |object, key| &mut object[key]);
         if field.is_null() {

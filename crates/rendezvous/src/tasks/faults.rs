@@ -148,7 +148,9 @@ impl TaskCoordinator {
     /// A worker's failure is charged only if its place has failed lately, with no shard done since.
     fn handle_failure(&mut self, place: Place, pod: &PodName, failure: Failure, now: Instant) {
         let last = self.failures.insert(place, (now, self.shards));
-        let is_repeated = last.is_some_and(|(time, shards)| now < time + MEMORY && self.shards == shards);
+        let is_repeated = last.is_some_and(|(time, shards)| {
+            now < time + MEMORY && (self.shards == shards || place.role == Role::Evaluator)
+        });
         let cause = match failure.is_hang {
             true => Cause::WorkerHung(Some(pod.clone()), format!("in pod {pod}, {failure}")),
             false => Cause::WorkerFailed(pod.clone(), failure),
