@@ -25,8 +25,8 @@ def test_dear_snapshots_add_two_percent(cost):
     assert len(snapshots(Cadence("auto"), 1, [cost])) * cost == pytest.approx(20, abs=3 * cost)
 
 
-def test_neither_a_slow_first_snapshot_nor_a_later_hiccup_makes_a_gap():
-    assert len(snapshots(Cadence("auto"), 1, [5, *[0.001] * 50, 0.15, 0.001])) == 1000
+def test_neither_slow_first_snapshots_nor_a_later_hiccup_makes_a_gap():
+    assert len(snapshots(Cadence("auto"), 1, [5, 5, *[0.001] * 50, 0.15, 0.001])) == 1000
 
 
 def test_a_number_of_steps_ignores_the_cost():
