@@ -120,12 +120,17 @@ def under_torchft() -> None:
         world_size=1,
         hostname="127.0.0.1",
     )
-    parallel, guarded = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    # Its DDP wrapper fails an assertion when a peer dies during an all-reduce, so the gradients go as one buffer.
+    parameters, guarded = list(model.parameters()), torchft.Optimizer(manager, optimizer)
+    gradients = torch.zeros(sum(parameter.numel() for parameter in parameters))
+    for parameter, part in zip(parameters, gradients.split([it.numel() for it in parameters]), strict=True):
+        parameter.grad = part.view_as(parameter)
     while True:
         with logged() as step:
             index = manager.current_step()
-            guarded.zero_grad()
-            loss_of(parallel, any_batch()).backward()
+            guarded.zero_grad(set_to_none=False)
+            loss_of(model, any_batch()).backward()
+            manager.allreduce(gradients).wait()
             guarded.step()
             if manager.current_step() == index + 1:
                 step |= {"index": index, "micro_batches": manager.num_participants()}
