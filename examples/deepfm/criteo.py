@@ -40,7 +40,7 @@ class File:
         """The index, label, numbers and categories of each line that is not blank."""
         block = tf.data.FixedLengthRecordDataset(self.path, end - begin, begin, self._size - end).get_single_element()
         lines = tf.strings.split([block], "\n").values[start % _STRIDE :][: stop - start]
-        lines, indices = tf.strings.regex_replace(lines, r"\r$", ""), tf.range(start, stop)
+        lines, indices = tf.strings.regex_replace(lines, r"[ \r]+$", ""), tf.range(start, stop)
         lines, indices = lines[lines != ""], indices[lines != ""]
 
         bad = indices[~tf.strings.regex_full_match(lines, _LINE)]

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -41,6 +42,19 @@ def test_deepfm_trains_on_past_a_frozen_worker_and_skips_the_shard_of_a_bad_line
     result = result_in(job.log)
     assert result["skipped"] == 1000 and result["auc"] > 0.68
     assert "skipping a shard: records 12000 to 12999" in job.log
+
+
+def test_a_second_server_takes_its_share_with_only_the_chief_restarted(local, trail):
+    arguments = deepfm(trail.folder, "--epochs=4", "--shard-size=1000", "--save-seconds=1")
+    job = local(with_servers(manifest([TENSORFLOW, *arguments], spec=PATIENT)))
+    wait_for(lambda: "saved as" in job.log, "a checkpoint")
+    job.manifest["spec"]["replicaSpecs"]["ps"]["replicas"] = 2
+    job.save()
+
+    assert job.wait(400) == 0 and reasons(job.status) == [] and "resumed from" in job.log
+    assert re.findall(r"starting (\w+ \d)", job.log)[3:] == ["ps 1", "chief 0"]
+    assert list((trail.folder / "checkpoints").glob("*-of-00003")), "each server writes a file, and the chief"
+    assert result_in(job.log)["skipped"] == 0
 
 
 def test_a_bad_line_ends_the_job_with_its_place(local, trail):
@@ -94,7 +108,12 @@ def test_a_tf_data_pipeline_finishes_a_shard_only_once_its_batches_are_used(tmp_
 def test_a_file_of_clicks_reads_the_same_however_it_was_saved(tmp_path):
     deepfm(tmp_path, records=512)
     clean = (tmp_path / "train.tsv").read_bytes()
-    forms = [clean, codecs.BOM_UTF8 + clean.replace(b"\n", b"\r\n"), clean[:-1], clean + b"\n\n"]
+    forms = [
+        clean,
+        codecs.BOM_UTF8 + clean.replace(b"\n", b"\r\n"),
+        clean[:-1],
+        clean.replace(b"\n", b" \n") + b" \n\n",
+    ]
     for number, content in enumerate(forms):
         (tmp_path / str(number)).write_bytes(content)
     source = """if True:
