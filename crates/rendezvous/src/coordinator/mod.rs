@@ -287,13 +287,14 @@ impl Coordinate for Coordinator {
             None if agent.report.offer.is_none() => Presence::Warming,
             None => Presence::Idle,
         };
+        let notes = BTreeSet::from_iter(self.agents.values().flat_map(|agent| &agent.identity.notes));
         View {
             activity: self.activity.clone(),
             round: self.latest,
             restarts: self.account.restarts,
             ledger: self.account.ledger.clone(),
             pods: self.agents.iter().map(|(pod, agent)| (pod.clone(), presence(pod, agent))).collect(),
-            notes: self.agents.values().flat_map(|agent| &agent.identity.notes).take(MOST_NOTES).cloned().collect(),
+            notes: notes.into_iter().take(MOST_NOTES).cloned().collect(),
             checkpoints: self.checkpoints(),
             stall: self.current.as_ref().and_then(|round| round.stall.clone()),
             straggler: self.current.as_ref().and_then(|round| Some(round.straggler.as_ref()?.1.clone())),

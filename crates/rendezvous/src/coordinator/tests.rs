@@ -218,7 +218,7 @@ fn the_start_waits_briefly_for_a_pod_on_its_way_and_never_for_one_that_is_stuck(
 }
 
 #[test]
-fn r7_a_pod_that_dies_between_its_join_and_the_start_is_left_out() {
+fn a_pod_that_dies_between_its_join_and_the_start_is_left_out() {
     let mut job = Job::new(2, "abc");
     job.join('a');
     job.join('b');
@@ -507,6 +507,17 @@ fn a_token_admits_only_so_many_agents_that_are_not_on_the_roster() {
     };
     assert_eq!((0..2000).filter(|index| call(&index.to_string())).count(), MOST_UNLISTED + 1);
     assert!(call("a"));
+}
+
+#[test]
+fn a_note_that_many_pods_repeat_hides_no_other() {
+    let mut job = Job::new(1, "z");
+    let crowd = (0..MOST_NOTES).map(|index| (index.to_string(), "common"));
+    for (pod, note) in crowd.chain([("z".into(), "rare")]) {
+        let identity = Identity { pod: pod.as_str().into(), notes: vec![note.into()], ..identity('-') };
+        job.coordinator.handle_hello(Hello { identity, report: Report::default() }, job.now).unwrap();
+    }
+    assert_eq!(Vec::from_iter(job.coordinator.view().notes), ["common", "rare"]);
 }
 
 #[test]
