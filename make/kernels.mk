@@ -12,6 +12,7 @@ test-kernels: kernels $(PYTHON_ENV) ## Test the kernels; without a GPU, compile 
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest tests/kernels
 
 # A GPU machine may have its own PyTorch and no Rust: it then uses those, and a library that was built elsewhere.
+# To go on after a run that was out of time: SANITIZE_FLAGS="--only target/sanitize-kernels/remaining.txt"
 sanitize-kernels: $(if $(HOST),kernels,$(KERNELS_LIBRARY)) ## Run every GPU test under compute-sanitizer (needs a GPU)
 	PYTHONPATH=python$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(PYTHON_ENV)),$(VENV)/bin/python,python3) \
 		tests/kernels/sanitize.py $(SANITIZE_FLAGS)

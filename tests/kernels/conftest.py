@@ -10,41 +10,9 @@ from flexor.kernels import _library, _paths
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--lane", metavar="I/N", help="run only share I of N of the kernels' GPU tests, counted from 0")
-
-
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: takes many GB of GPU memory, so two cannot run at once")
     config.addinivalue_line("markers", "graph: captures a CUDA graph, which needs PyTorch's caching allocator")
-    if config.getoption("lane", None):
-        config.pluginmanager.register(FailuresAtOnce())
-
-
-class FailuresAtOnce:
-    """A lane that crashes or runs out of time never gets to pytest's report."""
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_runtest_logreport(self, report):
-        if report.failed:
-            print(f"\n{report.longreprtext}", flush=True)
-
-
-def pytest_collection_modifyitems(config, items):
-    """Lane 0 has the large tests and the graphs. The other GPU tests are dealt out to the other lanes."""
-    if not config.getoption("lane", None):
-        return
-    lane, lanes = map(int, config.getoption("lane").split("/"))
-    shares = [[] for _ in range(lanes)]
-    for number, item in enumerate(filter(needs_a_gpu, items)):
-        apart = item.get_closest_marker("large") or item.get_closest_marker("graph")
-        shares[0 if apart else 1 + number % (lanes - 1)].append(item)
-    items[:] = shares[lane]
-
-
-def needs_a_gpu(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("target", "cpu") != "cpu" or not {"gpu", "hopper"}.isdisjoint(item.fixturenames)
 
 
 @dataclasses.dataclass
