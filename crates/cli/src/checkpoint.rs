@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use clap::{Args, Subcommand};
 use flexor_checkpoint::{Entry, Error, Journal, Storage, Stored};
 
-use crate::progress;
+use crate::{output::show, progress};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -67,7 +67,7 @@ pub async fn execute(command: Command) -> Result<()> {
         Command::List { place, json } => {
             let (_, journal) = place.open().await?;
             if json {
-                println!("{:#}", serde_json::json!(journal.checkpoints));
+                show(&format!("{:#}\n", serde_json::json!(journal.checkpoints)));
             } else {
                 print_table(&journal.checkpoints);
             }
@@ -136,9 +136,9 @@ fn choose<'a>(storage: &Storage, journal: &'a Journal, step: Option<u64>) -> Res
 }
 
 fn print_table(entries: &[Entry]) {
-    println!("{:>10}  {:>5}  {:>10}  {:<20}  FOLDER", "STEP", "RANKS", "MiB", "WRITTEN");
+    show(&format!("{:>10}  {:>5}  {:>10}  {:<20}  FOLDER\n", "STEP", "RANKS", "MiB", "WRITTEN"));
     for Entry { folder, snapshot, bytes, time } in entries {
         let (size, time) = (*bytes as f64 / f64::from(1 << 20), time.strftime("%Y-%m-%dT%H:%M:%SZ"));
-        println!("{:>10}  {:>5}  {size:>10.1}  {time}  {folder}", snapshot.step, snapshot.parts);
+        show(&format!("{:>10}  {:>5}  {size:>10.1}  {time}  {folder}\n", snapshot.step, snapshot.parts));
     }
 }

@@ -4,6 +4,7 @@ mod checkpoint;
 mod jobs;
 mod log;
 mod operator;
+mod output;
 mod progress;
 mod run;
 mod simulate;
@@ -144,7 +145,9 @@ fn execute(command: Command) -> anyhow::Result<u8> {
             anyhow::Ok(flexor_local::run(&job, Some(&file)).await?)
         })?,
         Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Cli::command(), "flexor", &mut std::io::stdout())
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "flexor", &mut script);
+            output::show(&String::from_utf8(script)?)
         }
         Command::CheckOperator { host, port } => operator::check((host, port).into())?,
         Command::StacksHere => println!("{}", flexor_agent::stacks_here()?),
@@ -154,7 +157,7 @@ fn execute(command: Command) -> anyhow::Result<u8> {
         Command::Simulate(arguments) => simulate::execute(arguments)?,
         Command::Crd { scale_plan } => {
             let crd = if scale_plan { flexor_api::scale_plan_crd() } else { flexor_api::crd() };
-            print!("{}", serde_saphyr::to_string(&crd)?)
+            output::show(&serde_saphyr::to_string(&crd)?)
         }
         Command::Operator(arguments) => {
             let runtime = Builder::new_multi_thread().enable_all().build()?;

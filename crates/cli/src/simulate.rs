@@ -7,6 +7,8 @@ use clap::{Args, ValueEnum, value_parser};
 use flexor_api::Span;
 use flexor_brain::simulate::{self, Faults, Policy, Setup, Workload};
 
+use crate::output::show;
+
 #[derive(Args)]
 pub struct Arguments {
     /// The jobs, with the columns name, time, application, num_replicas and batch_size [default: a made-up example]
@@ -69,8 +71,11 @@ pub fn execute(arguments: Arguments) -> Result<()> {
     };
 
     let report = simulate::run(&workload, &setup)?;
-    println!("{}", if arguments.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
-    let Some(path) = svg else { return Ok(()) };
-    let written = fs::write(&path, report.chart().to_string());
-    written.map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+    // The picture comes first, since a reader that has had enough ends the process.
+    let drawn = svg.map_or(Ok(()), |path| {
+        let written = fs::write(&path, report.chart().to_string());
+        written.map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+    });
+    show(&if arguments.json { serde_json::to_string_pretty(&report)? + "\n" } else { format!("{report}\n") });
+    drawn
 }

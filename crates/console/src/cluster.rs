@@ -1,9 +1,9 @@
 //! Finds the cluster as kubectl does, and reads its jobs.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, mem, path::PathBuf, time::Duration};
 
 use flexor_api::{ElasticJob, labels};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
 use kube::{
     Api, Client, Config, Resource, ResourceExt,
@@ -15,6 +15,8 @@ use kube::{
 
 use crate::Error;
 
+/// How many of a job's pods are asked at once.
+pub(crate) const PARALLEL_REQUESTS: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// kubectl's flags for where to look.
@@ -79,17 +81,32 @@ impl Cluster {
     }
 
     /// Each job, or the one of this name, as it is now and whenever it changes. With it, whether it has been deleted.
-    pub fn watch(&self, name: Option<&str>) -> impl Stream<Item = (ElasticJob, bool)> + use<> {
+    ///
+    /// The caller has `seen` some already. A deletion before the watch begins, or while it is broken, has no event.
+    pub fn watch(&self, name: Option<&str>, seen: Vec<ElasticJob>) -> impl Stream<Item = (ElasticJob, bool)> + use<> {
         let config =
             watcher::Config { field_selector: name.map(|it| format!("metadata.name={it}")), ..Default::default() };
-        watcher(self.listed(), config).default_backoff().filter_map(async |event| match event {
-            Ok(watcher::Event::Apply(job) | watcher::Event::InitApply(job)) => Some((readable(job)?, false)),
-            Ok(watcher::Event::Delete(job)) => Some((readable(job)?, true)),
-            Ok(_) => None,
-            Err(error) => {
-                tracing::warn!("cannot watch, and will try again: {error}");
-                None
+        let key = |job: &ElasticJob| (job.namespace(), job.name_any());
+        let mut known = BTreeMap::from_iter(seen.into_iter().map(|job| (key(&job), job)));
+        let mut unlisted = BTreeMap::new();
+        watcher(self.listed(), config).default_backoff().flat_map(move |event| {
+            let mut changes = Vec::new();
+            match event {
+                Ok(watcher::Event::Init) => unlisted.append(&mut known),
+                Ok(watcher::Event::Apply(job) | watcher::Event::InitApply(job)) => {
+                    unlisted.remove(&(job.namespace(), job.name_any()));
+                    changes.extend(readable(job).map(|job| (job, false)));
+                }
+                Ok(watcher::Event::Delete(job)) => changes.extend(readable(job).map(|job| (job, true))),
+                Ok(watcher::Event::InitDone) => {
+                    changes.extend(mem::take(&mut unlisted).into_values().map(|job| (job, true)))
+                }
+                Err(error) => tracing::warn!("cannot watch, and will try again: {error}"),
             }
+            for (job, is_deleted) in &changes {
+                _ = if *is_deleted { known.remove(&key(job)) } else { known.insert(key(job), job.clone()) };
+            }
+            stream::iter(changes)
         })
     }
 

@@ -9,14 +9,17 @@ use std::{
 
 use flexor_api::{ElasticJob, Incident};
 use futures::{
-    AsyncBufReadExt, Stream, StreamExt,
+    AsyncBufReadExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, SelectAll},
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
 use kube::{ResourceExt, api::LogParams};
 
-use crate::{Cluster, Error, cluster::main_container};
+use crate::{
+    Cluster, Error,
+    cluster::{PARALLEL_REQUESTS, main_container},
+};
 
 /// An incident's log begins this long before it was diagnosed, and ends this long after.
 const AROUND: (SignedDuration, SignedDuration) = (SignedDuration::from_secs(60), SignedDuration::from_secs(2));
@@ -28,7 +31,7 @@ const MOST_LINE_BYTES: usize = 1 << 20;
 /// Which lines are wanted.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
-    /// Those of the pods whose names end so. None is all.
+    /// Those of the pods with these names, which may leave out the job's. None is all.
     pub pods: Vec<String>,
     /// The last so many of each pod.
     pub tail: Option<u32>,
@@ -57,11 +60,12 @@ impl Cluster {
                 "{name} has no pod{like} that has started: see `flexor status {name}`"
             )));
         }
-        let mut heads = Vec::new();
-        for pod in pods {
-            let mut lines = self.lines_of(job, &pod, wanted, false).await?;
-            heads.extend(lines.next().await.map(|line| (line, lines)));
-        }
+        let heads = Vec::from_iter(pods.iter().map(|pod| async move {
+            let mut lines = self.lines_of(job, pod, wanted, false).await?;
+            Ok::<_, Error>(lines.next().await.map(|line| (line, lines)))
+        }));
+        let heads: Vec<_> = stream::iter(heads).buffered(PARALLEL_REQUESTS).try_collect().await?;
+        let mut heads = Vec::from_iter(heads.into_iter().flatten());
         while let Some(earliest) = (0..heads.len()).min_by_key(|&place| heads[place].0.time) {
             let (line, mut lines) = heads.remove(earliest);
             show(line);
@@ -86,7 +90,9 @@ impl Cluster {
             let has_ended = self.job(&job.name_any()).await?.status.is_some_and(|status| status.phase.is_finished());
             for pod in self.chosen_pods(job, wanted).await? {
                 let (name, last) = (pod.name_any(), latest.get(&pod.name_any()).copied());
-                let is_running = main_state(&pod).is_some_and(|state| state.running.is_some()) && !has_ended;
+                // On a dead node a pod seems to run for ever, and only its deletion says otherwise.
+                let is_going = has_ended || pod.metadata.deletion_timestamp.is_some();
+                let is_running = main_state(&pod).is_some_and(|state| state.running.is_some()) && !is_going;
                 if (last.is_none() || is_running) && open.insert(name.clone()) {
                     let last: Option<Timestamp> = last.flatten();
                     let rest = Selection {
@@ -94,8 +100,12 @@ impl Cluster {
                         tail: tail.filter(|_| last.is_none()),
                         since: last.or(wanted.since),
                     };
-                    let log = self.lines_of(job, &pod, &rest, true).await?;
-                    let log = log.skip_while(move |line| ready(Some(line.time) <= last)).map(Some);
+                    // It is opened while the others are read, so that a node that does not answer holds none up.
+                    let log = Box::pin(async move {
+                        let log = self.lines_of(job, &pod, &rest, true).await?;
+                        Ok::<_, Error>(log.skip_while(move |line| ready(Some(line.time) <= last)).map(Ok))
+                    });
+                    let log = log.try_flatten_stream().map(Some);
                     latest.insert(name.clone(), last);
                     lines.push(log.chain(stream::iter([None])).map(move |line| (name.clone(), line)));
                 }
@@ -106,7 +116,7 @@ impl Cluster {
             tail = None;
             let mut pause = pin!(tokio::time::sleep(INTERVAL));
             while let Some((pod, line)) = (&mut lines).take_until(&mut pause).next().await {
-                match line {
+                match line.transpose()? {
                     Some(line) => {
                         latest.insert(pod, Some(line.time));
                         show(line);

@@ -10,9 +10,12 @@ use kube::{ResourceExt, api::AttachParams};
 use serde::Serialize;
 use tokio::{io::AsyncReadExt, time::timeout};
 
-use crate::{Cluster, Error, cluster::main_container, logs::short_name};
+use crate::{
+    Cluster, Error,
+    cluster::{PARALLEL_REQUESTS, main_container},
+    logs::short_name,
+};
 
-const PARALLEL_REQUESTS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(20);
 const MOST_BYTES: u64 = 8 << 20;
 

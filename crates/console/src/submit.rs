@@ -94,14 +94,14 @@ impl Submission {
 }
 
 impl Cluster {
-    /// Never replaces a job of the same name.
-    pub async fn submit(&self, job: &ElasticJob) -> Result<(), Error> {
+    /// Returns the job as it is stored. It never replaces one of the same name.
+    pub async fn submit(&self, job: &ElasticJob) -> Result<ElasticJob, Error> {
         match self.api().create(&Default::default(), job).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {
                 let name = job.name_any();
                 Err(Error::Refused(format!("there is a job {name} already: give this one a --name, or delete that")))
             }
-            result => result.map(drop).map_err(Error::api("submit the job")),
+            result => result.map_err(Error::api("submit the job")),
         }
     }
 }

@@ -4,7 +4,7 @@ mod arguments;
 
 use std::{
     collections::HashMap,
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     pin::pin,
     time::Duration,
 };
@@ -23,7 +23,7 @@ use serde_json::json;
 
 pub use self::arguments::Command;
 use self::arguments::{Format, Job, Logs, Showing, Submit};
-use crate::progress;
+use crate::{output::show, progress};
 
 const CLEAR_THE_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -75,13 +75,13 @@ async fn submit(arguments: &Submit) -> Result<()> {
     }
     let (cluster, name) =
         (Cluster::open(arguments.place.target(false)).await?, job.metadata.name.clone().unwrap_or_default());
-    cluster.submit(&job).await?;
+    let job = cluster.submit(&job).await?;
     println!("{name} is submitted to the namespace {}", cluster.namespace);
     if !arguments.wait {
         return Ok(());
     }
 
-    let (mut changes, bar) = (pin!(cluster.watch(Some(&name))), progress::of_steps());
+    let (mut changes, bar) = (pin!(cluster.watch(Some(&name), vec![job])), progress::of_steps());
     while let Some((job, false)) = changes.next().await {
         let job = Summary::of(&job);
         bar.set_length(job.total_steps.unwrap_or(u64::MAX));
@@ -122,8 +122,8 @@ async fn list(cluster: &Cluster, Showing { output, watch }: Showing) -> Result<(
 
     // A job's age is no news.
     let gist = |row: &[String; 10]| ([row[0].clone(), row[1].clone()], row[2..9].to_vec());
-    let (mut shown, mut changes) =
-        (HashMap::<_, _>::from_iter(jobs.iter().map(|job| gist(&row(job)))), pin!(cluster.watch(None)));
+    let mut shown = HashMap::<_, _>::from_iter(jobs.iter().map(|job| gist(&row(job))));
+    let mut changes = pin!(cluster.watch(None, jobs));
     while let Some((job, is_deleted)) = changes.next().await {
         let mut row = row(&job);
         if is_deleted {
@@ -149,7 +149,7 @@ async fn status(job: Job, Showing { output, watch }: Showing) -> Result<()> {
         show(&page(&job)?);
         return Ok(());
     }
-    let mut changes = pin!(cluster.watch(job.metadata.name.as_deref()));
+    let mut changes = pin!(cluster.watch(job.metadata.name.clone().as_deref(), vec![job]));
     while let Some((job, false)) = changes.next().await {
         show(if output.is_none() && io::stdout().is_terminal() { CLEAR_THE_SCREEN } else { "" });
         show(&page(&job)?);
@@ -207,17 +207,5 @@ impl Format {
             Self::Json => format!("{value:#}\n"),
             Self::Yaml => format!("---\n{}", serde_saphyr::to_string(&value)?),
         })
-    }
-}
-
-/// A reader that has had enough, such as `head`, is no error.
-fn show(text: &str) {
-    let mut stdout = io::stdout().lock();
-    if let Err(error) = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        let is_enough = error.kind() == io::ErrorKind::BrokenPipe;
-        if !is_enough {
-            tracing::error!("cannot write the output: {error}");
-        }
-        std::process::exit(i32::from(!is_enough));
     }
 }

@@ -1,0 +1,117 @@
+"""What a real cluster does too rarely to test there: a watch that expires, and a node that does not answer."""
+
+import json
+import queue
+import re
+import threading
+import urllib.parse
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from harness import manifest, wait_for
+from harness.browser import render, text_of
+from harness.processes import Process
+
+TIME = "2026-01-01T00:00:00Z"
+
+
+class Api(ThreadingHTTPServer):
+    """Stands in for the API server, with one job of three pods. `log` gives the lines of a pod's log."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.jobs = [manifest(["python", "train.py"]) | {"status": {"phase": "Running"}}]
+        self.jobs[0]["metadata"]["namespace"] = "default"
+        self.pods = [self._pod(f"job-edljob-worker-{number}") for number in range(3)]
+        self.events, self.is_watched, self.is_closed = queue.Queue(), threading.Event(), threading.Event()
+
+    @staticmethod
+    def _pod(name):
+        main = {"name": "main", "image": "app", "imageID": "", "ready": True, "restartCount": 0}
+        status = {"containerStatuses": [{**main, "state": {"running": {}}}]}
+        return {"metadata": {"name": name}, "spec": {"containers": [{"name": "main"}]}, "status": status}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, api = urllib.parse.urlsplit(self.path), self.server
+        *_, parent, last = url.path.split("/")
+        if "watch=true" in url.query:
+            api.is_watched.set()
+            body = json.dumps(api.events.get()) + "\n"
+        elif last == "log":
+            body = "".join(f"{TIME} {line}\n" for line in api.log(parent))
+        elif last == "job":
+            body = json.dumps(api.jobs[0])
+        else:
+            body = json.dumps({"metadata": {"resourceVersion": "1"}, "items": api.pods if last == "pods" else api.jobs})
+        if not api.is_closed.is_set():
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def api():
+    with Api() as api:
+        threading.Thread(target=api.serve_forever, daemon=True).start()
+        yield api
+        api.is_closed.set()
+        api.events.put(None)
+        api.shutdown()
+
+
+@pytest.fixture
+def start(api, trail, started):
+    config = {
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{api.server_port}"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+    }
+    (trail.folder / "config").write_text(json.dumps(config))
+    direct = dict.fromkeys(["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"], "")
+
+    def start(*arguments):
+        started.append(Process(trail, arguments[0], [*arguments, "--kubeconfig=config"], direct))
+        return started[-1]
+
+    return start
+
+
+@pytest.mark.parametrize(("command", "words"), [("list", r"job +Deleted"), ("status job", "the job was deleted")])
+def test_a_watch_that_has_expired_still_tells_of_a_deletion(api, start, command, words):
+    watch = start(*command.split(), "--watch")
+    wait_for(api.is_watched.is_set, "the watch")
+    api.jobs.clear()
+    api.events.put({"type": "ERROR", "object": {"status": "Failure", "reason": "Expired", "message": "", "code": 410}})
+    wait_for(lambda: re.search(words, watch.log), words, 30)
+
+
+@pytest.mark.parametrize("flags", [[], ["--follow"]], ids=["once", "follow"])
+def test_no_pods_log_waits_for_anothers_to_open(api, start, flags):
+    all_have_asked = threading.Barrier(len(api.pods))
+    api.log = lambda pod: (all_have_asked.wait(60), ["hello"])[1]
+    api.jobs[0]["status"]["phase"] = "Succeeded"
+    logs = start("logs", "job", *flags)
+    assert logs.code() == 0 and sorted(logs.log.splitlines()) == [f"[worker-{it}] hello" for it in range(3)]
+
+
+def test_the_log_of_a_pod_that_is_being_deleted_is_not_opened_again_and_again(api, start):
+    asked = []
+    api.log = lambda pod: asked.append(pod[-1]) or []
+    api.pods[0]["metadata"]["deletionTimestamp"] = TIME
+    start("logs", "job", "--follow")
+    wait_for(lambda: asked.count("1") >= 3, "a log that was cut to be opened again")
+    assert asked.count("0") == 1
+
+
+def test_a_log_stays_text_on_the_dashboard(api, start):
+    line = "</pre><img src=x onerror=\"document.title='run'\">"
+    api.log = lambda pod: [line]
+    dashboard = start("dashboard")
+    address = wait_for(lambda: re.search(r"http://\S+", dashboard.log), "its address")[0]
+    page = render(f"{address}#default/job")
+    assert f"[worker-2] {line}" in text_of(page) and "<img" not in page
