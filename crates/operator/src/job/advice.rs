@@ -1,15 +1,10 @@
 //! What status tells the user about missing pods, its strategy and idle settings.
 
-use flexor_api::{ElasticJob, ElasticJobSpec, Problem, Role};
+use flexor_api::{ElasticJob, ElasticJobSpec, Problem};
 use flexor_rendezvous::{Activity, MAX_TASKS, Rule, Settings, View};
 use jiff::Timestamp;
 
-use super::{
-    Topology,
-    fleet::Fleet,
-    servers::may_enlarge,
-    size::{mode_for, opted_in},
-};
+use super::{Topology, fleet::Fleet, servers::is_for_the_brain, size::opted_in};
 use crate::pod::{PodState, PodView, Trouble};
 
 /// The verdict on a spec's own strategy. It takes a search, so it is kept until the spec changes.
@@ -106,6 +101,6 @@ fn idle_brain(spec: &ElasticJobSpec, absence: Option<&str>) -> Option<String> {
 
 fn idle_for_servers(spec: &ElasticJobSpec) -> Option<String> {
     let is_asked = matches!(spec.optimize_mode.as_deref(), Some("cluster" | "advise"));
-    let has_work = mode_for(spec, Role::Worker.pool()).is_some() || may_enlarge(spec);
-    (is_asked && !has_work).then(|| "optimizeMode has no effect without maxReplicas or resourceLimits.cpu".into())
+    (is_asked && !is_for_the_brain(spec))
+        .then(|| "optimizeMode has no effect without maxReplicas or resourceLimits.cpu".into())
 }

@@ -42,6 +42,7 @@ use self::{
 pub use self::{
     claim::Grant,
     placement::{Surroundings, Topology},
+    servers::is_for_the_brain,
     size::sized,
 };
 pub(crate) use self::{
@@ -232,7 +233,7 @@ impl LiveJob {
         self.plan = Some(plan);
     }
 
-    /// Takes what the translation of the spec has said of settings with no effect.
+    /// Takes a sentence for each setting that the owner knows to have no effect.
     pub fn set_idle_settings(&mut self, notes: Vec<String>) {
         self.idle_settings = notes;
     }
@@ -306,7 +307,7 @@ impl LiveJob {
         let mut recorder = Recorder { status: &mut self.status, events: Vec::new(), now };
         let is_live = !recorder.status.phase.is_finished();
         if is_live {
-            recorder.follow_the_spec(job);
+            recorder.follow_the_spec(job, self.claimant.absence.is_none());
         }
         if is_live && job.spec.has_servers() {
             ServerSizer::start(&mut recorder, job);

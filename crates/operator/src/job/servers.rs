@@ -175,8 +175,14 @@ impl ServerSizer {
     }
 }
 
+/// Whether the brain has anything to choose for a parameter-server job.
+pub fn is_for_the_brain(spec: &ElasticJobSpec) -> bool {
+    let has_a_range = [Role::Ps, Role::Worker].iter().any(|role| mode_for(spec, role.pool()).is_some());
+    has_a_range || (mode_of(spec).is_some() && may_enlarge(spec))
+}
+
 /// Without a limit on processors, nothing says how large a server may get.
-pub fn may_enlarge(spec: &ElasticJobSpec) -> bool {
+fn may_enlarge(spec: &ElasticJobSpec) -> bool {
     let is_limited = spec.resource_limits.as_ref().is_some_and(|limits| limits.cpu.is_some());
     is_limited && spec.replica_specs.get(Role::Ps.pool()).is_some_and(|pool| pool.auto_scale != Some(false))
 }

@@ -104,7 +104,7 @@ pub fn charge(spec: &ElasticJobSpec, pool: &Pool) -> Resources {
 
 impl Recorder<'_> {
     /// Brings `status.sizing` up to date with the spec.
-    pub fn follow_the_spec(&mut self, job: &ElasticJob) {
+    pub fn follow_the_spec(&mut self, job: &ElasticJob, has_a_brain: bool) {
         self.status.sizing.retain(|name, _| job.spec.replica_specs.contains_key(name));
         for (name, pool) in &job.spec.replica_specs {
             let mode = mode_for(&job.spec, name);
@@ -122,7 +122,8 @@ impl Recorder<'_> {
             let has_new_bounds = (before.min_replicas, before.max_replicas) != (pool.min_replicas, pool.max_replicas);
             let (replicas, is_sized) = (sizing.replicas, mode == Some(Mode::Size));
             let (replicas, chooser, why) = match sizing.chosen_by {
-                _ if has_new_bounds && is_sized => {
+                // With no brain to go on from the old size, an edit of `replicas` that came with them would be lost.
+                _ if has_new_bounds && is_sized && (has_a_brain || before.replicas == pool.replicas) => {
                     (for_the_brain(pool, replicas), Chooser::Brain, "its bounds are new")
                 }
                 _ if before.replicas != pool.replicas && is_sized => {

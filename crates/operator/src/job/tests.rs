@@ -224,6 +224,16 @@ async fn with_no_brain_a_job_starts_as_its_spec_has_it_and_says_why() {
 }
 
 #[tokio::test]
+async fn with_no_brain_a_job_follows_an_edit_of_both_its_size_and_its_bounds() {
+    let mut case = Case::new(2);
+    (case.pool().min_replicas, case.pool().max_replicas) = (Some(1), Some(3));
+    case.live.handle_grant(Err("it is blind".into()));
+    case.create(&PodState::Coming);
+    (case.pool().replicas, case.pool().max_replicas) = (5, Some(5));
+    assert_eq!(case.create(&PodState::Coming).len(), 3);
+}
+
+#[tokio::test]
 async fn a_job_that_gives_way_has_no_pods_and_keeps_its_claim() {
     let mut case = Case::new(2);
     case.create(&PodState::Stuck(Trouble { reason: "Unschedulable", message: "Insufficient gpu".into() }));
