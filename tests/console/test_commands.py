@@ -1,12 +1,14 @@
 """The verbs, as far as they go with no cluster. `tests/cluster/test_console.py` has the rest."""
 
 import json
+import os
 import subprocess
 
 import pytest
 import yaml
-from harness import flexor, pool_of
+from harness import FLEXOR, SCRIPTS, condition, flexor, manifest, pool_of, wait_for
 from harness.processes import free_port
+from harness.servers import with_servers
 
 
 def test_submit_writes_a_manifest_whose_words_reach_the_script_unchanged(local):
@@ -56,6 +58,28 @@ def test_with_no_cluster_each_verb_says_what_to_check(tmp_path):
     ]:
         result = flexor(*arguments, env={"NO_PROXY": "127.0.0.1"})
         assert result.returncode == 1 and words in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("command", ["crd", "completions bash", "simulate --json --svg=out.svg"])
+def test_a_reader_that_has_had_enough_is_no_error(command, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        result = subprocess.run([FLEXOR, *command.split()], stdout=pipe, stderr=subprocess.PIPE, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, b"") and (tmp_path / "out.svg").exists() == ("svg" in command)
+
+
+def test_local_names_what_only_a_cluster_would_do_also_after_an_edit(local):
+    job = with_servers(manifest(["python", SCRIPTS / "sleeper.py"], spec={"priority": 1}, pool={"maxReplicas": 4}))
+    job, words = local(job), "the brain does not size the job: flexor local has none"
+    assert words in condition(job.status, "SettingsIgnored")["message"] and words in job.log
+    assert len(job.pods) == 3, "a server, a worker and the chief"
+
+    job.manifest["spec"]["queue"] = {"scheduler": "Kueue", "name": "team"}
+    del pool_of(job.manifest)["maxReplicas"]
+    job.save()
+    wait_for(lambda: not condition(job.status, "SettingsIgnored"), "the condition to go")
+    assert [job.log.count(f"{field} has no effect") for field in ("priority", "queue")] == [1, 1]
 
 
 def test_bash_completes_the_verbs():

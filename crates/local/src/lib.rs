@@ -18,7 +18,7 @@ use flexor_api::{
     ElasticJob, Phase, Problem, StrategySource,
     manifest::{self, Document},
 };
-use flexor_operator::job::{Actions, LiveJob, Now};
+use flexor_operator::job::{Actions, LiveJob, Now, is_for_the_brain};
 use flexor_rendezvous::{
     PodName,
     server::{self, Whereabouts},
@@ -31,6 +31,8 @@ use crate::{pod::Pod, ports::Ports};
 
 /// How often the manifest is read for changes.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
+/// Why the brain does nothing here. Processes have no resources for it to choose.
+const NO_BRAIN: &str = "flexor local has none";
 
 /// Why a local job did not succeed.
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +57,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
     let mut signals = Signals::new(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
     let mut reaper = Reaper::new()?;
     let mut live = LiveJob::new(&source.job, &[], Now::read());
-    live.handle_grant(Err("flexor local has none".into()));
+    live.handle_grant(Err(NO_BRAIN.into()));
     let credentials = serve(&live).await?;
 
     let (mut pods, mut news) = (BTreeMap::<PodName, Pod>::new(), live.host().news());
@@ -63,6 +65,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
     loop {
         let mut job = source.job.clone();
         job.spec.suspend = interrupted.map(|_| true).or(job.spec.suspend);
+        live.set_idle_settings(Vec::from_iter(turn_the_brain_off(&mut job)));
         let views: Vec<_> = pods.values().map(|pod| pod.view.clone()).collect();
         let actions = live.decide(&job, &views, Now::read());
         live.handle_stored();
@@ -95,6 +98,14 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
             () = tokio::time::sleep_until(wake) => source.follow(),
         }
     }
+}
+
+/// A parameter-server job is sized by rules that ask for no grant. Returns a sentence, if they would have applied.
+fn turn_the_brain_off(job: &mut ElasticJob) -> Option<String> {
+    (job.spec.has_servers() && is_for_the_brain(&job.spec)).then(|| {
+        job.spec.optimize_mode = Some("manual".into());
+        format!("the brain does not size the job: {NO_BRAIN}")
+    })
 }
 
 fn carry_out(
@@ -198,9 +209,6 @@ impl<'a> Source<'a> {
         let [mut job] = <[_; 1]>::try_from(jobs)
             .map_err(|jobs| format!("it must hold one ElasticJob, and holds {}", jobs.len()))?;
         job.metadata.uid = Some(Self::UID.into());
-        if job.spec.has_servers() {
-            job.spec.optimize_mode = Some("manual".into()); // Processes have no resources for it to choose.
-        }
         job.spec.translate().iter().for_each(|note| tracing::warn!("{note}"));
 
         let mut config_maps = documents.iter().filter(|document| matches!(document, Document::ConfigMap(_))).count();

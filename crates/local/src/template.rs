@@ -69,22 +69,24 @@ pub fn expand(text: &str, variables: &BTreeMap<String, String>) -> String {
 
 /// Logs what `job` asks for that has no effect here, unless `before` asked for the same.
 pub fn report_unhonoured(job: &ElasticJob, before: Option<&ElasticJob>) {
-    for (name, pool) in &job.spec.replica_specs {
-        let parts = unhonoured(pool);
-        let known = before.and_then(|before| before.spec.replica_specs.get(name)).map(unhonoured);
-        if !parts.is_empty() && known.as_ref() != Some(&parts) {
-            tracing::warn!(
-                "with no containers, these parts of pool {name} have no effect: {}",
-                Vec::from_iter(parts).join(", ")
-            );
-        }
-    }
-    if job.spec.topology_key.is_some() && before.is_none() {
-        tracing::warn!("topologyKey has no effect: all pods are on this machine");
-    }
-    if job.spec.ttl_seconds_after_finished.is_some() && before.is_none() {
-        tracing::warn!("ttlSecondsAfterFinished has no effect: nothing is left of a local job once it has ended");
-    }
+    let known = before.map(notes).unwrap_or_default();
+    notes(job).into_iter().filter(|note| !known.contains(note)).for_each(|note| tracing::warn!("{note}"));
+}
+
+fn notes(ElasticJob { spec, .. }: &ElasticJob) -> Vec<String> {
+    let of_pools = spec.replica_specs.iter().filter_map(|(name, pool)| {
+        let parts = Vec::from_iter(unhonoured(pool)).join(", ");
+        (!parts.is_empty()).then(|| format!("with no containers, these parts of pool {name} have no effect: {parts}"))
+    });
+    let has_priority = spec.priority.is_some() || spec.replica_specs.values().any(|pool| pool.priority.is_some());
+    let fields = [
+        (spec.topology_key.is_some(), "topologyKey", "all pods are on this machine"),
+        (spec.queue.is_some(), "queue", "there is no scheduler"),
+        (has_priority, "priority", "there is no scheduler"),
+        (spec.ttl_seconds_after_finished.is_some(), "ttlSecondsAfterFinished", "nothing is left of a job that ends"),
+    ];
+    let idle = fields.into_iter().filter(|(is_set, ..)| *is_set);
+    of_pools.chain(idle.map(|(_, field, why)| format!("{field} has no effect: {why}"))).collect()
 }
 
 fn unhonoured(pool: &Pool) -> BTreeSet<String> {
