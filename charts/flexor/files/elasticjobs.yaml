@@ -4712,7 +4712,7 @@ spec:
                 default: []
                 description: |-
                   Running, Succeeded, Failed and Suspended; PodsReady, which says why pods are missing; Resizing;
-                  Stalled; Straggling; CheckpointsDegraded; and SettingsIgnored, which lists what has no effect.
+                  Stalled; Straggling; CheckpointsDegraded; StrategyRefused; and SettingsIgnored, which lists what has no effect.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -21,7 +21,7 @@ pub struct ElasticJobStatus {
     pub phase: Phase,
 
     /// Running, Succeeded, Failed and Suspended; PodsReady, which says why pods are missing; Resizing;
-    /// Stalled; Straggling; CheckpointsDegraded; and SettingsIgnored, which lists what has no effect.
+    /// Stalled; Straggling; CheckpointsDegraded; StrategyRefused; and SettingsIgnored, which lists what has no effect.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 
