@@ -25,6 +25,7 @@ jobs:
           grep -qx "version = \"$version\"" Cargo.toml
           grep -qx "version = \"$version\"" pyproject.toml
           grep -qx "version: $version" charts/flexor/Chart.yaml
+          grep -qx "appVersion: $version" charts/flexor/Chart.yaml
       - uses: ./.github/actions/toolchain
       - run: pip wheel --no-deps --wheel-dir wheels .
       - run: pip install wheels/*.whl && flexor validate examples/*/job.yaml
