@@ -59,7 +59,7 @@ def test_plain_values_come_back_with_their_types(carry):
         "text": ["é\0", b"\xff", Path("a/b")],
         "containers": ((1, (2,)), {1: "a", (2, 3): {"b"}}, collections.Counter("aab"), collections.deque([1], 3)),
         "torch": [torch.bfloat16, torch.device("cpu"), torch.Size([2, 3])],
-        "numpy": [np.float32(1.5), np.arange(3)],
+        "numpy": [np.float32(1.5), np.arange(3), np.zeros((0, 2)), np.str_("")],
         "default": collections.defaultdict(list, a=[1]),
         "random": random.Random(1).getstate(),
         "like a container": {"keys": [1], "of": "dict"},

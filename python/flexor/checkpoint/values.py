@@ -39,7 +39,8 @@ def encode(value: Any, key: str) -> Any:
     """`value` in JSON's types. `key` is for the error."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufcSU":
-        content = [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
+        array = numpy.asanyarray(value)  # An empty string's own type has no bytes, and could not be read back.
+        content = [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
         return {"array" if isinstance(value, numpy.ndarray) else "scalar": content}
     match value:
         case float() if not math.isfinite(value):
