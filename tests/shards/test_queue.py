@@ -42,6 +42,13 @@ def test_a_position_goes_through_json_and_resumes_with_the_shard_that_was_in_han
     assert second.progress() == (20, 0, True)
 
 
+@pytest.mark.parametrize(("verb", "starts"), [("finish", [10, 20]), ("put_back", [0, 10, 20])])
+def test_a_shard_that_a_loop_let_go_of_before_its_break_is_not_trained_on_twice(verb, starts):
+    shards = Shards(30, 10)
+    getattr(shards, verb)(next(iter(shards)))
+    assert [shard.start for shard in shards] == starts
+
+
 def test_a_waiting_worker_gets_what_another_thread_adds_or_a_lost_one_held():
     shards, seen = Shards(4, 4, growing=True), []
     assert shards.take() == Shard(0, 0, 4)

@@ -71,7 +71,7 @@ class Shards:
         self._ask("finish", finished=[])
 
     def __iter__(self) -> Iterator[Shard]:
-        """A shard that a loop has broken out of is the first of the next loop."""
+        """A shard that a loop has broken out of is the first of the next loop, unless it was finished or put back."""
         own = self._own
         own.current = own.current or self.take()
         while shard := own.current:
@@ -89,10 +89,12 @@ class Shards:
     def finish(self, *shards: Shard) -> None:
         """Say that the model has been updated with all of their records."""
         self._ask("finish", finished=[shard._asdict() for shard in shards])
+        self._own.let_go(shards)
 
     def put_back(self, shard: Shard, failure: str | None = None) -> None:
         """Have it dealt again. A `failure` counts as one of its attempts."""
         self._ask("put_back", shard=shard._asdict(), failure=failure)
+        self._own.let_go([shard])
 
     def records(self, shard: Shard) -> Sequence[int]:
         """The shard's indices: with `shuffle`, in an order of their own for each epoch."""
@@ -138,6 +140,7 @@ class Shards:
         reply = self._ask(
             "take", finished=[it._asdict() for it in finished], used=[it._asdict() for it in used], wait=wait
         )
+        self._own.let_go(finished)
         return Shard(reply["epoch"], reply["start"], reply["stop"]) if reply["reply"] == "shard" else None
 
     def _ask(self, request: str, **fields: Any) -> Message:
@@ -155,6 +158,10 @@ class _OfThread(threading.local):
 
     line: Line | None = None
     current: Shard | None = None
+
+    def let_go(self, shards: Sequence[Shard]) -> None:
+        if self.current in shards:
+            self.current = None
 
 
 def _number(name: str, value: int, least: int = 1, bits: int = 53) -> int:
