@@ -147,6 +147,11 @@ class TestInOneProcess:
         assert trained(again := trainer())["steps"] == 4
         assert Path(again.state.best_model_checkpoint).is_dir()
 
+    def test_a_run_that_was_stopped_under_flexor_local_goes_on_in_the_next(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("FLEXOR_JOB_UID", "local")
+        assert trained(elastic(tmp_path, callbacks=[At(2, "should_training_stop")]))["steps"] == 2
+        assert trained(elastic(tmp_path, callbacks=[At(1)]))["steps"] == 7
+
     def test_the_scale_of_fp16_is_resumed(self, tmp_path):
         def trainer():
             made = elastic(tmp_path)

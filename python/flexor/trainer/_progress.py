@@ -138,4 +138,5 @@ class Progress:
 
 
 def _job() -> str | None:
-    return os.environ.get("FLEXOR_JOB_UID")
+    """Every run of `flexor local` has the same UID, so that tells no job from the next."""
+    return None if (uid := os.environ.get("FLEXOR_JOB_UID")) == "local" else uid
