@@ -13,7 +13,9 @@ import numpy
 import torch
 import torch.distributed as dist
 from flexor import strategy
+from flexor.accelerate._grid import gather
 from flexor.accelerate.search import choose
+from flexor.accelerate.search._memory import budget
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -168,6 +170,14 @@ def by_estimate_in_little_memory(file):
         return search(file, lambda: build("meta", width=1024), loss_of=None)
 
 
+def unlike_devices(file):
+    """Rank 1 measures an accelerator, and the others the host."""
+    accelerator = mock.Mock(**{"mem_get_info.return_value": (1000, 1000)})
+    with mock.patch("torch.get_device_module", return_value=accelerator):
+        own = budget(torch.device("cuda" if dist.get_rank() == 1 else "cpu"))
+    return {"budgets": gather(own)}
+
+
 def nothing_fits(file):
     with memory(1 << 10):
         return search(file)
@@ -220,7 +230,7 @@ def untouched(file):
 
 CASES = (
     *(tensor_wins, one_rank_runs_out, one_rank_fails_to_set_up, on_meta, by_estimate, by_estimate_in_little_memory),
-    *(nothing_fits, broken_loss, loss_of_the_original, half_a_sample, untouched),
+    *(nothing_fits, broken_loss, loss_of_the_original, half_a_sample, untouched, unlike_devices),
 )
 
 

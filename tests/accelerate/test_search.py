@@ -103,6 +103,10 @@ def test_without_a_batch_memory_alone_decides_and_the_table_says_so(results):
     assert "On fewer than 3 ranks" in tight[0]["log"]
 
 
+def test_ranks_with_and_without_an_accelerator_measure_their_memory_in_step(results):
+    assert [result["budgets"][1] for result in results["unlike_devices"]] == [900] * RANKS
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

@@ -31,13 +31,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MOST_MMAP_THRESHOLD = -1, -3, 32 << 20
 
 
 def budget(device: torch.device) -> int:
-    """This rank's share of the usable memory of its device. It is collective."""
+    """This rank's share of the usable memory of its device. It is collective, also among unlike devices."""
     node = Path("/proc/sys/kernel/random/boot_id").read_text()
+    on_node, in_pod = gather(node).count(node), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         accelerator.empty_cache()
         return int(USABLE * accelerator.mem_get_info(device)[0])
-    on_node, in_pod = gather(node).count(node), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     shares = [_bytes_in("/proc/meminfo", "MemAvailable") / on_node, *(it / in_pod for it in room_in_control_groups())]
     return int(USABLE * min(shares))
 
