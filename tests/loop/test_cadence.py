@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from flexor.loop._cadence import Cadence
 
@@ -29,5 +31,17 @@ def test_neither_slow_first_snapshots_nor_a_later_hiccup_makes_a_gap():
     assert len(snapshots(Cadence("auto"), 1, [5, 5, *[0.001] * 50, 0.15, 0.001])) == 1000
 
 
+def test_snapshots_of_uneven_cost_come_evenly_and_add_two_percent():
+    costs = [0.04, 0.04, 0.4, *[0.04, 0.04, 0.04, 0.04, 0.4] * 100]
+    taken = snapshots(Cadence("auto"), 1, costs)
+    assert max(later - earlier for earlier, later in pairwise(taken)) <= 7  # The dear ones' own share is 20 steps.
+    assert sum(costs[: len(taken)]) == pytest.approx(20, rel=0.1)
+
+
+def test_auto_does_not_wait_for_the_last_snapshot():
+    assert not Cadence("auto").is_due(4, 0, would_wait=lambda: True)
+
+
 def test_a_number_of_steps_ignores_the_cost():
     assert snapshots(Cadence(4), 1, [10], steps=12) == [4, 8, 12]
+    assert Cadence(4).is_due(4, 0, would_wait=lambda: True)

@@ -1,8 +1,11 @@
 import math
+import threading
 
 import flexor
 import pytest
 import torch
+from flexor.checkpoint.keeper import Slot
+from harness import wait_for
 
 from .launching import distance, global_batches, launch
 from .toy import Toy
@@ -122,3 +125,16 @@ def test_a_step_that_is_broken_off_is_not_saved(tmp_path, saves):
         if step.index == 1:
             break
     assert saves == [1]
+
+
+def test_a_snapshot_that_would_have_to_wait_is_put_off(tmp_path, monkeypatch, saves):
+    has_memory = threading.Event()
+    monkeypatch.setattr(Slot, "populate", lambda _: has_memory.wait(60))
+    toy = Toy(checkpoint=tmp_path, steps=6)
+    for step in toy.loop:
+        if step.index == 3:
+            has_memory.set()
+            wait_for(lambda: not toy.loop._progress._store.is_busy(), "the memory")
+        step.run(toy.loss_of)
+        toy.optimizer.step()
+    assert saves in ([4, 6], [4, 5, 6])

@@ -161,6 +161,12 @@ class Checkpointer:
             report_end(False)
             raise
 
+    def is_busy(self) -> bool:
+        """Whether a save would have to wait for this rank's last one, or for its memory. One rank may ask alone."""
+        if self._background is not None and self._background.is_alive():
+            return True
+        return self._failure is None and not self._keeper.ask("settle", patience_ms=0)["settled"]
+
     def flush(self) -> None:
         """Wait until the last snapshot is whole in memory, and replicated."""
         self._settle()

@@ -1,15 +1,19 @@
 """When to take a snapshot."""
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
 from ._plan import check_integer
 
 #: The share of the training time that snapshots may add.
 OVERHEAD = 0.02
-#: How much unspent allowance is kept, so that one slow snapshot among cheap ones makes no gap.
+#: The most unspent allowance that is kept.
 RESERVE_SECONDS = 0.2
-#: Snapshots take turns in two slots. The first in each also sets its memory up, and says little about the next.
-UNTIMED = 2
+#: Snapshots take turns in two slots. The first in each also sets its memory up, and is free of charge.
+UNCHARGED = 2
+#: About how many snapshots pay for a slow one. If it paid alone, a fault in the long gap after it would cost dearly.
+SPREAD = 8
 
 
 class Cadence:
@@ -19,17 +23,21 @@ class Cadence:
         if isinstance(every, str) and every != "auto":
             raise ValueError(f'`snapshot_every` is {every!r}, and must be "auto" or a number of steps')
         self._every = None if every == "auto" else check_integer("snapshot_every", every, least=1)
-        self._balance, self._taken = 0.0, 0
+        self._balance, self._usual_cost, self._taken = 0.0, math.inf, 0
         self._last_ended: float | None = None
 
-    def is_due(self, finished_steps: int, now: float) -> bool:
-        return finished_steps % self._every == 0 if self._every else self._allowance(now) >= 0
+    def is_due(self, finished_steps: int, now: float, would_wait: Callable[[], bool] = lambda: False) -> bool:
+        """With "auto", a snapshot that `would_wait` for the last one is put off."""
+        return finished_steps % self._every == 0 if self._every else self._allowance(now) >= 0 and not would_wait()
 
     def record(self, began: float, ended: float) -> None:
-        self._taken += 1
-        if self._taken > UNTIMED:
-            self._balance = min(self._allowance(began) - (ended - began), RESERVE_SECONDS)
-        self._last_ended = ended
+        if self._taken <= UNCHARGED:
+            self._usual_cost = min(self._usual_cost, ended - began)
+        else:
+            self._usual_cost += (ended - began - self._usual_cost) / SPREAD
+        if self._taken >= UNCHARGED:
+            self._balance = min(self._allowance(began) - self._usual_cost, RESERVE_SECONDS)
+        self._taken, self._last_ended = self._taken + 1, ended
 
     def _allowance(self, now: float) -> float:
         return 0.0 if self._last_ended is None else self._balance + OVERHEAD * (now - self._last_ended)

@@ -71,7 +71,7 @@ class Progress:
         self.finished_steps += 1
 
     def is_snapshot_due(self, finished_steps: int) -> bool:
-        return self._cadence.is_due(finished_steps, time.monotonic())
+        return self._store is not None and self._cadence.is_due(finished_steps, time.monotonic(), self._store.is_busy)
 
     def snapshot(self, persist: bool = False) -> None:
         if self._store is not None and self._is_finite:
