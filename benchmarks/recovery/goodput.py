@@ -7,6 +7,7 @@ and nor is whatever a step takes beyond twice the median, which is a wait for a 
 import argparse
 import itertools
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -41,6 +42,8 @@ class Training(Job):
         super().__init__(system, folder)
         self._save_every, self._address = save_every, f"127.0.0.1:{self.port}"
         paths = [ROOT / "examples" / "gpt", *([BIN.parent / system] if system in ("dlrover", "torchft") else [])]
+        if system == "flexor":  # Installed, as in a pod. The standby leaves an editable package to each new worker.
+            paths.append(shutil.copytree(ROOT / "python" / "flexor", folder / "site-packages" / "flexor").parent)
         self._env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
         self._env["GLOO_SOCKET_IFNAME"] = "lo"
 
