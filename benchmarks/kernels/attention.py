@@ -54,7 +54,8 @@ def main():
     if options.small:
         print("\nµs a call, with the host's time: both passes, or the forward one for decoding")
         print(
-            f"{'batch, queries, keys':28}{'flexor':>9}{'our kernel':>12}{'default SDPA':>15}{'over flexor':>13}  path"
+            f"{'batch, queries, keys':28}{'flexor':>9}{'our kernel':>12}{'torch path':>12}{'default SDPA':>15}"
+            f"{'over flexor':>13}  path"
         )
         for case in SMALL_CASES:
             measure_small(*case)
@@ -112,7 +113,7 @@ def measure(length, dim, heads, key_heads, causal, padded):
 
 
 def measure_small(batch, queries, keys, padded):
-    """The public call beside PyTorch's default, which gets its mask built beforehand, and beside our kernel."""
+    """The public call beside PyTorch's default, which gets its mask built beforehand, and beside each of its paths."""
     training = queries > 1
     q, k, v, grad = (
         torch.randn(batch, rows, heads, 128, device="cuda", dtype=torch.bfloat16)
@@ -134,10 +135,12 @@ def measure_small(batch, queries, keys, padded):
     path = kernels.last_path("attention").name
     with mock.patch.object(kernels._attention, "_too_small", lambda *_: None):
         seconds |= sustained_seconds({"ours": partial(step, public)})
+    with kernels.limit_path("torch"):
+        seconds |= sustained_seconds({"torch": partial(step, public)})
     name = f"{batch}, {queries}, {keys}{', padded' if padded else ''}"
     print(
-        f"{name:28}{seconds['flexor'] * 1e6:9.0f}{seconds['ours'] * 1e6:12.0f}{seconds['default'] * 1e6:15.0f}"
-        f"{seconds['default'] / seconds['flexor']:12.2f}x  {path}"
+        f"{name:28}{seconds['flexor'] * 1e6:9.0f}{seconds['ours'] * 1e6:12.0f}{seconds['torch'] * 1e6:12.0f}"
+        f"{seconds['default'] * 1e6:15.0f}{seconds['default'] / seconds['flexor']:12.2f}x  {path}"
     )
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import ProfilerActivity
 
 from . import reference
-from .conftest import Target, use_target
+from .conftest import use_target
 from .test_pytorch import Calls, opcheck_calls
 
 
@@ -503,16 +503,6 @@ SIZES = [
 @pytest.mark.parametrize(("queries", "keys", "kind", "reason"), SIZES)
 def test_small_batches_go_to_pytorch_unless_they_are_padded(hopper, queries, keys, kind, reason):
     check_padded(make_qkv(hopper, 4, queries, keys), False, make_mask(hopper, kind, keys))
-    assert reason in kernels.last_path("attention").reason
-
-
-@pytest.mark.parametrize(("queries", "keys", "kind", "reason"), SIZES)
-def test_the_size_floors_without_a_gpu(monkeypatch, queries, keys, kind, reason):
-    monkeypatch.setattr(kernels._paths, "capability_of", lambda device: (9, 0))
-    monkeypatch.setattr(kernels._paths, "_missing_tools", lambda capability: None)
-    meta = Target("meta", "hopper")
-    mask = None if kind == "none" else torch.ones(4, keys, dtype=torch.bool, device="meta")
-    kernels.attention(*make_qkv(meta, 4, queries, keys), padding_mask=mask)
     assert reason in kernels.last_path("attention").reason
 
 

@@ -9,7 +9,7 @@ from . import _paths
 from ._arguments import autocast, check
 from ._attention_loop import packed_sdpa
 from ._attention_op import our_attention
-from ._attention_torch import flash_packed, flash_unpadded, masked_sdpa
+from ._attention_torch import flash_packed, flash_unpadded, masked_sdpa, sdpa
 from ._paths import HALVES, Path, PathName
 
 _UNPADDING_PAYS = 512  # rows; below this, moving the tokens costs about what skipping the padding saves
@@ -17,6 +17,8 @@ _UNPADDING_PAYS = 512  # rows; below this, moving the tokens costs about what sk
 _DENSE_ROWS = 2048
 _DENSE_KEYS = 65536
 _FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; below this the host's time counts, not the card's
+_SMALL = "our kernel gains nothing on a small batch without padding"
+_SHORTCUT = Path("torch", f"{_SMALL}; scaled_dot_product_attention ran")
 
 
 def attention(
@@ -41,6 +43,11 @@ def attention(
     the queries too, unless ``query_padding_mask`` [batch, queries] does. What padding holds has no effect. A query
     that is padding, or sees no key, gives zeros.
     """
+    unmasked = padding_mask is None and query_padding_mask is None and bias is None
+    if unmasked and _is_small_and_plain(q, k, v, causal, dropout, scale):
+        _paths.record("attention", _SHORTCUT)
+        return sdpa(q, k, v, None, causal, 0.0, scale or 1 / math.sqrt(q.shape[3]))  # which follows autocast itself
+
     q, k, v = autocast(q), autocast(k), autocast(v)
     check("q", q, ("batch", "queries", "heads", "dim"))
     batch, queries, heads, dim = q.shape
@@ -61,6 +68,7 @@ def attention(
     # With a single query, the flash kernel may regroup the heads and ignore the queries' bounds.
     can_unpad = padded and bias is None and queries > 1 and (not causal or query_padding_mask is padding_mask)
     unpad = can_unpad and keys >= _UNPADDING_PAYS
+    # No padded batch is too small for our kernel: PyTorch's need a copy of the keys with their padding cleared.
     method = _choose("attention", q, k, bias, dropout, scale, None if padded else _too_small(q, k), unpad)
     if method == "ours":
         if queries == 1 and not causal and batch * heads * keys >= _FOLDING_PAYS:
@@ -109,6 +117,36 @@ def packed_attention(
     return (flash_packed if method == "flash" else packed_sdpa)(q, k, v, bounds, key_bounds, causal, dropout, scale)
 
 
+def _is_small_and_plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> bool:
+    """Whether the checks would pass an unmasked call, and only its size keeps it from our kernel.
+
+    The host bounds such a call, so this reads each property once. False is always safe: it leads to the full checks.
+    """
+    if torch.compiler.is_compiling() or not (type(q) is type(k) is type(v) is Tensor):
+        return False
+    shape, key_shape, dtype, device = q.shape, k.shape, q.dtype, q.device
+    if len(shape) != 4 or len(key_shape) != 4:
+        return False
+    (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = shape, key_shape
+    return (
+        _too_small(q, k) is not None
+        and (_paths.capability_of(device) or (0, 0)) >= (8, 0)
+        and _paths.limit() != "torch"
+        and dtype in HALVES
+        and dtype is k.dtype is v.dtype
+        and device == k.device == v.device
+        and dim in (64, 128)
+        and (key_batch, key_dim) == (batch, dim)
+        and v.shape == key_shape
+        and batch * queries * keys * heads * key_heads > 0
+        and heads % key_heads == 0
+        and type(causal) is bool
+        and type(dropout) is float
+        and dropout == 0
+        and (scale is None or (type(scale) is float and 0 < scale < math.inf))
+    )
+
+
 def _check_rest(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> float:
     """Returns the scale, with its default filled in."""
     check("v", v, tuple(k.shape), (q.dtype,), q)
@@ -149,8 +187,8 @@ def _decode(
 
 def _too_small(q: Tensor, k: Tensor) -> str | None:
     """Why a batch of this size, without padding, is left to PyTorch, if it is."""
-    if min(q.shape[1], k.shape[1]) < _DENSE_ROWS or k.numel() < _DENSE_KEYS * q.shape[3]:
-        return "our kernel gains nothing on a small batch without padding"
+    if q.shape[1] < _DENSE_ROWS or k.shape[1] < _DENSE_ROWS or k.numel() < _DENSE_KEYS * q.shape[3]:
+        return _SMALL
     return None
 
 

@@ -81,7 +81,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dro
             # That backend would not keep the softmax's sums, and its backward pass would read a null pointer.
             q = q + mask[:0].sum()
         mask = _loadable(mask)
-    q, k, v = (_loadable(x).transpose(1, 2) for x in (q, k, v))
+    q, k, v = _loadable(q).transpose(1, 2), _loadable(k).transpose(1, 2), _loadable(v).transpose(1, 2)
     grouped = True if group > 1 else False  # noqa: SIM210 (a SymBool)
     return scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped).transpose(1, 2)
 

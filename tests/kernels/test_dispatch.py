@@ -1,0 +1,140 @@
+"""Who computes an attention call, and why, without a GPU: every device passes for a Hopper card."""
+
+import math
+
+import pytest
+import torch
+from flexor import kernels
+from flexor.kernels import _attention, _attention_torch, _paths
+from torch.nn.functional import scaled_dot_product_attention
+
+SMALL = "our kernel gains nothing on a small batch without padding; scaled_dot_product_attention ran"
+OURS = "the kernel takes these arguments"
+
+
+@pytest.fixture(autouse=True)
+def hopper_everywhere(monkeypatch):
+    monkeypatch.setattr(_paths, "capability_of", lambda device: (9, 0))
+    monkeypatch.setattr(_paths, "_missing_tools", lambda capability: None)
+
+
+def call_of(batch=2, queries=3, keys=5, heads=4, key_heads=2, dim=64, dtype=torch.bfloat16, device="cpu"):
+    shapes = {"q": (queries, heads), "k": (keys, key_heads), "v": (keys, key_heads)}
+    return {name: torch.randn(batch, *shape, dim, dtype=dtype, device=device) for name, shape in shapes.items()}
+
+
+def with_views(view, names="qkv"):
+    return {name: view(x) if name in names else x for name, x in call_of().items()}
+
+
+def outcome(call):
+    """The result, the path and what SDPA was given, or else the error."""
+    given = []
+
+    def spy(*arguments, **options):
+        layouts = [(x.shape, x.stride(), x.storage_offset()) if torch.is_tensor(x) else x for x in arguments]
+        given.append((layouts, options))
+        return scaled_dot_product_attention(*arguments, **options)
+
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_attention_torch, "scaled_dot_product_attention", spy)
+        try:
+            out = kernels.attention(**call)
+        except (TypeError, ValueError) as error:
+            return repr(error)
+    return out.dtype, out.tolist(), kernels.last_path("attention"), given
+
+
+def outcome_without_the_shortcut(call):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_attention, "_is_small_and_plain", lambda *_: False)
+        return outcome(call)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "padded", "reason"),
+    [
+        (1, 128, 128, False, SMALL),
+        (1, 1, 2048, False, SMALL),
+        (1, 1, 32768, False, SMALL),
+        (8, 2047, 2048, False, SMALL),
+        (8, 2048, 2047, False, SMALL),
+        (3, 2048, 2048, False, SMALL),
+        (4, 2048, 2048, False, OURS),
+        (2, 10, 10, True, OURS),
+        (2, 1, 2048, True, OURS),
+        (1, 1, 32768, True, OURS),
+    ],
+)
+def test_small_batches_go_to_pytorch_unless_they_are_padded(batch, queries, keys, padded, reason):
+    mask = torch.ones(batch, keys, dtype=torch.bool, device="meta") if padded else None
+    kernels.attention(**call_of(batch, queries, keys, 32, 8, 128, device="meta"), padding_mask=mask)
+    assert kernels.last_path("attention") == ("hopper" if reason == OURS else "torch", reason)
+
+
+PLAIN_CALLS = {
+    "grouped heads": call_of(),
+    "one query": call_of(queries=1, key_heads=4, dim=128, dtype=torch.float16),
+    "causal, with a scale": call_of() | {"causal": True, "scale": 0.3},
+    "heads first": with_views(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2)),
+    "unaligned": with_views(lambda x: torch.cat([x, x], 3)[..., 1:65]),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", PLAIN_CALLS)
+def test_the_shortcut_gives_sdpa_what_the_full_checks_would(name, autocast, monkeypatch):
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        expected = outcome_without_the_shortcut(PLAIN_CALLS[name])
+        monkeypatch.setattr(_attention, "check", None)
+        assert outcome(PLAIN_CALLS[name]) == expected
+    assert kernels.last_path("attention") == ("torch", SMALL)
+
+
+OTHER_CALLS = {
+    "float32": call_of(dtype=torch.float32),
+    "another head size": call_of(dim=40),
+    "no heads": call_of(heads=0),
+    "no key heads": call_of(key_heads=0),
+    "key heads that do not divide": call_of(key_heads=3),
+    "no queries": call_of(queries=0),
+    "no keys": call_of(keys=0),
+    "no batch": call_of(batch=0),
+    "keys of another batch": with_views(lambda x: x[:1], "kv"),
+    "keys of another size": with_views(lambda x: x[..., :32], "kv"),
+    "fewer values": with_views(lambda x: x[:, :4], "v"),
+    **{f"{name} is a list": with_views(torch.Tensor.tolist, name) for name in "qkv"},
+    **{f"{name} has 3 dimensions": with_views(lambda x: x[0], name) for name in "qkv"},
+    **{f"{name} has another type": with_views(torch.Tensor.half, name) for name in "qkv"},
+    **{f"{name} is elsewhere": with_views(lambda x: x.to("meta"), name) for name in "qkv"},
+    **{f"scale {scale}": call_of() | {"scale": scale} for scale in (0.0, -0.3, math.inf, math.nan, "1")},
+    **{f"dropout {dropout}": call_of() | {"dropout": dropout} for dropout in (0.5, -0.5, torch.zeros(()))},
+    "causal is a number": call_of() | {"causal": 1},
+    "a bias": call_of() | {"bias": torch.randn(3, 5)},
+    **{f"a bad {name}": call_of() | {name: torch.ones(1)} for name in ("padding_mask", "query_padding_mask")},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_the_shortcut_changes_no_other_call_and_no_error(name):
+    assert outcome(OTHER_CALLS[name]) == outcome_without_the_shortcut(OTHER_CALLS[name])
+
+
+@pytest.mark.parametrize(
+    ("capability", "limit", "reason"),
+    [(None, "hopper", "on cpu"), ((7, 5), "hopper", "capability 8.0"), ((9, 0), "torch", "limit_path")],
+)
+def test_the_shortcut_hides_no_weightier_reason(capability, limit, reason, monkeypatch):
+    monkeypatch.setattr(_paths, "capability_of", lambda device: capability)
+    with kernels.limit_path(limit):
+        kernels.attention(**call_of())
+    assert reason in kernels.last_path("attention").reason
+
+
+def test_a_small_call_compiles_to_the_same_result_and_reason():
+    torch.compiler.reset()
+    call = call_of()
+    out = torch.compile(kernels.attention, fullgraph=True, backend="aot_eager")(**call)
+    assert kernels.last_path("attention") == ("torch", SMALL)
+    assert torch.equal(out, kernels.attention(**call))
