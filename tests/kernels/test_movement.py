@@ -85,6 +85,15 @@ def test_a_row_out_of_range_counts_as_none(target):
     assert not kernels.finalize(target.randn(len(routing.row_slots), 64), wild).any()
 
 
+def test_the_weight_of_a_slot_without_a_row_gets_no_gradient():
+    """Even from a token whose gradient has overflowed, as in the kernel."""
+    weights = torch.ones(1, 2, requires_grad=True)
+    routing = kernels.sort_slots(weights, torch.tensor([[0, -1]]), 4)
+    out = kernels.finalize(torch.ones(len(routing.row_slots), 8), routing)
+    out.backward(torch.full_like(out, torch.inf))
+    assert weights.grad.tolist() == [[torch.inf, 0]]
+
+
 def test_extreme_gates_give_finite_results(target):
     x = torch.tensor([[-6e4, -100, 100, 6e4, 1, 1, 1, 1]], device=target.device).half().requires_grad_()
     out = kernels.swiglu(x)

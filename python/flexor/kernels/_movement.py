@@ -77,7 +77,7 @@ def _finalize_backward(
         grad, x, index_map, row_slots, weights = inputs
         grad = grad.to(weights.dtype)
         grad_x = take_rows(grad, row_slots // index_map.shape[1]) * take_rows(weights.view(-1, 1), row_slots)
-        return grad_x.to(x.dtype), (take_rows(x, index_map) * grad[:, None]).sum(2)
+        return grad_x.to(x.dtype), (take_rows(x, index_map) * grad[:, None]).sum(2).where(index_map >= 0, 0)
     outputs = _finalize_gradients(*inputs)
     launch("finalize_backward", *inputs, *outputs)
     return outputs
