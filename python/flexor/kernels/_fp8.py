@@ -74,7 +74,7 @@ def convert_scales(scales: Tensor, rows: int, columns: int, source: ScaleLayout,
     A tiled layout pads the matrix to whole tiles, with zeros.
     """
     for name, layout in (("source", source), ("target", target)):
-        if layout not in _TILES:
+        if not isinstance(layout, str) or layout not in _TILES:
             raise ValueError(f"`{name}` is {layout!r}, and must be one of {list(_TILES)}")
     if rows != 0:
         check_count("rows", rows, 1 << 30)

@@ -64,6 +64,8 @@ def route(
     """
     check("logits", logits, ("tokens", "experts"))
     experts = logits.shape[1]
+    if experts == 0:
+        raise ValueError("`logits` has no columns, and must have one for each expert")
     top_groups = check_rule(experts, top_k, score, scale, groups, top_groups)
     if bias is not None:
         check("bias", bias, (experts,), beside=logits)
