@@ -3,10 +3,21 @@
 import contextlib
 import itertools
 import json
+import os
+import pty
 import re
+import subprocess
+import sys
 
-from harness import FLEXOR, wait_for
+from harness import FLEXOR, scale_plan, wait_for
 from harness.monitoring import Prometheus
+
+#: It runs where the dashboard does, which may be another network namespace than the tests'.
+FETCH = """if True:
+    import sys, urllib.request as web
+    request = web.Request(sys.argv[1], headers={"Authorization": f"Bearer {sys.argv[2]}"})
+    print(web.build_opener(web.ProxyHandler({})).open(request).read().decode())
+"""
 
 
 def test_someone_on_call_can_see_and_steer_a_job(cluster, job, trail, namespace):
@@ -52,15 +63,55 @@ def test_someone_on_call_can_see_and_steer_a_job(cluster, job, trail, namespace)
     assert sizes[0] == 2 and sizes[-4:] == [1, 0, 1, 0]
 
 
-def test_submit_runs_a_command_and_waits_for_its_end(cluster, namespace):
-    def submit():
-        command = ["--image=localhost/busybox:1" if cluster.python_folders else f"--image={cluster.torch_image}"]
-        command += ["--name=short", "--wait", "--", "sh", "-c", "torchrun --no-python false"]
-        return cluster.run(FLEXOR, "submit", "-n", namespace.name, *command, check=False)
+def test_a_watch_and_the_dashboard_follow_a_job_that_is_scaled_back_to_its_spec(cluster, job, trail, namespace):
+    here, seen = ["-n", namespace.name], trail.folder / "seen"
 
-    result = submit()
-    assert result.returncode == 1 and "short: Failed" in result.stdout, result
-    assert "there is a job short already" in submit().stderr
+    def shows(pattern):
+        return wait_for(lambda: re.search(pattern, seen.read_text(), re.S), pattern)
+
+    with (
+        seen.open("a") as output,
+        cluster.running(FLEXOR, "list", "--watch", *here, stdout=output),
+        cluster.running(FLEXOR, "dashboard", "-A", stdout=output),
+    ):
+        root, key = shows(r"(http://\S+)\?key=(\w+)").groups()
+        shows("NAME +PHASE")
+        training = job(["python", "sleeper.py"]).apply()
+        shows(r"job +Running +1 ")
+        namespace.apply(scale_plan(replicaResourceSpecs={"worker": {"replicas": 2}}))
+        shows(r"job +Running +2 ")
+        scaled = cluster.run(FLEXOR, "scale", "job", "--replicas=1", *here).stdout
+        plan = re.search(r"by the ScalePlan (\S+)", scaled)[1]
+        shows(r"job +Running +2 .*job +Running +1 ")
+        namespace.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", f"scaleplan/{plan}", "--timeout=120s")
+
+        def fetch(path):
+            return json.loads(cluster.run(sys.executable, "-c", FETCH, root + path, key).stdout)
+
+        assert (namespace.name, "job") in [(it["namespace"], it["name"]) for it in fetch("jobs")]
+        [pool] = fetch(f"jobs/{namespace.name}/job")["pools"]
+        assert [it["replicas"] for it in pool["decisions"]] == [2, 1] and plan in pool["reason"]
+        assert any(pod == "worker-0" and "starting ranks" in it for pod, it in fetch(f"jobs/{namespace.name}/job/log"))
+
+        namespace.kubectl("delete", "elasticjob", training.name)
+        shows(r"job +Deleted")
+    wait_for(lambda: not namespace.get("scaleplan", plan), "the plan to go with its job")
+
+
+def test_submit_runs_a_command_and_shows_a_terminal_its_progress_until_it_ends(cluster, namespace):
+    image = "localhost/busybox:1" if cluster.python_folders else cluster.torch_image
+    submit = [FLEXOR, "submit", "-n", namespace.name, f"--image={image}", "--name=short", "--wait", "--"]
+    submit += ["sh", "-c", "torchrun --no-python false"]
+    screen, terminal = pty.openpty()
+    with cluster.running("env", "TERM=xterm", *submit, stdout=subprocess.PIPE, stderr=terminal) as process:
+        os.close(terminal)
+        drawn = b""
+        with open(screen, "rb", buffering=0) as screen, contextlib.suppress(OSError):  # It ends with EIO.
+            while more := screen.read(4096):
+                drawn += more
+        assert b"short: Failed" in process.stdout.read() and process.wait() == 1
+    assert "░ step 0: " in drawn.decode() and b"the job has failed" in drawn
+    assert "there is a job short already" in cluster.run(*submit, check=False).stderr
 
 
 def test_pods_get_the_kernels_and_the_chart_passes_its_own_test(job, trail, operator):

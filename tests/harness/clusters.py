@@ -1,5 +1,6 @@
 """The clusters that the tests can run on. None of them is ever the user's default context."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -48,7 +49,18 @@ class Named:
         pass
 
     def run(self, *command, **options):
-        return execute(*command, env={**os.environ, "KUBECONFIG": str(self.kubeconfig)}, **options)
+        prefix, env = self._way_in()
+        return execute(*prefix, *command, env=env, **options)
+
+    @contextlib.contextmanager
+    def running(self, *command, **options):
+        """As `run`, for a command that goes on beside the test."""
+        prefix, env = self._way_in()
+        with subprocess.Popen([*prefix, *command], env=env, **options) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def tensorflow_image(self):
         return os.environ.get("FLEXOR_TEST_TENSORFLOW_IMAGE") or pytest.fail("also set FLEXOR_TEST_TENSORFLOW_IMAGE")
@@ -58,6 +70,9 @@ class Named:
 
     def start_node(self, name):
         pass
+
+    def _way_in(self):
+        return [], {**os.environ, "KUBECONFIG": str(self.kubeconfig)}
 
 
 class Kind(Named):
@@ -116,9 +131,6 @@ class Namespaces(Named):
     def down(self):
         self._script("down")
 
-    def run(self, *command, **options):
-        return self._script("run", *command, **options)
-
     def kill_node(self, name):
         self._script("kill-node", name.removeprefix("node"))
 
@@ -131,8 +143,11 @@ class Namespaces(Named):
     def heal(self, name):
         self._script("heal", name.removeprefix("node"))
 
-    def _script(self, *arguments, **options):
-        return execute(self.SCRIPT, *arguments, env=self._env, **options)
+    def _way_in(self):
+        return [self.SCRIPT, "run"], self._env
+
+    def _script(self, *arguments):
+        return execute(self.SCRIPT, *arguments, env=self._env)
 
 
 def choose(folder):
