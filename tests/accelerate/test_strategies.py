@@ -30,6 +30,7 @@ STYLES = {
         "tensor, with packed heads and dropout": case(GPT, tensor=2),
         "tensor, with biases": case({"model": "qwen2"}, tensor=2),
         "tensor, with experts": case(MIXTRAL, tensor=2),
+        "tensor, with a shared expert": case({"model": "qwen2_moe"}, tensor=2),
         "pipeline, uneven and with dropout": case(GPT, pipeline=2, layer_split=[1, 3]),
         "pipeline, with an auxiliary loss": case(MOE, pipeline=2, **RECOMPUTED),
         "pipeline, with a shared buffer": case({"model": "chain"}, pipeline=2),
