@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -81,6 +82,13 @@ def test_logs_are_laid_out_as_torchrun_lays_them_out(script, trail):
     ours = outcome(lambda *arguments: flexor("run", *arguments), trail.folder / "ours")
     assert ours == outcome(torchrun, trail.folder / "theirs")
     assert ours[1] == "[default0]:apple 0\n[default0]:pear 0\n"
+
+
+def test_the_prefix_of_teed_lines_follows_the_flag_and_else_the_variable(script):
+    worker, env = script("print('apple')"), {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "$role_name>"}
+    assert flexor("run", "--tee=1", worker, env=env).stdout == "default>apple\n"
+    flag = "--log-line-prefix-template=${hostname}:${rank}: "
+    assert flexor("run", "--tee=1", flag, worker, env=env).stdout == f"{socket.gethostname()}:0: apple\n"
 
 
 @pytest.mark.parametrize("env", [{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, {"FLEXOR_STANDBY": "0"}])

@@ -76,6 +76,8 @@ pub struct Logs {
     pub redirects: Streams,
     /// `--tee`: to a file, and to the console with a prefix.
     pub tee: Streams,
+    /// `--log-line-prefix-template`.
+    pub prefix: Option<String>,
     /// `--local-ranks-filter`: only these reach the console. Empty is all.
     pub console_ranks: BTreeSet<u32>,
     /// `--duplicate-stdout-filters` and `--duplicate-stderr-filters`.

@@ -88,7 +88,7 @@ impl Output {
             io::Result::Ok(Pump {
                 console: shown.then(|| console.as_fd().try_clone_to_owned()).transpose()?.map(File::from),
                 file: (self.is_kept && (teed || redirected)).then(file).transpose()?,
-                prefix: teed.then(|| prefix(&config.role, rank, local_rank)),
+                prefix: teed.then(|| prefix(config, rank, local_rank)),
                 duplicates: (teed && !filters.is_empty())
                     .then(duplicates)
                     .transpose()?
@@ -165,9 +165,14 @@ fn write(file: Option<&mut File>, bytes: &[u8]) {
     }
 }
 
-fn prefix(role: &str, rank: Rank, local_rank: u32) -> String {
-    let template = env::var("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").unwrap_or("[${role_name}${local_rank}]:".into());
-    let values = [("role_name", role.to_owned()), ("local_rank", local_rank.to_string()), ("rank", rank.to_string())];
+fn prefix(config: &Config, rank: Rank, local_rank: u32) -> String {
+    let template = config.logs.prefix.clone().unwrap_or("[${role_name}${local_rank}]:".into());
+    let values = [
+        ("role_name", config.role.clone()),
+        ("local_rank", local_rank.to_string()),
+        ("rank", rank.to_string()),
+        ("hostname", crate::network::host_name()),
+    ];
     values.iter().fold(template, |text, (name, value)| {
         text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
     })

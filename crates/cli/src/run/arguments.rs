@@ -119,6 +119,9 @@ pub struct Arguments {
     /// Send streams to files, and to the console with a prefix
     #[arg(short, long, value_name = "STREAMS", default_value = "0", help_heading = "Logs")]
     pub tee: Streams,
+    /// The prefix, with ${role_name}, ${local_rank}, ${rank} and ${hostname} [default: [${role_name}${local_rank}]:]
+    #[arg(long, value_name = "TEMPLATE", help_heading = "Logs")]
+    pub log_line_prefix_template: Option<String>,
     /// Show only these local ranks on the console
     #[arg(long, value_name = "RANKS", default_value = "", hide_default_value = true, help_heading = "Logs")]
     pub local_ranks_filter: Ranks,
@@ -131,6 +134,10 @@ pub struct Arguments {
 
     #[arg(long, help_heading = NO_EFFECT)]
     pub monitor_interval: Option<f64>,
+    #[arg(long, help_heading = NO_EFFECT)]
+    pub exit_barrier_timeout: Option<f64>,
+    #[arg(long, help_heading = NO_EFFECT)]
+    pub print_completion: Option<String>,
     #[arg(long, value_parser = ["spawn", "fork", "forkserver"], help_heading = NO_EFFECT)]
     pub start_method: Option<String>,
     #[arg(long, help_heading = NO_EFFECT)]

@@ -12,6 +12,7 @@ use flexor_rendezvous::{Flags, MAX_PROCESSES, Settings};
 
 const STATIC_PORT: u16 = 29500;
 const ELASTIC_PORT: u16 = 29400;
+const PREFIX_TEMPLATE: &str = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE";
 
 impl Arguments {
     pub fn into_config(self) -> Result<Config> {
@@ -47,6 +48,7 @@ impl Arguments {
             );
         }
         let pod_grace = of_pod(variables::GRACE_SECONDS).and_then(|seconds| seconds.parse().ok());
+        let is_given = |text: &String| !text.is_empty();
         let strategy_from = of_pod(variables::STRATEGY_FROM);
         notes.extend(no_effect(
             &[("--strategy", self.strategy.is_some() && strategy_from.is_some())],
@@ -69,6 +71,10 @@ impl Arguments {
                 dir: self.log_dir,
                 redirects: self.redirects,
                 tee: self.tee,
+                prefix: self
+                    .log_line_prefix_template
+                    .filter(is_given)
+                    .or(env::var(PREFIX_TEMPLATE).ok().filter(is_given)),
                 console_ranks: self.local_ranks_filter.0,
                 filters: [self.duplicate_stdout_filters.0, self.duplicate_stderr_filters.0],
             },
@@ -193,8 +199,13 @@ impl Arguments {
     }
 
     fn idle_flags(&self) -> Vec<String> {
-        let groups: [(&[_], _); 5] = [
+        let groups: [(&[_], _); 7] = [
             (&[("--monitor-interval", self.monitor_interval.is_some())], "a worker's exit is seen at once"),
+            (
+                &[("--exit-barrier-timeout", self.exit_barrier_timeout.is_some())],
+                "a job ends when all of its workers have",
+            ),
+            (&[("--print-completion", self.print_completion.is_some())], "run `flexor completions SHELL`"),
             (
                 &[("--start-method", self.start_method.is_some())],
                 "each worker is a process of its own, as under torchrun",
