@@ -16,6 +16,7 @@ from ._architecture import architecture_of, layers_of, self_contained
 from ._clipping import FRACTION_OF_STAGES
 from ._forward import compile_forward, surround
 from ._grid import Grid
+from ._pipeline import Pipeline
 from ._sharding import MakeOptimizer, Sharder, shard_optimizer
 from ._split import layer_split
 from ._stage import Stage
@@ -112,8 +113,6 @@ def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | N
     """Make the ranks' parts work as one model, whose parameters had these `names`."""
     pipeline = None
     if stage:
-        from ._pipeline import Pipeline  # PyTorch's pipelining takes a while to import.
-
         stage.seal(model)
         pipeline = Pipeline(stage, model)
         for name, parameter in model.named_parameters():

@@ -91,7 +91,7 @@ class Link:
 
 
 def complete(operations: list[dist.P2POp]) -> None:
-    for work in dist.batch_isend_irecv(operations):
+    for work in dist.batch_isend_irecv(operations) if operations else ():
         work.wait()
 
 

@@ -1,13 +1,15 @@
-"""Runs a step's micro-batches through the stages, by the schedules of `torch.distributed.pipelining`."""
+"""Runs a step's micro-batches through the stages: one forward pass, then one backward.
+
+The stages of `torch.distributed.pipelining` have buffers of fixed shapes, and compute a loss from an output and a
+target. Here micro-batches differ in size and length and the script does all that, so only the order is the same.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from ..checkpoint.boxes import local
 from ..loop._spread import Accumulating, Backward, Forward
@@ -19,19 +21,29 @@ class Pipeline:
     """What Loop drives."""
 
     def __init__(self, stage: Stage, model: nn.Module) -> None:
-        self._stage, self._passes = stage, _Passes(stage)
+        self._stage = stage
         self._shared = [(model.get_parameter(name), stages) for name, stages in stage.shared.items()]
-        self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
 
     def run(self, forwards: Sequence[Forward], accumulating: Accumulating) -> None:
-        count = len(forwards)
-        if count not in self._schedules:
-            kind = Schedule1F1B if count >= self._stage.count else ScheduleGPipe
-            # It runs backward passes only if it has a loss function. The script's own is part of each forward pass.
-            self._schedules[count] = kind(self._passes, count, loss_fn=lambda nothing, _: nothing, scale_grads=False)
-        self._passes.begin(forwards, accumulating)
-        self._schedules[count].step(target=torch.empty(count), return_outputs=False)
-        self._stage.link.flush()
+        stage, flights = self._stage, [_Flight(self._stage, forward) for forward in forwards]
+        sends: list[dist.P2POp] = []
+        unfinished, was_forward = [], True
+        for is_forward, place in order(len(flights), later_stages=stage.count - 1 - stage.index):
+            # At a turn, two neighbours send to each other. NCCL would deadlock unless each does both in one batch.
+            if sends and is_forward == was_forward:
+                unfinished += dist.batch_isend_irecv(sends)
+                sends = []
+            flight, was_forward = flights[place], is_forward
+            complete(sends + (flight.input_receives() if is_forward else flight.gradient_receives()))
+            if is_forward:
+                sends = flight.forward()
+            else:
+                with accumulating(flight is flights[-1]):
+                    sends = flight.backward()
+        complete(sends)
+        for work in unfinished:
+            work.wait()
+        stage.link.flush()
 
     @torch.no_grad()
     def add_up_shared(self) -> None:
@@ -46,61 +58,52 @@ class Pipeline:
             own.copy_(functools.reduce(torch.add, (part.to(own.device) for part in parts.values())))
 
 
-class _Passes(PipelineStage):
-    """PyTorch's stage has buffers of fixed shapes, and computes a loss from an output and a target.
+def order(micro_batches: int, later_stages: int) -> Iterator[tuple[bool, int]]:
+    """Whether each pass is forward, and its micro-batch. A stage runs one forward pass ahead for each later stage."""
+    for turn in range(micro_batches + later_stages):
+        if turn < micro_batches:
+            yield True, turn
+        if turn >= later_stages:
+            yield False, turn - later_stages
 
-    Here micro-batches differ in size and length, and the script does all that. So only the order is the schedule's.
-    """
 
-    def __init__(self, stage: Stage) -> None:
-        unused = torch.empty(0)
-        super().__init__(nn.Identity(), stage.index, stage.count, stage.device, unused, unused, stage.link.group)
-        self._own, self._link = stage, stage.link
-        # These hold the micro-batches in flight, by their place in the step.
-        self._arrived: dict[int, Parcel] = {}
-        self._results: dict[int, Parcel | Backward] = {}
-        self._gradients: dict[int, list[Tensor]] = {}
+class _Flight:
+    """One micro-batch on this stage. Each pass comes after its receives, and returns what it has to send."""
 
-    def begin(self, forwards: Sequence[Forward], accumulating: Accumulating) -> None:
-        self._forwards, self._accumulating = forwards, accumulating
+    def __init__(self, stage: Stage, forward: Forward) -> None:
+        self._stage, self._link, self._forward = stage, stage.link, forward
+        self._arrived: Parcel | None = None
+        self._result: Parcel | Backward | None = None
+        self._gradients: list[Tensor] = []
 
-    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        if self.is_first:
+    def input_receives(self) -> list[dist.P2POp]:
+        if self._stage.index == 0:
             return []
-        parcel = self._arrived[fwd_chunk_id] = self._link.expect()
-        return self._link.receives(parcel.tensors, self.stage_index - 1)
+        self._arrived = self._link.expect()
+        return self._link.receives(self._arrived.tensors, self._stage.index - 1)
 
-    def forward_one_chunk(self, fwd_chunk_id: int, *_args: Any, **_kwargs: Any) -> Tensor:
-        if arrived := self._arrived.get(fwd_chunk_id):
-            for tensor in arrived.tensors:
-                tensor.requires_grad_()
-        self._results[fwd_chunk_id] = self._own.run(self._forwards[fwd_chunk_id], arrived)
-        return torch.empty(0)
-
-    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        if not isinstance(parcel := self._results[fwd_chunk_id], Parcel):
+    def forward(self) -> list[dist.P2POp]:
+        for tensor in self._arrived.tensors if self._arrived else ():
+            tensor.requires_grad_()
+        self._result = self._stage.run(self._forward, self._arrived)
+        if not isinstance(self._result, Parcel):
             return []
-        self._link.announce(parcel)
-        return self._link.sends(parcel.tensors, self.stage_index + 1)
+        self._link.announce(self._result)
+        return self._link.sends(self._result.tensors, self._stage.index + 1)
 
-    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        if not isinstance(parcel := self._results[bwd_chunk_id], Parcel):
-            return []
-        gradients = self._gradients[bwd_chunk_id] = [self._link.room_for(each) for each in parcel.tensors]
-        return self._link.receives(gradients, self.stage_index + 1)
+    def gradient_receives(self) -> list[dist.P2POp]:
+        if isinstance(self._result, Parcel):
+            self._gradients = [self._link.room_for(each) for each in self._result.tensors]
+        return self._link.receives(self._gradients, self._stage.index + 1)
 
-    def backward_one_chunk(self, bwd_chunk_id: int, *_args: Any, **_kwargs: Any) -> None:
-        result = self._results.pop(bwd_chunk_id)
-        with self._accumulating(bwd_chunk_id == len(self._forwards) - 1):
-            if not isinstance(result, Parcel):
-                return result()
-            pairs = zip(result.tensors, self._gradients.pop(bwd_chunk_id), strict=True)
+    def backward(self) -> list[dist.P2POp]:
+        if isinstance(self._result, Parcel):
+            pairs = zip(self._result.tensors, self._gradients, strict=True)
             if trained := {tensor: gradient.to(tensor.device) for tensor, gradient in pairs if tensor.requires_grad}:
                 torch.autograd.backward([*trained], [*trained.values()])
-
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        if self.is_first:
-            return []
-        tensors = self._arrived.pop(bwd_chunk_id).tensors
-        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in tensors]
-        return self._link.sends(gradients, self.stage_index - 1)
+        elif self._result:
+            self._result()
+        inputs = self._arrived.tensors if self._arrived else []
+        self._arrived, self._result, self._gradients = None, None, []
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs]
+        return self._link.sends(gradients, self._stage.index - 1)
