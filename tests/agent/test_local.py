@@ -14,7 +14,7 @@ TRAINER, SLEEPER = SCRIPTS / "trainer.py", SCRIPTS / "sleeper.py"
 BIN = Path(sys.executable).parent
 
 
-def test_r4_scaling_down_and_up_keeps_the_surviving_pods_and_costs_no_restart(local, trail):
+def test_scaling_down_and_up_keeps_the_surviving_pods_and_costs_no_restart(local, trail):
     job = local(manifest(["python", TRAINER], replicas=3, spec={"maxRestarts": 0}))
     first = trail.round(3)
     survivors = {worker["pod"]: job.pods[worker["pod"]] for worker in first[:2]}
@@ -151,6 +151,26 @@ def test_a_failure_ends_the_job_with_its_cause(local, command, reason, words):
     assert job.code() == 1
     failed = condition(job.status, "Failed")
     assert (job.status["phase"], failed["reason"]) == ("Failed", reason) and words in failed["message"]
+
+
+def test_a_data_loaders_end_does_not_hide_the_exception_that_is_being_reported(local, script):
+    worker = script("""
+        import signal
+
+        def as_pytorch_does(*_):
+            raise RuntimeError("DataLoader worker exited unexpectedly")
+
+        class Broken(Exception):
+            def __str__(self):
+                signal.raise_signal(signal.SIGCHLD)
+                return "record " + "seven"
+
+        signal.signal(signal.SIGCHLD, as_pytorch_does)
+        raise Broken
+    """)
+    job = local(manifest(["python", worker], spec={"maxRestarts": 0}))
+    assert job.code() == 1
+    assert "Broken: record seven" in condition(job.status, "Failed")["message"]
 
 
 def test_a_resize_that_waits_for_a_save_does_not_rerun_a_script_whose_last_act_is_one(local, trail, script):

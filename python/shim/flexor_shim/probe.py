@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 from types import ModuleType, TracebackType
@@ -72,6 +74,11 @@ def start() -> None:
         channel.tell("import", module=module, env=imports.changes(at_start, os.environ))
 
     def report_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # PyTorch's handler raises when a data loader's process ends, which would put that in this exception's place.
+        # A signal that is pending may raise from the first attempt.
+        for _ in range(2):
+            with contextlib.suppress(Exception):
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         import traceback
 
         _watcher.on_import = None
