@@ -193,6 +193,12 @@ def test_a_changed_model_names_the_keys_that_differ_and_is_left_as_it_was(store)
     torch.testing.assert_close(model.state_dict(), before)
 
 
+def test_a_masked_array_keeps_its_mask_and_what_is_under_it(store):
+    store.save(1, {"x": np.ma.masked_array([1, 2], [False, True])})
+    store.load(loaded := {"x": None})
+    assert (loaded["x"].tolist(), loaded["x"].data.tolist()) == ([1, None], [1, 2])
+
+
 @pytest.mark.parametrize(
     ("step", "state", "message"),
     [

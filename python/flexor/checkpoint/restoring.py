@@ -1,5 +1,6 @@
 """Matches a user's state with what a snapshot holds. It changes nothing until it is told to."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -144,9 +145,8 @@ class Restoration:
         }
         layouts = [{it: group[it] for it in OF_LAYOUT if it in group} for group in inner.state_dict()["param_groups"]]
         whole = [{**group, **layout} for group, layout in zip(groups, layouts, strict=True)]
-        self._later(
-            inner.load_state_dict, {**settings, "state": settings.get("state", {}) | states, "param_groups": whole}
-        )
+        saved_state = {**settings, "state": settings.get("state", {}) | states, "param_groups": whole}
+        self._later(_load_with_casts, inner, saved_state)
         for place, state in states.items():
             name, parameter = parameters[place]
             if all(piece.dtype == parameter.dtype for piece in self._contents.pieces_of(name)):
@@ -200,6 +200,13 @@ def check(findings: list[Findings], contents: Contents, step: int) -> None:
             f"the checkpoint of step {step} does not fit this state. {' '.join(differences)} "
             "Go back to the model that saved it, or use a new checkpoint path"
         )
+
+
+def _load_with_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """State follows a parameter whose dtype has changed. Newer PyTorch warns that it will have to be asked for that."""
+    preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+    with preserving(False):
+        optimizer.load_state_dict(saved)
 
 
 def _undo_casts(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> None:

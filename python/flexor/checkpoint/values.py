@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import importlib
 import math
 import pathlib
 import sys
@@ -32,12 +33,15 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "dtype": lambda name: {str(it): it for it in vars(torch).values() if isinstance(it, torch.dtype)}[name],
     "array": lambda content: _array(*content),
     "scalar": lambda content: _array(*content)[()],
+    "masked": lambda parts: importlib.import_module("numpy.ma").masked_array(*map(decode, parts)),
 }
 
 
 def encode(value: Any, key: str) -> Any:
     """`value` in JSON's types. `key` is for the error."""
     numpy = sys.modules.get("numpy")
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+        return {"masked": [encode(part, key) for part in (value.data, masked.getmaskarray(value))]}
     if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufcSU":
         array = numpy.asanyarray(value)  # An empty string's own type has no bytes, and could not be read back.
         content = [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
