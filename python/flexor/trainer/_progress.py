@@ -66,7 +66,8 @@ class Progress:
         """By now the last step's logging, evaluation and end of epoch are done, so a restart skips none of them."""
         if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
             return
-        totals = self._add_up(self._line.wants_pause(), not self._cadence.is_due(step, time.monotonic()))
+        is_due = self._cadence.is_due(step, time.monotonic(), self._store.is_busy)
+        totals = self._add_up(self._line.wants_pause(), not is_due)
         if totals.pause or not totals.skip_snapshot:
             self._snapshot(totals)
         if totals.pause:
