@@ -13,7 +13,7 @@ from harness.processes import is_alive
 TRAINER = SCRIPTS / "trainer.py"
 
 
-def test_p2_no_descendant_or_zombie_of_a_killed_worker_is_left_in_the_next_round(run, trail, script):
+def test_no_descendant_or_zombie_of_a_killed_worker_is_left_in_the_next_round(run, trail, script):
     worker = script(f"""
         import os, subprocess, sys, time
         sys.path.insert(0, {str(SCRIPTS)!r})

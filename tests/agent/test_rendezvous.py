@@ -24,7 +24,7 @@ def pods(workers):
     return [worker["pod"] for worker in workers]
 
 
-def test_r1_the_others_resume_when_the_node_with_rank_zero_and_the_coordinator_is_killed(node, trail):
+def test_the_others_resume_when_the_node_with_rank_zero_and_the_coordinator_is_killed(node, trail):
     nodes = start_in_order(node, "abc", "--nnodes=2:3", TRAINER)
     first = trail.round(3)
     assert pods(first) == ["a", "b", "c"] and "round 1 started" in nodes["a"].log
@@ -39,7 +39,7 @@ def test_r1_the_others_resume_when_the_node_with_rank_zero_and_the_coordinator_i
     trail.assert_trained_as_if_undisturbed()
 
 
-def test_r2_a_node_that_is_stopped_and_started_again_shrinks_and_grows_the_job(node, trail):
+def test_a_node_that_is_stopped_and_started_again_shrinks_and_grows_the_job(node, trail):
     nodes = start_in_order(node, "abc", "--nnodes=2:3", TRAINER)
     first = trail.round(3)
 
@@ -56,7 +56,7 @@ def test_r2_a_node_that_is_stopped_and_started_again_shrinks_and_grows_the_job(n
     trail.assert_no_save_was_cut()
 
 
-def test_r3_a_silent_node_is_left_out_at_the_heartbeat_timeout_and_may_rejoin(node, trail):
+def test_a_silent_node_is_left_out_at_the_heartbeat_timeout_and_may_rejoin(node, trail):
     nodes = start_in_order(node, "abc", "--nnodes=2:3", "--heartbeat-timeout=3s", SLEEPER)
     first = trail.round(3, event="start")
 
@@ -97,7 +97,7 @@ def test_an_agent_stops_its_workers_once_it_has_lost_both_the_coordinator_and_a_
     assert nodes["b"].poll() is None and "both the coordinator and the next pod" in nodes["b"].log
 
 
-def test_r5_no_round_sees_the_store_of_an_earlier_one(node, trail, script):
+def test_no_round_sees_the_store_of_an_earlier_one(node, trail, script):
     worker = script(f"""
         import os, sys, time
         import torch.distributed as dist
@@ -123,7 +123,7 @@ def test_r5_no_round_sees_the_store_of_an_earlier_one(node, trail, script):
     assert len(stores) == 63 and not any(each["stale"] for each in stores)
 
 
-def test_r6_all_nodes_share_one_count_of_restarts(node, trail):
+def test_all_nodes_share_one_count_of_restarts(node, trail):
     nodes = start_in_order(node, "abc", "--nnodes=3", "--max-restarts=2", TRAINER)
     workers = ()
     for count, name in enumerate("abc"):
@@ -138,7 +138,7 @@ def test_r6_all_nodes_share_one_count_of_restarts(node, trail):
         assert "no restarts are left" in verdict and "rank 2 raised" in verdict and "a planted bug" in verdict
 
 
-def test_r7_a_round_forms_without_a_node_that_was_killed_after_it_joined(node, trail):
+def test_a_round_forms_without_a_node_that_was_killed_after_it_joined(node, trail):
     nodes = start_in_order(node, "ab", "--nnodes=3", SLEEPER)
     nodes["b"].kill()
     nodes["b"].wait()

@@ -53,7 +53,7 @@ def finish(trail, job, path):
     assert steps_in(path)[-1] == job.status["storedStep"] == trail.events("done")[0]["step"]
 
 
-def test_c4_when_one_pod_lacks_a_step_all_ranks_resume_from_the_one_before(job, trail, saved):
+def test_when_one_pod_lacks_a_step_all_ranks_resume_from_the_one_before(job, trail, saved):
     training = job(3)
     first = trail.round(3)
     trail.steps_pass(first, 3)
@@ -66,7 +66,7 @@ def test_c4_when_one_pod_lacks_a_step_all_ranks_resume_from_the_one_before(job, 
     finish(trail, training, saved)
 
 
-def test_c5_a_lost_pods_part_comes_from_a_peer_and_else_from_storage(job, trail, saved):
+def test_a_lost_pods_part_comes_from_a_peer_and_else_from_storage(job, trail, saved):
     training = job(3)
     first = trail.round(3)
     trail.steps_pass(first, 5)
@@ -103,7 +103,7 @@ def test_going_from_eight_pods_to_two_loses_no_save_and_needs_no_storage(job, tr
     assert not condition(training.status, "CheckpointsDegraded") and reasons(training.status) == []
 
 
-def test_r8_pods_that_come_back_from_a_partition_commit_nothing_of_their_old_round(job, trail, bucket, link):
+def test_pods_that_come_back_from_a_partition_commit_nothing_of_their_old_round(job, trail, bucket, link):
     training = job(4, least=2, spec={"heartbeatTimeout": "2s"}, path=bucket, keep=100)
     first = trail.round(4)
     persist(trail, training, first)
@@ -131,7 +131,7 @@ def test_r8_pods_that_come_back_from_a_partition_commit_nothing_of_their_old_rou
     assert abandoned not in steps and steps == sorted(steps) and flexor("checkpoint", "verify", bucket).returncode == 0
 
 
-def test_r8_when_both_halves_train_on_only_the_later_ones_checkpoints_count(run, trail, saved):
+def test_when_both_halves_train_on_only_the_later_ones_checkpoints_count(run, trail, saved):
     def half(name):
         env = {"FLEXOR_CHECKPOINT_PATH": str(saved), "FLEXOR_PERSIST_SECONDS": "0.1"}
         return run("--nproc-per-node=2", SAVER, name=name, env=env)

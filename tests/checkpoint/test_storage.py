@@ -56,7 +56,7 @@ def test_two_checkpointers_on_one_path_see_each_others_snapshots(keeper, tmp_pat
     second.close()
 
 
-def test_c1_a_state_too_large_for_memory_goes_straight_to_storage_and_says_so(keeper, path):
+def test_a_state_too_large_for_memory_goes_straight_to_storage_and_says_so(keeper, path):
     store = keeper.open(path, max_memory=10 << 20)
     persist(store, 1)
     store.save(2, state_at(2, 24))
@@ -66,7 +66,7 @@ def test_c1_a_state_too_large_for_memory_goes_straight_to_storage_and_says_so(ke
     assert steps_in(path) == [1, 2] and loaded_step(keeper.open(path), 24) == 2
 
 
-def test_c2_saves_outrun_slow_storage_and_each_checkpoint_is_of_one_step(keeper, bucket, link):
+def test_saves_outrun_slow_storage_and_each_checkpoint_is_of_one_step(keeper, bucket, link):
     store, state = keeper.open(bucket, keep=100), state_at(0, 2)
     persist(store, 0, mib=2)
     link.hold(allowance=1 << 20)
@@ -83,7 +83,7 @@ def test_c2_saves_outrun_slow_storage_and_each_checkpoint_is_of_one_step(keeper,
     assert [loaded_step(store, 2, step=step) for step in steps] == steps
 
 
-def test_c3_a_kill_during_a_write_leaves_the_last_whole_checkpoint(keeper, bucket, link):
+def test_a_kill_during_a_write_leaves_the_last_whole_checkpoint(keeper, bucket, link):
     store = keeper.open(bucket, keep=1)
     persist(store, 1, mib=20)
     link.hold(allowance=12 << 20)

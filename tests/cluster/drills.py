@@ -212,7 +212,7 @@ def test_an_upgrade_to_one_namespace_with_network_policies_restarts_no_training(
         operator.install("--reset-values")
 
 
-def test_k1_a_pod_whose_agent_is_frozen_is_left_out_and_replaced(job, trail):
+def test_a_pod_whose_agent_is_frozen_is_left_out_and_replaced(job, trail):
     spec = {"checkpoint": {"path": str(trail.folder / "saved")}, "maxRestarts": 0}
     training = job(["python", "saver.py"], replicas=2, spec=spec).apply()
     first = trail.round(2)
@@ -228,7 +228,7 @@ def test_k1_a_pod_whose_agent_is_frozen_is_left_out_and_replaced(job, trail):
     assert finish(training, trail) == [("PodLost", frozen)]
 
 
-def test_k2_a_pod_that_a_finalizer_holds_is_replaced_under_a_new_name(job, trail):
+def test_a_pod_that_a_finalizer_holds_is_replaced_under_a_new_name(job, trail):
     training = job(TRAINER, replicas=2).apply()
     first = trail.round(2)
     held = first[0]["pod"]
@@ -247,7 +247,7 @@ def test_k2_a_pod_that_a_finalizer_holds_is_replaced_under_a_new_name(job, trail
     assert finish(training, trail) == [("PodLeft", held)]
 
 
-def test_k6_thirty_of_thirty_two_pods_are_replaced_together_as_one_incident(job, trail):
+def test_thirty_of_thirty_two_pods_are_replaced_together_as_one_incident(job, trail):
     training = job(["python", "sleeper.py"], replicas=32, spec={"maxRestarts": 0}).apply()
     first = trail.round(32, event="start")
     training.namespace.kubectl("delete", "pod", *(worker["pod"] for worker in first[2:]), "--wait=false")

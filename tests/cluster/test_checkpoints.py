@@ -61,7 +61,7 @@ def test_the_gpt_ends_as_if_undisturbed_after_a_kill_a_dead_node_resizes_and_a_s
     torch.testing.assert_close(ours, torch.load(trail.folder / "weights.pt"), rtol=0, atol=1e-5)
 
 
-def test_c1_a_state_that_a_pods_memory_cannot_hold_twice_goes_to_storage_and_nothing_is_killed(job, trail):
+def test_a_state_that_a_pods_memory_cannot_hold_twice_goes_to_storage_and_nothing_is_killed(job, trail):
     path = trail.folder / "saved"
     spec = {"checkpoint": {"path": str(path), "keep": 1}, "maxRestarts": 0}
     training = job(["python", "saver.py", "--ballast-mib=500"], spec=spec, resources={"limits": {"memory": "1200Mi"}})

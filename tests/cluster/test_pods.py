@@ -73,7 +73,7 @@ def test_injection_meets_the_restricted_level_and_a_quota_as_any_user_on_a_read_
     trail.assert_trained_as_if_undisturbed()
 
 
-def test_k5_a_sidecar_that_never_exits_is_stopped_and_the_logs_stay_until_the_ttl(cluster, job, trail):
+def test_a_sidecar_that_never_exits_is_stopped_and_the_logs_stay_until_the_ttl(cluster, job, trail):
     training = job(["python", "-c", "print('trained')"], replicas=2, pod={"terminationGracePeriodSeconds": 1})
     [main] = training.pod_spec["containers"]
     training.pod_spec["containers"].insert(0, {**main, "name": "sidecar", "command": ["sleep", "infinity"]})

@@ -74,7 +74,7 @@ def loss_of(state, trail):
     return torch.nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).item()
 
 
-def test_k3_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, trail):
+def test_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, trail):
     line = (
         "! python -c 'import dlrover' && dlrover-run --network-check --nnodes=2:$NODE_NUM --max_restarts=0 trainer.py"
     )
@@ -99,7 +99,7 @@ def test_k3_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, t
     trail.assert_no_save_was_cut()
 
 
-def test_k4_a_job_trains_on_the_pods_that_fit_and_says_why_it_lacks_the_rest(operator, job, trail):
+def test_a_job_trains_on_the_pods_that_fit_and_says_why_it_lacks_the_rest(operator, job, trail):
     nodes = operator.schedulable_nodes()
     spec = {"startWait": "1h"}
     training = job(TRAINER, replicas=len(nodes) + 1, pool={"minReplicas": 2}, pod=ONE_TO_A_NODE, spec=spec).apply()
@@ -114,7 +114,7 @@ def test_k4_a_job_trains_on_the_pods_that_fit_and_says_why_it_lacks_the_rest(ope
     trail.assert_trained_as_if_undisturbed()
 
 
-def test_r9_a_job_trains_and_recovers_with_no_dns_and_no_hosts_file(job, trail):
+def test_a_job_trains_and_recovers_with_no_dns_and_no_hosts_file(job, trail):
     (trail.folder / "hosts").touch()
     (trail.folder / "check.py").write_text(
         "import socket\n"
@@ -139,7 +139,7 @@ def test_r9_a_job_trains_and_recovers_with_no_dns_and_no_hosts_file(job, trail):
     trail.assert_trained_as_if_undisturbed()
 
 
-def test_p1_a_handler_that_needs_forty_of_the_sixty_seconds_of_grace_finishes(job, trail):
+def test_a_handler_that_needs_forty_of_the_sixty_seconds_of_grace_finishes(job, trail):
     command = ["bash", "-c", "torchrun trainer.py --handler-seconds=40 | cat; echo the shell is not waited for"]
     training = job(command, pod={"terminationGracePeriodSeconds": 60}).apply()
     [worker] = trail.round(1)
@@ -151,7 +151,7 @@ def test_p1_a_handler_that_needs_forty_of_the_sixty_seconds_of_grace_finishes(jo
     assert training.wait_for_phase("Running", round=2)["restarts"] == 0, "the handler's exit 0 is no success"
 
 
-def test_p3_data_loader_workers_have_room_in_shared_memory(job, trail):
+def test_data_loader_workers_have_room_in_shared_memory(job, trail):
     (trail.folder / "loader.py").write_text(
         "import torch\n"
         "samples = [torch.ones(25_000_000)] * 4\n"

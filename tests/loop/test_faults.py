@@ -145,7 +145,7 @@ def undisturbed(tmp_path_factory):
     [(["--style=ddp"], 1e-5), (["--style=fsdp"], 1e-5), (["--style=ddp", "--exact"], 0)],
     ids=["ddp", "fsdp", "exact"],
 )
-def test_c6_twenty_kills_and_resizes_change_neither_the_samples_nor_the_weights(
+def test_twenty_kills_and_resizes_change_neither_the_samples_nor_the_weights(
     local, trail, undisturbed, flags, tolerance
 ):
     draw = random.Random(f"{os.environ.get('FLEXOR_TEST_SEED', 0)} {flags}")
