@@ -9,7 +9,7 @@ CONTROLLER := --workspace --exclude flexor-kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup bench-goodput wheel test-console test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -73,6 +73,11 @@ test-brain: setup ## Test the simulator through the command line. `test-rust` ha
 
 test-checkpoints: setup ## Test checkpoints, the loop, auto_accelerate and the integrations, through faults and resizes
 	$(PYTEST) $(TWO_AT_ONCE) tests/checkpoint tests/loop tests/accelerate tests/integrations
+
+test-newest: ## Run `test-agent` and `test-checkpoints` on the newest PyTorch, in .venv/newest
+	$(MAKE) setup VENV=$(VENV)/newest
+	$(VENV)/newest/bin/uv pip install --python $(VENV)/newest/bin/python --compile-bytecode --upgrade-package torch torch
+	$(MAKE) test-agent test-checkpoints VENV=$(VENV)/newest
 
 test-servers: setup tensorflow ## Test parameter-server jobs as processes, with real TensorFlow
 	$(PYTEST) $(TWO_AT_ONCE) tests/servers
