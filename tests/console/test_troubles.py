@@ -23,6 +23,7 @@ class Api(ThreadingHTTPServer):
         self.jobs = [manifest(["python", "train.py"]) | {"status": {"phase": "Running"}}]
         self.jobs[0]["metadata"]["namespace"] = "default"
         self.pods = [self._pod(f"job-edljob-worker-{number}") for number in range(3)]
+        self.log_queries = []
         self.events, self.is_watched, self.is_closed = queue.Queue(), threading.Event(), threading.Event()
 
     @staticmethod
@@ -40,6 +41,7 @@ class Handler(BaseHTTPRequestHandler):
             api.is_watched.set()
             body = json.dumps(api.events.get()) + "\n"
         elif last == "log":
+            api.log_queries.append(url.query)
             body = "".join(f"{TIME} {line}\n" for line in api.log(parent))
         elif last == "job":
             body = json.dumps(api.jobs[0])
@@ -106,6 +108,13 @@ def test_the_log_of_a_pod_that_is_being_deleted_is_not_opened_again_and_again(ap
     start("logs", "job", "--follow")
     wait_for(lambda: asked.count("1") >= 3, "a log that was cut to be opened again")
     assert asked.count("0") == 1
+
+
+def test_a_log_that_has_shown_nothing_is_asked_for_with_its_tail_again(api, start):
+    api.log = lambda pod: []
+    start("logs", "job", "--follow", "--tail=10", "--pod=worker-0")
+    wait_for(lambda: len(api.log_queries) >= 2, "the log to be opened again")
+    assert all("tailLines=10" in query for query in api.log_queries)
 
 
 def test_a_log_stays_text_on_the_dashboard(api, start):

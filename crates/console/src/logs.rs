@@ -15,6 +15,10 @@ use futures::{
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
 use kube::{ResourceExt, api::LogParams};
+use tokio::{
+    sync::Semaphore,
+    time::{error::Elapsed, timeout},
+};
 
 use crate::{
     Cluster, Error,
@@ -83,25 +87,29 @@ impl Cluster {
         wanted: &Selection,
         mut show: impl FnMut(Line),
     ) -> Result<(), Error> {
+        let openings = &Semaphore::new(PARALLEL_REQUESTS);
         // Each pod's last line, and those whose log is open. A log that is cut is opened again, while its pod runs.
         let (mut latest, mut open, mut lines) = (HashMap::new(), HashSet::new(), SelectAll::new());
-        let mut tail = wanted.tail;
+        // `tail` is for the pods that are there at first, until they have shown a line.
+        let (mut tail, mut tails) = (wanted.tail, HashMap::new());
         loop {
             let has_ended = self.job(&job.name_any()).await?.status.is_some_and(|status| status.phase.is_finished());
             for pod in self.chosen_pods(job, wanted).await? {
                 let (name, last) = (pod.name_any(), latest.get(&pod.name_any()).copied());
-                // On a dead node a pod seems to run for ever, and only its deletion says otherwise.
-                let is_going = has_ended || pod.metadata.deletion_timestamp.is_some();
+                // On a dead node a pod seems to run for ever, and only the end of its grace period says otherwise.
+                let is_going =
+                    has_ended || pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| end.0 < Timestamp::now());
                 let is_running = main_state(&pod).is_some_and(|state| state.running.is_some()) && !is_going;
                 if (last.is_none() || is_running) && open.insert(name.clone()) {
                     let last: Option<Timestamp> = last.flatten();
                     let rest = Selection {
                         pods: Vec::new(),
-                        tail: tail.filter(|_| last.is_none()),
+                        tail: tails.entry(name.clone()).or_insert(tail).filter(|_| last.is_none()),
                         since: last.or(wanted.since),
                     };
                     // It is opened while the others are read, so that a node that does not answer holds none up.
                     let log = Box::pin(async move {
+                        let _turn = openings.acquire().await;
                         let log = self.lines_of(job, &pod, &rest, true).await?;
                         Ok::<_, Error>(log.skip_while(move |line| ready(Some(line.time) <= last)).map(Ok))
                     });
@@ -180,7 +188,7 @@ impl Cluster {
             ..Default::default()
         };
         let (name, api) = (pod.name_any(), self.api::<Pod>());
-        let log = match tokio::time::timeout(5 * INTERVAL, api.log_stream(&name, &options)).await {
+        let log = match patiently(api.log_stream(&name, &options)).await {
             Ok(Ok(log)) => Some(Box::pin(log)),
             Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
                 return Err(Error::Api("read logs".into(), status.message));
@@ -208,6 +216,17 @@ impl Cluster {
 /// `worker-3` for `gpt-edljob-worker-3`.
 pub(crate) fn short_name(job: &ElasticJob, pod: &str) -> String {
     pod.strip_prefix(&format!("{}-edljob-", job.name_any())).unwrap_or(pod).into()
+}
+
+/// A timeout of 10 s in ten parts, so that it does not run out while a pager holds up the whole thread.
+async fn patiently<T>(request: impl Future<Output = T>) -> Result<T, Elapsed> {
+    let mut request = pin!(request);
+    for _ in 1..10 {
+        if let Ok(answer) = timeout(Duration::from_secs(1), &mut request).await {
+            return Ok(answer);
+        }
+    }
+    timeout(Duration::from_secs(1), request).await
 }
 
 fn unavailable<T>(pod: &str, why: &dyn std::error::Error) -> Option<T> {
