@@ -1,5 +1,6 @@
 import math
 import threading
+import time
 
 import flexor
 import pytest
@@ -138,3 +139,14 @@ def test_a_snapshot_that_would_have_to_wait_is_put_off(tmp_path, monkeypatch, sa
         step.run(toy.loss_of)
         toy.optimizer.step()
     assert saves in ([4, 6], [4, 5, 6])
+
+
+def test_a_snapshot_is_not_put_off_beyond_the_timeout(tmp_path, monkeypatch):
+    has_memory, store = threading.Event(), flexor.Checkpointer(tmp_path, timeout=100)
+    monkeypatch.setattr(Slot, "populate", lambda _: has_memory.wait(60))
+    store.load({"x": torch.ones(1)})
+    assert store.is_busy()
+    monkeypatch.setattr("time.monotonic", lambda now=time.monotonic: now() + 101)
+    assert not store.is_busy()
+    has_memory.set()
+    store.close()

@@ -60,8 +60,8 @@ class _Turn(NamedTuple):
 class Checkpointer:
     """Saves training state to memory that outlives the workers, to a peer's memory and to storage, and loads it back.
 
-    Every rank makes one, and calls each of its methods at the same point. A state is a nested dict of tensors, modules,
-    optimizers, objects with `state_dict` and `load_state_dict`, and plain values.
+    Every rank makes one, and calls each method but `is_busy` at the same point. A state is a nested dict of tensors,
+    modules, optimizers, objects with `state_dict` and `load_state_dict`, and plain values.
 
     Args:
         path: A folder that all ranks share, or `s3://bucket/prefix`. Default: the job's `checkpoint.path`.
@@ -91,7 +91,7 @@ class Checkpointer:
         self._plan: Plan | None = None
         self._background: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._saves, self._last = 0, 0
+        self._saves, self._last, self._busy_until = 0, 0, 0.0
         self._leads_a_loop = will_save
 
         options = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
@@ -124,6 +124,7 @@ class Checkpointer:
             flat = Flat(state, self._ranks.rank)
 
         self._plan, self._last = Plan(flat, self._ranks), 0
+        self._busy_until = time.monotonic() + self._timeout
         self._in_background(self._preparation(flat, expected_size(flat, self._plan, self._ranks)))
         return None if found is None else found.step
 
@@ -160,9 +161,15 @@ class Checkpointer:
         except BaseException:
             report_end(False)
             raise
+        self._busy_until = time.monotonic() + self._timeout
 
     def is_busy(self) -> bool:
-        """Whether a save would have to wait for this rank's last one, or for its memory. One rank may ask alone."""
+        """Whether a save would have to wait for this rank's last one, or for its memory. One rank may ask alone.
+
+        After `timeout` it says no, so that a save is tried, and reports what is stuck.
+        """
+        if time.monotonic() > self._busy_until:
+            return False
         if self._background is not None and self._background.is_alive():
             return True
         return self._failure is None and not self._keeper.ask("settle", patience_ms=0)["settled"]
