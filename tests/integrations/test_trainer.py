@@ -149,7 +149,10 @@ class TestInOneProcess:
 
     def test_a_run_that_was_stopped_under_flexor_local_goes_on_in_the_next(self, tmp_path, monkeypatch):
         monkeypatch.setenv("FLEXOR_JOB_UID", "local")
+        monkeypatch.setenv("FLEXOR_CREDENTIALS_DIR", "/tmp/flexor-first")
         assert trained(elastic(tmp_path, callbacks=[At(2, "should_training_stop")]))["steps"] == 2
+        assert trained(elastic(tmp_path, callbacks=[At(1)]))["steps"] == 2  # A restart within that run.
+        monkeypatch.setenv("FLEXOR_CREDENTIALS_DIR", "/tmp/flexor-second")
         assert trained(elastic(tmp_path, callbacks=[At(1)]))["steps"] == 7
 
     def test_the_scale_of_fp16_is_resumed(self, tmp_path):

@@ -139,5 +139,6 @@ class Progress:
 
 
 def _job() -> str | None:
-    """Every run of `flexor local` has the same UID, so that tells no job from the next."""
-    return None if (uid := os.environ.get("FLEXOR_JOB_UID")) == "local" else uid
+    """Every run of `flexor local` has the same UID, and a folder of its own with a random name."""
+    uid = os.environ.get("FLEXOR_JOB_UID")
+    return os.path.basename(os.environ.get("FLEXOR_CREDENTIALS_DIR", "")) if uid == "local" else uid
