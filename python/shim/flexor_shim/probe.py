@@ -75,8 +75,8 @@ def start() -> None:
 
     def report_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # PyTorch's handler raises when a data loader's process ends, which would put that in this exception's place.
-        # A signal that is pending may raise from the first attempt.
-        for _ in range(2):
+        # A script that calls this hook itself goes on, and keeps its handler.
+        if getattr(sys, "last_value", None) is error:
             with contextlib.suppress(Exception):
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         import traceback
