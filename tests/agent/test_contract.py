@@ -109,6 +109,7 @@ def test_rank_zero_hosts_the_store_when_the_agent_does_not(script, trail, env):
         (["--rdzv-backend=etcd", "x.py"], "--rdzv-backend=c10d"),
         (["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:http", "x.py"], "HOST:PORT"),
         (["--rdzv-conf=join_timeout=-1", "x.py"], "must be a number"),
+        (["--print-completion=zsh"], "flexor completions zsh"),
         (["--tee=4", "x.py"], "3 (both)"),
         (["--no-python", "-m", "x"], "exclude each other"),
         (["--no-python", "./absent"], "cannot run `./absent`"),

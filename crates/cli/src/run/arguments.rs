@@ -136,8 +136,6 @@ pub struct Arguments {
     pub monitor_interval: Option<f64>,
     #[arg(long, help_heading = NO_EFFECT)]
     pub exit_barrier_timeout: Option<f64>,
-    #[arg(long, help_heading = NO_EFFECT)]
-    pub print_completion: Option<String>,
     #[arg(long, value_parser = ["spawn", "fork", "forkserver"], help_heading = NO_EFFECT)]
     pub start_method: Option<String>,
     #[arg(long, help_heading = NO_EFFECT)]
@@ -166,9 +164,12 @@ pub struct Arguments {
     pub pass_local_rank: bool,
     #[arg(long, hide = true)]
     pub use_env: bool,
+    /// Refused, with what to run in its place
+    #[arg(long, hide = true)]
+    pub print_completion: Option<String>,
 
     /// The script, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT")]
+    #[arg(required_unless_present = "print_completion", trailing_var_arg = true, value_name = "SCRIPT")]
     pub script: Vec<String>,
 }
 

@@ -16,6 +16,9 @@ const PREFIX_TEMPLATE: &str = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE";
 
 impl Arguments {
     pub fn into_config(self) -> Result<Config> {
+        if let Some(shell) = &self.print_completion {
+            bail!("completions are for all of flexor: run `flexor completions {shell}`");
+        }
         let in_pod = env::var_os(variables::INIT_DIR).is_some();
         let mut notes = self.idle_flags();
         let mut flags = Flags {
@@ -48,7 +51,6 @@ impl Arguments {
             );
         }
         let pod_grace = of_pod(variables::GRACE_SECONDS).and_then(|seconds| seconds.parse().ok());
-        let is_given = |text: &String| !text.is_empty();
         let strategy_from = of_pod(variables::STRATEGY_FROM);
         notes.extend(no_effect(
             &[("--strategy", self.strategy.is_some() && strategy_from.is_some())],
@@ -71,10 +73,7 @@ impl Arguments {
                 dir: self.log_dir,
                 redirects: self.redirects,
                 tee: self.tee,
-                prefix: self
-                    .log_line_prefix_template
-                    .filter(is_given)
-                    .or(env::var(PREFIX_TEMPLATE).ok().filter(is_given)),
+                prefix: self.log_line_prefix_template.filter(|it| !it.is_empty()).or(env::var(PREFIX_TEMPLATE).ok()),
                 console_ranks: self.local_ranks_filter.0,
                 filters: [self.duplicate_stdout_filters.0, self.duplicate_stderr_filters.0],
             },
@@ -199,13 +198,12 @@ impl Arguments {
     }
 
     fn idle_flags(&self) -> Vec<String> {
-        let groups: [(&[_], _); 7] = [
+        let groups: [(&[_], _); 6] = [
             (&[("--monitor-interval", self.monitor_interval.is_some())], "a worker's exit is seen at once"),
             (
                 &[("--exit-barrier-timeout", self.exit_barrier_timeout.is_some())],
                 "a job ends when all of its workers have",
             ),
-            (&[("--print-completion", self.print_completion.is_some())], "run `flexor completions SHELL`"),
             (
                 &[("--start-method", self.start_method.is_some())],
                 "each worker is a process of its own, as under torchrun",
