@@ -23,6 +23,11 @@ class Records(torch.utils.data.Dataset):
         return index
 
 
+def as_list(indices):
+    """A tensor is fetched from the loader's process. If that dies meanwhile, PyTorch may raise a bare EOFError."""
+    return indices
+
+
 world = flexor.init()
 counts = torch.nn.Embedding.from_pretrained(torch.zeros(args.records, 1), freeze=False)
 model, optimizer = torch.nn.parallel.DistributedDataParallel(counts), torch.optim.SGD(counts.parameters(), lr=1)
@@ -30,9 +35,9 @@ shards = flexor.Shards(args.records, 10, epochs=2, shuffle=True, skip_poisoned=a
 store, state = flexor.Checkpointer(trail.FOLDER / "checkpoints"), {"model": model, "shards": shards}
 resumed = store.load(state) or 0
 
-batches = ShardedDataset(Records(), shards, 4, num_workers=1)
+batches = ShardedDataset(Records(), shards, 4, num_workers=1, collate_fn=as_list)
 for step, batch in enumerate(batches, resumed + 1):
-    (-model(batch).sum() * world.size * (batches.shard is not None)).backward()
+    (-model(torch.tensor(batch)).sum() * world.size * (batches.shard is not None)).backward()
     optimizer.step()
     optimizer.zero_grad()
     trail.record("step", step=step)
