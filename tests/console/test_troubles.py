@@ -124,3 +124,11 @@ def test_a_log_stays_text_on_the_dashboard(api, start):
     address = wait_for(lambda: re.search(r"http://\S+", dashboard.log), "its address")[0]
     page = render(f"{address}#default/job")
     assert f"[worker-2] {line}" in text_of(page) and "<img" not in page
+
+
+def test_the_dashboard_shows_a_job_whose_log_does_not_come(api, start):
+    api.log = lambda pod: api.is_closed.wait() and []
+    dashboard = start("dashboard")
+    address = wait_for(lambda: re.search(r"http://\S+", dashboard.log), "its address")[0]
+    words = r"job Running .* Incidents None.* Log Reading the log"
+    wait_for(lambda: re.search(words, text_of(render(f"{address}#default/job", "--timeout=3000"))), "the page")

@@ -5,6 +5,7 @@ import { figure, timeline } from "./chart.js";
 const REFRESH_MS = 3000;
 const NONE = "–";
 const key = new URLSearchParams(location.search).get("key");
+let latestLog = null;
 
 function tag(name, properties, ...children) {
   const node = Object.assign(document.createElement(name), properties);
@@ -81,20 +82,32 @@ function detail(job, log) {
     job.losses.length > 0 && section("Where the lost time went", table(["Cause", "Time", ""], job.losses.map(loss))),
     section("Incidents", incidents.length ? table(["When", "Kind", "Down", "Steps lost", "What"], incidents) : "None."),
     section("Why this size", table(["When", "Pool", "Pods", "It"], sizes)),
-    section("Log", text(log)),
+    section("Log", log),
   ].filter(Boolean);
+}
+
+// The element fills itself in: a dead node's log takes 10 s to fail, which must not hold up the rest of the page.
+function logOf(path) {
+  if (latestLog?.path !== path) latestLog = { path, element: text("Reading the log…"), request: null };
+  const log = latestLog;
+  const lines = (entries) => entries.map(([pod, line]) => `[${pod}] ${line}`).join("\n");
+  log.request ??= read(`${path}/log`)
+    .then(lines, (error) => error.message)
+    .then((words) => {
+      if (getSelection().isCollapsed) log.element.textContent = words;
+      log.request = null;
+    });
+  return log.element;
 }
 
 async function refresh() {
   const chosen = location.hash.slice(1);
   try {
     const path = `jobs/${chosen.split("/").map(encodeURIComponent).join("/")}`;
-    const lines = (log) => log.map(([pod, line]) => `[${pod}] ${line}`).join("\n");
-    const log = () => read(`${path}/log`).then(lines, (error) => error.message);
-    const parts = chosen ? detail(...(await Promise.all([read(path), log()]))) : list(await read("jobs"));
+    const answer = await read(chosen ? path : "jobs");
     // Someone may have moved on meanwhile, or be copying a traceback.
     if (chosen !== location.hash.slice(1) || !getSelection().isCollapsed) return;
-    document.querySelector("main").replaceChildren(...parts);
+    document.querySelector("main").replaceChildren(...(chosen ? detail(answer, logOf(path)) : list(answer)));
     document.title = chosen ? `${chosen} · Flexor` : "Flexor";
     document.querySelector("#trouble").textContent = "";
   } catch (error) {
