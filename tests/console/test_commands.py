@@ -87,3 +87,9 @@ def test_bash_completes_the_verbs():
     trial = 'COMP_WORDS=(flexor sta); COMP_CWORD=1; _flexor flexor sta flexor; echo "${COMPREPLY[@]}"'
     completed = subprocess.run(["bash"], input=f"{script}\n{trial}", capture_output=True, text=True).stdout.split()
     assert {"status", "stacks"} <= set(completed)
+
+
+@pytest.mark.parametrize(("level", "is_warned_of"), [("verbose", True), ("DEBUG", False), ("", False)])
+def test_an_unknown_log_level_is_named_and_stops_nothing(level, is_warned_of):
+    result = flexor("validate", "-", input=json.dumps(manifest(["python", "train.py"])), env={"FLEXOR_LOG": level})
+    assert result.returncode == 0 and (f"FLEXOR_LOG={level} is no level" in result.stderr) == is_warned_of

@@ -2,7 +2,8 @@
 
 use std::{env, fmt, io};
 
-use tracing::{Event, Level, Subscriber};
+use flexor_api::env::LOG;
+use tracing::{Event, Level, Subscriber, warn};
 use tracing_subscriber::{
     filter::Targets,
     fmt::{FmtContext, FormatEvent, FormatFields, format::Writer, layer},
@@ -11,11 +12,16 @@ use tracing_subscriber::{
 };
 
 pub fn start(with_timestamps: bool) {
-    let level = env::var(flexor_api::env::LOG).ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    let asked = env::var(LOG).unwrap_or_default();
+    let known = asked.parse().ok();
+    let level = known.unwrap_or(Level::INFO);
     let filter = Targets::new().with_target("flexor", level).with_default(level.min(Level::WARN));
     let lines = layer().with_writer(io::stderr).with_ansi(false).with_target(false).log_internal_errors(false);
     let lines = if with_timestamps { lines.boxed() } else { lines.event_format(Marked).boxed() };
     tracing_subscriber::registry().with(lines).with(filter).init();
+    if known.is_none() && !asked.is_empty() {
+        warn!("{LOG}={asked} is no level, so it is info: give error, warn, info, debug or trace");
+    }
 }
 
 struct Marked;
