@@ -1,6 +1,6 @@
 // Attention's forward pass on Hopper. A block stays resident and takes 128 queries of one head at a time. One warp
 // loads, and two warpgroups take 64 queries each. They drift apart by themselves, so that one's softmax runs under
-// the other's products. Defines: T, DIM, CAUSAL.
+// the other's products. Defines: T, DIM, CAUSAL, SHARED_BYTES.
 #include "attention_tiles.cuh"
 
 constexpr int STAGES = 256 / DIM;
@@ -12,12 +12,6 @@ struct Problem {
   float* log_sums;  // [batch, heads, rows], to base 2; infinite for a query that sees no key
   int rows, heads, group;
   float scale;
-};
-
-struct Work {
-  Bits real;
-  int batch, head, row, count;
-  int steps;  // tiles of keys; negative once the work is done
 };
 
 struct KeyTile {
@@ -76,7 +70,7 @@ inline void produce(Shared& shared, const Problem& p) {
     }
   }
   post({{}, 0, 0, 0, 0, -1});
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }
 
 inline void clear_padding(const Problem& p) {

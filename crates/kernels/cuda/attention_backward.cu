@@ -1,7 +1,7 @@
 // Attention's backward pass on Hopper. A block stays resident and takes 128 keys of one head at a time, 64 to each of
 // two warpgroups, while one warp streams past them the queries of every head that shares them. Scores are computed
 // transposed, so the gradients of keys and values stay in registers. Two more warps add each step's share of the
-// queries' gradient to sums in global memory. Defines: T, DIM, CAUSAL.
+// queries' gradient to sums in global memory. Defines: T, DIM, CAUSAL, SHARED_BYTES.
 #include "attention_tiles.cuh"
 
 constexpr int STAGES = DIM == 128 ? 3 : 2;  // as many as fit
@@ -16,14 +16,8 @@ struct Problem {
   T* grad_q;
   T* grad_k;
   T* grad_v;
-  int query_rows, rows, heads, group;  // the last three are the keys'
+  int query_rows, rows, heads, group;  // `rows` and `heads` are the keys'; `group` query heads share each
   float scale;
-};
-
-struct Work {
-  Bits real;
-  int batch, head, row, count;
-  int steps;  // blocks of queries; negative once the work is done
 };
 
 struct alignas(16) Step {
@@ -96,7 +90,7 @@ inline void produce(Shared& shared, const Problem& p) {
     }
   }
   post({{}, 0, 0, 0, 0, -1});
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }
 
 inline void clear_padding(const Problem& p) {

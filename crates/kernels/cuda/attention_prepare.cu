@@ -2,7 +2,7 @@
 // block of queries of one head. Defines: T, DIM.
 #include "attention_tiles.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = MULTIPLYING_WARPS * 32;  // a warp clears each part of the sums
 constexpr int LANES = DIM / 8;  // to a row
 
 extern "C" __global__ void __launch_bounds__(THREADS)

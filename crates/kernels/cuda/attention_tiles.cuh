@@ -33,6 +33,13 @@ struct Assignment {
   int tile, head;
 };
 
+// An assignment, as the loading warp posts it to the multiplying ones.
+struct Work {
+  Bits real;
+  int batch, head, row, count;
+  int steps;  // tiles of keys, or in the backward pass blocks of queries; negative once the work is done
+};
+
 // Hands a loading warp its tiles of queries, or of keys. A sequence has a ticket for each tile and head, the live
 // ones first. A few heads at a time go through their tiles together, so that they share L2 and the last tiles to
 // start are the short ones.

@@ -1,7 +1,7 @@
 // The grouped GEMM's epilogue, which runs under the next tile's multiplications.
 //
 // A warp rounds its 16 x 256 sums to T, puts the upper 8 rows in its own patch of shared memory and holds the lower
-// 8 in registers. That frees the accumulators at once. Then, each time it has issued a step of the next tile, it
+// 8 in registers. That frees the accumulators at once. Then, at even intervals among the next tile's steps, it
 // reads a piece back row-wise, applies the activation and stores it. No warp ever waits for another.
 #pragma once
 #include "gemm_schedule.cuh"

@@ -1,6 +1,6 @@
 // Hopper's grouped GEMM. A block stays resident and works through tiles of 128 x 256: one warpgroup loads, and two
 // multiply 64 rows each. Operands come by bulk tensor copies, except the gathered one, whose rows the loading
-// warpgroup fetches straight from the tokens. Defines: T, FORM, B_MAJOR, GATHER, TOP_K.
+// warpgroup fetches straight from the tokens. Defines: T, FORM, B_MAJOR, GATHER, TOP_K, SHARED_BYTES.
 #include "gemm_epilogue.cuh"
 
 constexpr Major A_MAJOR = FORM == WEIGHTS ? MN_MAJOR : K_MAJOR;
@@ -113,7 +113,7 @@ inline void produce(Shared& shared, const TensorMap& a, const TensorMap& b, cons
     shared.full[ring.stage()].arrive();
   }
   if (GATHER == NEITHER) return;
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
   shared.full[ring.stage()].arrive();
 }
 

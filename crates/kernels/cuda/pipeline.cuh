@@ -97,6 +97,9 @@ inline void copy_16(u32 to, const void* from, bool real) {
                ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
+// Waits until this thread's `copy_16`s have landed.
+inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Loads one box of a tensor, innermost coordinate first. What lies outside the tensor reads as zeros.
 inline void load_box(u32 to, const TensorMap& map, Barrier& full, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
