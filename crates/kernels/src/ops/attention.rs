@@ -11,8 +11,8 @@
 //! - i32 `[sequences + 1]`, for both or neither: the cumulative lengths of sequences packed into a batch of one.
 //!
 //! Other rows are never read, and their results are zeros, as are those of a query that sees no key. `causal` lets
-//! each sequence's query i see its keys up to i. `plan`, i32 `[attention_plan_size]`, is overwritten, and must not be
-//! in use on another stream.
+//! each sequence's query i see its keys up to i. `plan`, i32 `[attention_plan_size]`, is overwritten, and the kernels
+//! follow it unchecked. It must not overlap another argument, or be in use on another stream or thread.
 
 use crate::DType::{F32, I32, U8};
 use crate::error::require;

@@ -1,9 +1,9 @@
 //! Hopper's grouped GEMMs, which make up the forward and backward pass of a layer of experts.
 //!
 //! `offsets`, i32 `[experts + 1]`, bounds each expert's rows of the sorted buffers, in multiples of [`GEMM_ALIGN`].
-//! Rows past the last offset are neither read nor written. Widths are multiples of 8. `tokens` `[tokens, width]`
-//! stands for its permutation by `row_slots`, which is gathered on the fly and never stored. `scratch`, i32
-//! `[1]`, is overwritten, and must not be in use on another stream.
+//! Rows past the last offset may hold anything, and are not written. Widths are multiples of 8. `tokens`
+//! `[tokens, width]` stands for its permutation by `row_slots`, which is gathered on the fly and never stored.
+//! `scratch`, i32 `[1]`, is overwritten, and must not be in use on another stream.
 
 use super::activation::halved;
 use super::{COLUMNS_PER_SHARE, MAX_TOP_K, Named, require_vector_rows};
