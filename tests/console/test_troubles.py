@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from harness import manifest, wait_for
-from harness.browser import render, text_of
+from harness.browser import render, tab, text_of
 from harness.processes import Process
 
 TIME = "2026-01-01T00:00:00Z"
@@ -126,9 +126,12 @@ def test_a_log_stays_text_on_the_dashboard(api, start):
     assert f"[worker-2] {line}" in text_of(page) and "<img" not in page
 
 
-def test_the_dashboard_shows_a_job_whose_log_does_not_come(api, start):
-    api.log = lambda pod: api.is_closed.wait() and []
+def test_the_dashboard_shows_a_job_before_its_log_has_come(api, start):
+    answers = threading.Event()
+    api.log = lambda pod: answers.wait() and ["at last"]
     dashboard = start("dashboard")
     address = wait_for(lambda: re.search(r"http://\S+", dashboard.log), "its address")[0]
-    words = r"job Running .* Incidents None.* Log Reading the log"
-    wait_for(lambda: re.search(words, text_of(render(f"{address}#default/job", "--timeout=3000"))), "the page")
+    with tab(f"{address}#default/job") as text:
+        wait_for(lambda: re.search(r"job Running .* Incidents None.* Log Reading the log", text()), "the page")
+        answers.set()
+        wait_for(lambda: "[worker-2] at last" in text(), "the log")
