@@ -186,12 +186,13 @@ impl Stream {
     ///
     /// `arguments` must point at values of the kernel's parameter types, with which it stays inside live memory.
     pub(crate) unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*const c_void]) -> Result<()> {
-        let Grid { blocks, threads } = grid;
+        let Grid { blocks, threads, argument } = grid;
         if blocks == 0 {
             return Ok(());
         }
         // Kernels number their warps in 32 bits.
-        require!(blocks * (threads as usize / 32) < 1 << 31, "x", "is too large for one launch: split its rows");
+        let warps = blocks.saturating_mul(threads as usize / 32);
+        require!(warps < 1 << 31, argument, "is too large for one launch: split its rows");
         let Some(device) = self.device else { return kernel.image(&self.architecture()).map(drop) };
         let _context = Entered::new(device.context)?;
         let (shared, none) = (kernel.shared_bytes, std::ptr::null());
@@ -236,12 +237,14 @@ pub(crate) const MAX_SIZE: usize = 1 << 30;
 pub(crate) struct Grid {
     pub blocks: usize,
     pub threads: u32,
+    /// The argument that the extent grows with, to blame if it is too large.
+    pub argument: &'static str,
 }
 
 impl Grid {
     /// At least this many warps, in blocks of no particular meaning.
-    pub fn of_warps(warps: usize) -> Self {
-        Self { blocks: warps.div_ceil(8), threads: 256 }
+    pub fn of_warps(argument: &'static str, warps: usize) -> Self {
+        Self { blocks: warps.div_ceil(8), threads: 256, argument }
     }
 }
 

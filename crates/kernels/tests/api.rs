@@ -95,6 +95,13 @@ fn attention_refuses_what_its_kernel_cannot_read() {
 }
 
 #[test]
+fn a_launch_that_is_too_large_names_its_own_argument() {
+    let (x, index_map) = (tensor(Bf16, &[1, 1 << 20]), tensor(I32, &[1 << 20, 1]));
+    let out = tensor(Bf16, &[1 << 20, 1 << 20]);
+    assert_refused(ops::finalize(&hopper(), &x, &index_map, None, &out), "out", "too large for one launch");
+}
+
+#[test]
 fn sorted_rows_is_the_most_that_any_choice_needs() {
     for (slots, align) in (0..20).flat_map(|slots| (1..7).map(move |align| (slots, align))) {
         let splits = (0..=slots).flat_map(|a| (0..=slots - a).map(move |b| [a, b, slots - a - b]));

@@ -17,7 +17,7 @@ pub fn swiglu(stream: &Stream, x: &Tensor, row_weights: Option<&Tensor>, gate_fi
     stream.expect("row_weights", row_weights, F32, [rows])?;
     stream.expect("out", out, x.dtype, [rows, width])?;
     let (lane, gate) = (lane_width(width, &[x, out]), gate_column(gate_first, width));
-    let grid = Grid::of_warps(segments(rows, width, lane));
+    let grid = Grid::of_warps("x", segments(rows, width, lane));
     // SAFETY: the shapes are checked above.
     unsafe {
         stream.launch(
@@ -33,7 +33,7 @@ pub fn swiglu_backward(stream: &Stream, grad: &Tensor, x: &Tensor, gate_first: b
     let [rows, width] = backward_shape(stream, grad, x, grad_x)?;
     let (lane, gate) = (lane_width(width, &[grad, x, grad_x]), gate_column(gate_first, width));
     let kernel = kernel!("swiglu_backward", T = x.dtype, PER_LANE = lane, WEIGHTED = false);
-    let grid = Grid::of_warps(segments(rows, width, lane));
+    let grid = Grid::of_warps("x", segments(rows, width, lane));
     // SAFETY: the shapes are checked above, and this variant leaves the null tensors alone.
     unsafe { stream.launch(kernel, grid, arguments![grad, x, None, grad_x, None, None, rows, width, gate]) }
 }
@@ -58,7 +58,7 @@ pub fn weighted_swiglu_backward(
         super::require_vector_rows(name, tensor)?;
     }
     let kernel = kernel!("swiglu_backward", T = x.dtype, PER_LANE = 8, WEIGHTED = true);
-    let grid = Grid::of_warps(shares.elements());
+    let grid = Grid::of_warps("x", shares.elements());
     // SAFETY: the shapes and alignments are checked above.
     unsafe {
         stream.launch(kernel, grid, arguments![grad, x, row_weights, grad_x, activation, shares, rows, width, 0usize])

@@ -130,7 +130,7 @@ pub fn attention_backward(
     let prepare = batch.variant(kernel!("attention_prepare"));
     let backward = batch.variant(kernel!("attention_backward", CAUSAL = causal)).shared_bytes(227 * 1024);
     let finish = batch.variant(kernel!("attention_finish"));
-    let blocks = || Grid { blocks: tiles * TILE / block * heads, threads: 256 };
+    let blocks = || Grid { blocks: tiles * TILE / block * heads, threads: 256, argument: "q" };
     batch.write_plan()?;
     // SAFETY: the shapes are checked, and the plan that the kernels follow was just written from them.
     unsafe {
@@ -246,7 +246,7 @@ impl<'a> Batch<'a> {
     }
 
     fn write_plan(&self) -> Result<()> {
-        let (grid, [queries, keys]) = (Grid { blocks: self.sequences, threads: 1024 }, self.extents);
+        let (grid, [queries, keys]) = (Grid { blocks: self.sequences, threads: 1024, argument: "q" }, self.extents);
         // SAFETY: the extents and the plan's size are checked against the same shapes.
         unsafe { self.stream.launch(kernel!("attention_plan"), grid, arguments![queries, keys, self.plan]) }
     }
@@ -256,7 +256,7 @@ impl<'a> Batch<'a> {
     }
 
     fn resident_grid(&self) -> Grid {
-        Grid { blocks: self.stream.multiprocessors(), threads: 384 }
+        Grid { blocks: self.stream.multiprocessors(), threads: 384, argument: "stream" }
     }
 }
 

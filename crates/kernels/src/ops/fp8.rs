@@ -16,7 +16,7 @@ pub fn quantize(stream: &Stream, x: &Tensor, out: &Tensor, out_scales: &Tensor) 
     let [rows, width] = stream.shape("x", x, DType::HALVES)?;
     require_blocks("x", x)?;
     expect_quantized(stream, ("out", out), ("out_scales", out_scales), [rows, width])?;
-    let grid = Grid::of_warps(segments(rows, width, 16));
+    let grid = Grid::of_warps("x", segments(rows, width, 16));
     // SAFETY: the shapes and alignments are checked above.
     unsafe { stream.launch(kernel!("quantize", T = x.dtype), grid, arguments![x, out, out_scales, rows, width]) }
 }
@@ -26,7 +26,7 @@ pub fn dequantize(stream: &Stream, x: &Tensor, scales: &Tensor, out: &Tensor) ->
     let [rows, width] = stream.shape("out", out, DType::HALVES)?;
     expect_quantized(stream, ("x", x), ("scales", scales), [rows, width])?;
     out.require_aligned("out")?;
-    let grid = Grid::of_warps(segments(rows, width, 8));
+    let grid = Grid::of_warps("x", segments(rows, width, 8));
     // SAFETY: the shapes and alignments are checked above.
     unsafe { stream.launch(kernel!("dequantize", T = out.dtype), grid, arguments![x, scales, out, rows, width]) }
 }
@@ -43,7 +43,7 @@ pub fn swiglu_fp8(
     let [rows, width] = halved(stream, "x", x, &[E4m3])?;
     expect_quantized(stream, ("x", x), ("scales", scales), [rows, 2 * width])?;
     expect_quantized(stream, ("out", out), ("out_scales", out_scales), [rows, width])?;
-    let (grid, gate) = (Grid::of_warps(segments(rows, width, 16)), gate_column(gate_first, width));
+    let (grid, gate) = (Grid::of_warps("x", segments(rows, width, 16)), gate_column(gate_first, width));
     // SAFETY: the shapes and alignments are checked above.
     unsafe { stream.launch(kernel!("swiglu_fp8"), grid, arguments![x, scales, out, out_scales, rows, width, gate]) }
 }
@@ -63,7 +63,7 @@ pub fn finalize_fp8(
     expect_quantized(stream, ("x", x), ("scales", scales), [rows, width])?;
     stream.expect("weights", weights, F32, [tokens, top_k])?;
     expect_quantized(stream, ("out", out), ("out_scales", out_scales), [tokens, width])?;
-    let (kernel, grid) = (kernel!("finalize_fp8", TOP_K = top_k), Grid::of_warps(segments(tokens, width, 16)));
+    let (kernel, grid) = (kernel!("finalize_fp8", TOP_K = top_k), Grid::of_warps("out", segments(tokens, width, 16)));
     // SAFETY: the shapes and alignments are checked above.
     unsafe {
         stream.launch(kernel, grid, arguments![x, scales, index_map, weights, out, out_scales, tokens, rows, width])
@@ -117,7 +117,9 @@ pub fn convert_scales(
     let kernel =
         kernel!("convert_scales", FROM_ROWS = from[0], FROM_COLUMNS = from[1], TO_ROWS = to[0], TO_COLUMNS = to[1]);
     // SAFETY: the sizes are checked above.
-    unsafe { stream.launch(kernel, Grid::of_warps(size.div_ceil(32)), arguments![scales, out, rows, columns, size]) }
+    unsafe {
+        stream.launch(kernel, Grid::of_warps("out", size.div_ceil(32)), arguments![scales, out, rows, columns, size])
+    }
 }
 
 fn expect_quantized(stream: &Stream, data: Named, scales: Named, [rows, width]: [usize; 2]) -> Result<()> {

@@ -236,7 +236,7 @@ impl<'a> Gemm<'a> {
             GATHER = ["NEITHER", "SIDE_A", "SIDE_B"][self.gather as usize],
             TOP_K = self.top_k,
         );
-        let grid = Grid { blocks: self.stream.multiprocessors(), threads: 384 };
+        let grid = Grid { blocks: self.stream.multiprocessors(), threads: 384, argument: "stream" };
         self.stream.clear(self.scratch)?;
         // SAFETY: each public op checks its shapes against the sizes in `problem`.
         unsafe { self.stream.launch(kernel.shared_bytes(225 * 1024), grid, arguments![a, b, self.problem]) }

@@ -24,7 +24,7 @@ pub fn permute(stream: &Stream, x: &Tensor, index_map: &Tensor, row_slots: &Tens
     }
     let lane = lane_width(width, &[x, out]);
     let kernel = kernel!("permute", T = x.dtype, PER_LANE = lane, TOP_K = top_k);
-    let grid = Grid::of_warps(rows.div_ceil(PADDING_ROWS_PER_WARP) + segments(tokens, width, lane));
+    let grid = Grid::of_warps("x", rows.div_ceil(PADDING_ROWS_PER_WARP) + segments(tokens, width, lane));
     // SAFETY: the shapes are checked above.
     unsafe { stream.launch(kernel, grid, arguments![x, index_map, row_slots, out, tokens, rows, width]) }
 }
@@ -42,7 +42,7 @@ pub fn gather_scales(stream: &Stream, scales: &Tensor, index: &Tensor, divisor: 
         "is {divisor}, and must be 1 to {}",
         super::MAX_TOP_K
     );
-    let grid = Grid::of_warps(targets.div_ceil(32));
+    let grid = Grid::of_warps("index", targets.div_ceil(32));
     // SAFETY: the shapes are checked above.
     unsafe {
         stream.launch(kernel!("gather_scales"), grid, arguments![scales, index, out, blocks, sources, targets, divisor])
@@ -58,7 +58,7 @@ pub fn finalize(stream: &Stream, x: &Tensor, index_map: &Tensor, weights: Option
     stream.expect("out", out, x.dtype, [tokens, width])?;
     let lane = lane_width(width, &[x, out]);
     let kernel = kernel!("finalize", T = x.dtype, PER_LANE = lane, TOP_K = top_k);
-    let grid = Grid::of_warps(segments(tokens, width, lane));
+    let grid = Grid::of_warps("out", segments(tokens, width, lane));
     // SAFETY: the shapes are checked above.
     unsafe { stream.launch(kernel, grid, arguments![x, index_map, weights, out, tokens, rows, width]) }
 }
@@ -85,8 +85,11 @@ pub fn finalize_backward(
     stream.expect("grad_weights", grad_weights, F32, [tokens, top_k])?;
     let kernel =
         kernel!("finalize_backward", T = x.dtype, PER_LANE = lane_width(width, &[grad, x, grad_x]), TOP_K = top_k);
-    let grid =
-        Grid { blocks: rows.div_ceil(PADDING_ROWS_PER_WARP * WARPS) + tokens * top_k, threads: 32 * WARPS as u32 };
+    let grid = Grid {
+        blocks: rows.div_ceil(PADDING_ROWS_PER_WARP * WARPS) + tokens * top_k,
+        threads: 32 * WARPS as u32,
+        argument: "index_map",
+    };
     // SAFETY: the shapes are checked above.
     unsafe {
         stream.launch(

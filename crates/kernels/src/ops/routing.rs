@@ -41,7 +41,7 @@ pub fn select_experts(
     let eligible = experts / groups * top_groups;
     require!(top_k <= eligible, "chosen", "has {top_k} slots a token, and only {eligible} experts are eligible");
     let kernel = kernel!("select_experts", T = logits.dtype, EXPERTS = experts, SIGMOID = sigmoid, GROUPS = groups);
-    let grid = Grid::of_warps(tokens);
+    let grid = Grid::of_warps("logits", tokens);
     // SAFETY: the shapes are checked above.
     unsafe {
         stream.launch(
@@ -68,7 +68,7 @@ pub fn select_experts_backward(
     stream.expect("grad_weights", grad_weights, F32, [tokens, top_k])?;
     stream.expect("grad_logits", grad_logits, logits.dtype, [tokens, experts])?;
     let kernel = kernel!("select_experts_backward", T = logits.dtype, EXPERTS = experts, SIGMOID = sigmoid);
-    let grid = Grid::of_warps(tokens);
+    let grid = Grid::of_warps("logits", tokens);
     // SAFETY: the shapes are checked above.
     unsafe {
         stream.launch(
@@ -116,7 +116,7 @@ pub fn sort_slots(
 
     let slots = tokens * top_k;
     let chunk = slots.div_ceil(SORT_CHUNKS).max(1).next_multiple_of(THREADS);
-    let grid = || Grid { blocks: slots.div_ceil(chunk).max(1), threads: THREADS as u32 };
+    let grid = || Grid { blocks: slots.div_ceil(chunk).max(1), threads: THREADS as u32, argument: "chosen" };
     // SAFETY: the shapes are checked above, and there are at most `SORT_CHUNKS` blocks.
     unsafe {
         stream.launch(kernel!("count_slots"), grid(), arguments![chosen, scratch, slots, chunk, experts])?;
