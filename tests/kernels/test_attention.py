@@ -45,7 +45,7 @@ def by_sequence(attend, sequences, causal, scale, q, k, v, bias=None):
     return out
 
 
-def check(call, sequences, inputs, causal, scale=None):
+def check(call, sequences, inputs, causal, scale=None, backward=True):
     """Everything that is not a real token holds NaN, in the inputs and in the result's gradient."""
     grad = torch.randn_like(inputs[0])
     real = [torch.zeros_like(x[..., :1, :1], dtype=torch.bool) for x in inputs[:2]]
@@ -55,9 +55,9 @@ def check(call, sequences, inputs, causal, scale=None):
         x.masked_fill_(~mask, torch.nan)
 
     def run(function, inputs):
-        inputs = [x.detach().requires_grad_() for x in inputs]
+        inputs = [x.detach().requires_grad_(backward) for x in inputs]
         out = function(*inputs)
-        return out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype))
+        return out.detach(), *(torch.autograd.grad(out, inputs, grad.to(out.dtype)) if backward else ())
 
     exact = run(lambda *x: by_sequence(exact_sequence, sequences, causal, scale, *x), reference.doubles(*inputs))
     flash = run(lambda *x: by_sequence(flash_sequence, sequences, causal, scale, *x), inputs)
@@ -69,7 +69,7 @@ def check(call, sequences, inputs, causal, scale=None):
         assert not ours[(wanted == 0).all(-1) & (peer == 0).all(-1)].abs().gt(1e-4).any(), name
 
 
-def check_padded(inputs, causal, real_keys=None, real_queries=None, scale=None):
+def check_padded(inputs, causal, real_keys=None, real_queries=None, scale=None, backward=True):
     q, k = inputs[:2]
     masks = real_keys if real_queries is None and q.shape[1] == k.shape[1] else real_queries, real_keys
 
@@ -79,7 +79,8 @@ def check_padded(inputs, causal, real_keys=None, real_queries=None, scale=None):
     def call(q, k, v, bias=None):
         return kernels.attention(q, k, v, causal, real_keys, bias, scale=scale, query_padding_mask=real_queries)
 
-    check(call, [(b, real(b, q, masks[0]), real(b, k, masks[1])) for b in range(len(q))], inputs, causal, scale)
+    sequences = [(b, real(b, q, masks[0]), real(b, k, masks[1])) for b in range(len(q))]
+    check(call, sequences, inputs, causal, scale, backward)
 
 
 def several_tiles(target):
@@ -159,6 +160,60 @@ def test_one_query_with_grouped_heads(target, query_kind, heads, key_heads):
     assert_ours_ran(target)
 
 
+@pytest.mark.parametrize(("dim", "dtype"), list(itertools.product([64, 128], [torch.bfloat16, torch.float16])))
+@pytest.mark.parametrize("kind", ["none", "right", "left", "holes"])
+def test_decoding(target, kind, dim, dtype):
+    keys = 2 * several_tiles(target)
+    check_padded(make_qkv(target, 4, 1, keys, 8, 2, dim, dtype), False, make_mask(target, kind, keys), backward=False)
+    assert_ours_ran(target)
+
+
+@pytest.mark.parametrize(
+    ("keys", "heads", "key_heads"), [(1, 3, 3), (15, 9, 1), (17, 32, 2), (257, 34, 2), (300, 130, 1), (40001, 2, 1)]
+)
+def test_decoding_at_any_length_and_with_any_group(hopper, keys, heads, key_heads):
+    masks = make_mask(hopper, "left", keys).flip(0), torch.tensor([[True], [True], [False], [True]], device="cuda")
+    check_padded(make_qkv(hopper, 4, 1, keys, heads, key_heads, 128), False, *masks, scale=0.2, backward=False)
+    assert_ours_ran(hopper)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 5, 9])
+def test_decoding_with_any_number_of_splits(hopper, batch):
+    """The fewer sequences and key heads, the more blocks share each."""
+    mask = torch.rand(batch, 4200, device="cuda") < 0.9
+    check_padded(make_qkv(hopper, batch, 1, 4200, 8, 8), False, mask, backward=False)
+    assert_ours_ran(hopper)
+
+
+def test_decoding_reads_a_cache_in_place_and_repeats_to_the_bit(hopper):
+    q, k, v = make_qkv(hopper, 4, 1, 700, 4, 2)
+    cache = torch.full((2, 4, 2, 1024, 64), torch.nan, dtype=q.dtype, device="cuda").transpose(2, 3)[:, :, :700]
+    cache[0], cache[1] = k, v
+    mask = make_mask(hopper, "holes", 1024)[:, :700]
+    assert torch.equal(kernels.attention(q, *cache, False, mask), kernels.attention(q, k, v, False, mask.contiguous()))
+
+
+def test_decoding_keeps_a_nan_of_a_real_key_to_the_heads_that_see_it(hopper):
+    q, k, v = make_qkv(hopper, 2, 1, 700, 4, 2)
+    k[1, 333, 0, 5] = torch.nan
+    assert kernels.attention(q, k, v).isnan().any(3).flatten().tolist() == [False] * 4 + [True, True, False, False]
+
+
+@pytest.mark.graph
+def test_decoding_compiles_and_follows_a_new_mask_in_a_cuda_graph(hopper):
+    torch.compiler.reset()
+    compiled = torch.compile(kernels.attention, fullgraph=True)
+    for keys in (300, 700):  # the second size makes it dynamic
+        inputs = *make_qkv(hopper, 4, 1, keys, 4, 2), False, make_mask(hopper, "right", keys)
+        assert torch.equal(compiled(*inputs), kernels.attention(*inputs))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = kernels.attention(*inputs)
+    inputs[4].copy_(make_mask(hopper, "holes", keys))
+    graph.replay()
+    assert torch.equal(out, kernels.attention(*inputs))
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("rows", [1, 2, 63, 64, 65, 127, 128, 129, 256])
 def test_lengths_around_a_tile(target, rows, dim):
@@ -186,6 +241,67 @@ def test_scores_that_climb_steeply(target):
     slope = torch.linspace(-6, 6, 600, device=target.device)
     q[..., 0], k[..., 0] = 60, torch.stack([slope, -slope])[..., None]
     check_padded([q, k, v], False)
+
+
+@pytest.mark.parametrize(("dim", "dtype"), list(itertools.product([64, 128], [torch.bfloat16, torch.float16])))
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("scale", [1e3, 1e7, 1e12, 1e25])
+def test_huge_scores_give_the_best_key_all_the_weight(hopper, scale, causal, dim, dtype):
+    """Each key is a query's own, up to a shuffle that a causal mask would not allow. No other comes near it."""
+    q, _, v = make_qkv(hopper, 2, 300, 300, dim=dim, dtype=dtype)
+    q = torch.nn.functional.normalize(q.float(), dim=3).mul(8).to(dtype)
+    order = torch.arange(300, device="cuda") if causal else torch.randperm(300, device="cuda")
+    mask = torch.ones(2, 300, dtype=torch.bool, device="cuda")
+    k, grad = q[:, order.argsort()], torch.randn_like(v)
+    out = kernels.attention(q, k, v.requires_grad_(), causal, mask, scale=scale)
+    assert_ours_ran(hopper)
+    assert torch.equal(out, v[:, order])
+    assert torch.equal(torch.autograd.grad(out, v, grad)[0][:, order], grad)
+    assert torch.equal(kernels.attention(q[:, :1], k, v.detach(), scale=scale), out[:, :1])
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_large_scores_that_are_close_share_the_weight(hopper, dim):
+    """The first columns add 3,000 to every score of one sequence, and take it from every score of the next."""
+    q, k, v = make_qkv(hopper, 4, 300, 300, dim=dim)
+    q[..., :4], k[..., :4] = 60, torch.tensor([100, -100, 0, 0], device="cuda")[:, None, None, None]
+    check_padded([q, k, v], True, make_mask(hopper, "right", 300), scale=0.125)
+    assert_ours_ran(hopper)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_many_short_packed_sequences(hopper, dim):
+    bounds = [0, *itertools.accumulate([1, 15, 16, 17, 0, 8, 33, 7, 64, 65, 2] * 3)]
+    cu_seqlens = torch.tensor(bounds, device="cuda")
+
+    def call(q, k, v):
+        return kernels.packed_attention(q[0], k[0], v[0], cu_seqlens, True)[None]
+
+    sequences = [(0, span, span) for span in spans(hopper, bounds)]
+    check(call, sequences, make_qkv(hopper, 1, bounds[-1], bounds[-1], 4, 2, dim), True)
+    assert_ours_ran(hopper, "packed_attention")
+
+
+def test_the_backward_pass_takes_scratch_in_whole_tiles_too(hopper, monkeypatch):
+    def launch(op, *arguments):
+        if op == "attention_backward":
+            arguments = *arguments[:11], arguments[11].new_empty(2, 4 * 2, 128 * 66), *arguments[12:]
+        kernels._library.launch(op, *arguments)
+
+    monkeypatch.setattr(kernels._attention_op, "launch", launch)
+    check_padded(make_qkv(hopper, 4, 200, 200), True, make_mask(hopper, "right", 200))
+    assert_ours_ran(hopper)
+
+
+@pytest.mark.large
+def test_short_packed_sequences_take_little_scratch(hopper):
+    q = hopper.randn(8192 * 8, 32, 128).requires_grad_()
+    out = kernels.packed_attention(q, q, q, torch.arange(0, len(q) + 1, 8, device="cuda"))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(out, q, out.detach())
+    assert_ours_ran(hopper, "packed_attention")
+    assert torch.cuda.max_memory_allocated() - before - 3 * q.nbytes < 3.3 * 2**30
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -456,7 +572,8 @@ def test_a_cuda_graph_follows_a_new_mask(hopper):
 def test_the_ops_pass_opcheck(hopper, any_size):
     with Calls() as calls:
         both_passes(padded_and_packed, *make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100))
-    assert len(calls.arguments) == 2
+        kernels.attention(*make_qkv(hopper, 4, 1, 300), padding_mask=make_mask(hopper, "right", 300))
+    assert len(calls.arguments) == 3
     opcheck_calls(calls, {"attention"})
 
 
@@ -489,6 +606,12 @@ def test_vmap_reaches_our_kernel(hopper):
     out = torch.vmap(lambda q: kernels.attention(q, k, v, True, mask))(torch.stack([k, q]))
     assert_ours_ran(hopper)
     assert torch.equal(out[1], kernels.attention(q, k, v, True, mask))
+
+
+def test_one_query_gets_its_gradient_through_vmap(hopper):
+    (q, k, v), mask = make_qkv(hopper, 4, 1, 100), make_mask(hopper, "right", 100)
+    outs = torch.vmap(lambda q: kernels.attention(q, k, v, False, mask))(q.requires_grad_()[None])[0]
+    assert_alike(*(torch.autograd.grad(out.sum(), q) for out in (outs, kernels.attention(q, k, v, False, mask))))
 
 
 # queries, keys, the mask, and the reason for the path, in a batch of four

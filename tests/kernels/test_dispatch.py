@@ -1,6 +1,7 @@
 """Who computes an attention call, and why, without a GPU: every device passes for a Hopper card."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -28,17 +29,19 @@ def with_views(view, names="qkv"):
 
 
 def outcome(call):
-    """The result, the path and what SDPA was given, or else the error."""
+    """The result, the path and what SDPA or our kernels were given, or else the error."""
     given = []
 
-    def spy(*arguments, **options):
+    def spy(function, *arguments, **options):
         layouts = [(x.shape, x.stride(), x.storage_offset()) if torch.is_tensor(x) else x for x in arguments]
-        given.append((layouts, options))
-        return scaled_dot_product_attention(*arguments, **options)
+        given.append((function.__name__, layouts, options))
+        return function(*arguments, **options) if function is scaled_dot_product_attention else arguments[0]
 
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_attention_torch, "scaled_dot_product_attention", spy)
+        patch.setattr(_attention_torch, "scaled_dot_product_attention", partial(spy, scaled_dot_product_attention))
+        for ours in (_attention.our_attention, _attention.our_decoding):
+            patch.setattr(_attention, ours.__name__, partial(spy, ours))
         try:
             out = kernels.attention(**call)
         except (TypeError, ValueError) as error:
@@ -48,7 +51,7 @@ def outcome(call):
 
 def outcome_without_the_shortcut(call):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_attention, "_is_small_and_plain", lambda *_: False)
+        patch.setattr(_attention, "_is_plain", lambda *_: False)
         return outcome(call)
 
 
@@ -56,8 +59,11 @@ def outcome_without_the_shortcut(call):
     ("batch", "queries", "keys", "padded", "reason"),
     [
         (1, 128, 128, False, SMALL),
-        (1, 1, 2048, False, SMALL),
+        (1, 2, 2048, False, SMALL),
         (1, 1, 32768, False, SMALL),
+        (32, 1, 512, False, SMALL),
+        (512, 1, 8, False, SMALL),
+        (1, 1, 2048, False, OURS),
         (8, 2047, 2048, False, SMALL),
         (8, 2048, 2047, False, SMALL),
         (3, 2048, 2048, False, SMALL),
@@ -67,7 +73,7 @@ def outcome_without_the_shortcut(call):
         (1, 1, 32768, True, OURS),
     ],
 )
-def test_small_batches_go_to_pytorch_unless_they_are_padded(batch, queries, keys, padded, reason):
+def test_small_batches_go_to_pytorch_unless_they_are_padded_or_decode_briefly(batch, queries, keys, padded, reason):
     mask = torch.ones(batch, keys, dtype=torch.bool, device="meta") if padded else None
     kernels.attention(**call_of(batch, queries, keys, 32, 8, 128, device="meta"), padding_mask=mask)
     assert kernels.last_path("attention") == ("hopper" if reason == OURS else "torch", reason)
@@ -75,7 +81,7 @@ def test_small_batches_go_to_pytorch_unless_they_are_padded(batch, queries, keys
 
 PLAIN_CALLS = {
     "grouped heads": call_of(),
-    "one query": call_of(queries=1, key_heads=4, dim=128, dtype=torch.float16),
+    "one query": call_of(queries=1, key_heads=4, dim=128, dtype=torch.float16) | {"causal": True},
     "causal, with a scale": call_of() | {"causal": True, "scale": 0.3},
     "heads first": with_views(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2)),
     "unaligned": with_views(lambda x: torch.cat([x, x], 3)[..., 1:65]),
@@ -92,7 +98,48 @@ def test_the_shortcut_gives_sdpa_what_the_full_checks_would(name, autocast, monk
     assert kernels.last_path("attention") == ("torch", SMALL)
 
 
+MASK = torch.ones(2, 5, dtype=torch.bool)
+OUR_CALLS = {
+    "padded keys": call_of() | {"padding_mask": MASK},
+    "padded, causal": call_of(queries=5, dtype=torch.float16) | {"padding_mask": MASK, "causal": True, "scale": 0.3},
+    "decoding": call_of(queries=1),
+    "decoding, padded": call_of(queries=1) | {"padding_mask": MASK},
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", OUR_CALLS)
+def test_the_shortcut_gives_our_kernels_what_the_full_checks_would(name, autocast, monkeypatch):
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        expected = outcome_without_the_shortcut(OUR_CALLS[name])
+        monkeypatch.setattr(_attention, "check", None)
+        assert outcome(OUR_CALLS[name]) == expected
+    assert kernels.last_path("attention") == ("hopper", OURS)
+
+
+@pytest.mark.parametrize("learned", "qkv")
+def test_one_query_that_needs_a_gradient_does_not_go_to_the_decoding_kernel(learned):
+    call = call_of(queries=1) | {"padding_mask": MASK}
+    call[learned].requires_grad_()
+    assert outcome(call)[3][0][0] == "our_attention"
+    with torch.no_grad():
+        assert outcome(call)[3][0][0] == "our_decoding"
+
+
+def test_decoding_traces_to_its_op():
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(kernels.attention, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(**call_of(queries=1, device="meta"))
+    assert "attention_decode" in graphs[0].code
+
+
 OTHER_CALLS = {
+    "a mask of bytes": call_of() | {"padding_mask": MASK.byte()},
+    "a mask of the queries' shape": call_of() | {"padding_mask": MASK[:, :3]},
+    "a mask elsewhere": call_of() | {"padding_mask": MASK.to("meta")},
+    "a mask that is a list": call_of() | {"padding_mask": MASK.tolist()},
+    "a mask and a tiny scale": call_of() | {"padding_mask": MASK, "scale": 1e-40},
     "float32": call_of(dtype=torch.float32),
     "another head size": call_of(dim=40),
     "no heads": call_of(heads=0),

@@ -38,6 +38,7 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
     for dim, causal in itertools.product([64, 128], [False, True]):
         q = cpu.randn(1, 4, 1, dim, dtype=dtype).requires_grad_()
         kernels.attention(q, q, q, causal, torch.ones(1, 4, dtype=torch.bool)).sum().backward()
+        kernels.attention(*[q.detach()[:, :1]] * 3)
 
     expected = {source.stem for source in CRATE.glob("cuda/*.cu")} - (set() if capability == 90 else HOPPER_ONLY)
     assert {entry.name.split("-")[0] for entry in tmp_path.glob(f"*-{architecture}-*")} == expected

@@ -62,10 +62,12 @@ inline void produce(Shared& shared, const Problem& p) {
       shared.k_empty[stage].wait(!ring.parity());
       if (lane_index() == 0) shared.key_tiles[stage] = {real_keys, diagonal || !real_keys.all(), diagonal};
       load_rows<TILE>(shared.k[stage], p.k, shared.k_full[stage], batch, row, head / p.group, real_keys);
+      if (step > 0) publish_rows(real_keys);
       shared.k_full[stage].arrive_as_warp();
       if (step == 0) post(work);
       shared.v_empty[stage].wait(!ring.parity());
       load_rows<TILE>(shared.v[stage], p.v, shared.v_full[stage], batch, row, head / p.group, real_keys);
+      if (step > 0) publish_rows(real_keys);
       shared.v_full[stage].arrive_as_warp();
     }
   }
@@ -108,11 +110,15 @@ struct Softmax {
       float even = scores[2 * half], odd = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < 64; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float largest = lane_max<4>(fmaxf(even, odd)) * scale, old = references[half];
+      const float largest = __fmul_rn(lane_max<4>(fmaxf(even, odd)), scale), old = references[half];
       const bool moves = largest > old + SLACK;
       corrections[half] = moves ? fast_exp2(old - largest) : 1.f;
       references[half] = moves ? largest : old;
       totals[half] *= corrections[half];
+    }
+    if (__any_sync(ALL_LANES, is_large(references[0]) || is_large(references[1]))) {
+      scale_and_round(scores, scale);
+      scale = 1.f;
     }
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
@@ -182,12 +188,15 @@ inline void consume(Shared& shared, const Problem& p) {
       return uniform(shared.key_tiles[keys.stage()].masked);
     };
 
+    // The first tile is where a sequence ends, and often partial. Its fences are here, to keep the loading warp going.
     const int first_masked = await_keys();
+    if (first_masked) publish_shared();
     start_scores();
     wgmma_wait<0>();
     shared.q_empty.arrive_as_warp();
     finish_scores(first_masked);
     to_operand(weights, scores);
+    if (first_masked) shared.v_full[values.stage()].wait(values.parity()), publish_shared();
 
     // A tile's scores are issued together with the product of the tile before and its values.
 #pragma unroll 1

@@ -12,7 +12,7 @@ struct Problem {
   Source q, k, v, grad;
   Plan plan;
   const BlockStatistics* statistics;
-  BlockSums* sums;
+  SlabSums* sums;
   T* grad_q;
   T* grad_k;
   T* grad_v;
@@ -20,10 +20,16 @@ struct Problem {
   float scale;
 };
 
+// Where a block of the queries' gradient is summed.
+struct alignas(8) Target {
+  int sums;
+  int slabs;  // from the block's first to the sequence's last real one; none once the work is done
+};
+
 struct alignas(16) Step {
-  BlockSums* sums;
-  int lag;  // query c of the block sees key r of the tile if c >= r + lag
-  int masked;
+  Target target;
+  int lag;      // query c of the block sees key r of the tile if c >= r + lag
+  int careful;  // whether some scores are hidden, or may be large
 };
 
 struct Shared {
@@ -33,7 +39,7 @@ struct Shared {
   u8 patches[MULTIPLYING_WARPS][PATCH_BYTES];
   BlockStatistics statistics[STAGES];
   Work work;
-  BlockSums* targets[2];  // of each warpgroup's patches; null once the work is done
+  Target targets[2];  // of each warpgroup's patches
   Step steps[STAGES];
   Barrier keys_full, keys_empty, full[STAGES], empty[STAGES], patches_full[2], patches_empty[2];
 };
@@ -50,6 +56,7 @@ inline void produce(Shared& shared, const Problem& p) {
     if (work.steps > 0) {
       load_rows<TILE>(shared.k, p.k, shared.keys_full, work.batch, work.row, work.head, work.real);
       load_rows<TILE>(shared.v, p.v, shared.keys_full, work.batch, work.row, work.head, work.real);
+      publish_rows(work.real);
     }
     shared.keys_full.arrive_as_warp();
     works.advance();
@@ -67,6 +74,7 @@ inline void produce(Shared& shared, const Problem& p) {
       post(work);
     }
 
+    const bool careful = !real.all() || p.plan.tallies->large_scores;
     int block = first, head = key_head * p.group;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -80,17 +88,19 @@ inline void produce(Shared& shared, const Problem& p) {
       load_rows<BLOCK>(shared.q[stage], p.q, full, batch, row, head, real_queries);
       load_rows<BLOCK>(shared.grad[stage], p.grad, full, batch, row, head, real_queries);
       if (elect()) {
-        shared.steps[stage] = {p.sums + index, lag, lag > -TILE || !real.all()};
+        const int slab = block * (BLOCK / SLAB);
+        const Target target = {slab_index(p.plan, head, queries.slab + slab), ceil_div(queries.end, SLAB) - slab};
+        shared.steps[stage] = {target, lag, lag > -TILE || careful};
         full.expect(sizeof(BlockStatistics));
         load_bytes(shared_address(&shared.statistics[stage]), p.statistics + index, sizeof(BlockStatistics), full);
       }
+      publish_rows(real_queries);
       full.arrive_as_warp();
       if (step == 0) post(work);
       if (++block == end) block = first, ++head;
     }
   }
   post({{}, 0, 0, 0, 0, -1});
-  wait_for_copies();
 }
 
 inline void clear_padding(const Problem& p) {
@@ -125,13 +135,15 @@ struct PerQuery {
 };
 
 // A spare warp adds a warpgroup's patches to the queries' gradient, so that the warpgroup pays for no fence.
-inline void add_patches(Shared& shared, int half) {
+inline void add_patches(Shared& shared, const Problem& p, int half) {
   for (Ring<1> ring;; ring.advance()) {
     shared.patches_full[half].wait(ring.parity());
-    BlockSums* target = shared.targets[half];
-    if (!target) return;
+    const Target target = shared.targets[half];
+    if (target.slabs == 0) return;
+    SlabSums* sums = p.sums + target.sums + sums_offset(p.plan, 4 * half);
+    const int bytes = min(target.slabs - slab_of(4 * half), 4) * PATCH_BYTES;
     publish_shared();
-    if (elect()) add_bytes(&target->parts[4 * half][0][0].x, shared_address(shared.patches[4 * half]), 4 * PATCH_BYTES);
+    if (bytes > 0 && elect()) add_bytes(&sums->parts[0][0].x, shared_address(shared.patches[4 * half]), bytes);
     wait_for_adds();
     shared.patches_empty[half].arrive_as_warp();
   }
@@ -148,7 +160,7 @@ inline void consume(Shared& shared, const Problem& p) {
 
   // The patches go round once a step.
   const auto await_patch = [&] { shared.patches_empty[half].wait(ring.count % 2 == 0); };
-  const auto hand_over_patch = [&](BlockSums* target) {
+  const auto hand_over_patch = [&](Target target) {
     if (threadIdx.x % WARPGROUP == 0) shared.targets[half] = target;
     shared.patches_full[half].arrive_as_warp();
   };
@@ -178,15 +190,17 @@ inline void consume(Shared& shared, const Problem& p) {
       wgmma_wait<1>();
       pin(weights);
       if (OVERLAP && count > 0) shared.empty[ring.previous_stage()].arrive_as_warp();
-      if (step.masked) {
+      if (step.careful) {
         const u32 real = reinterpret_cast<const u16*>(&shared.work.real)[warp] >> lane / 4;
         hide_queries(weights, warp * 16 + lane / 4, real, shared.steps[stage].lag);
+        scale_and_round(weights, scale);
       }
+      const float factor = step.careful ? 1.f : scale;
       if (!OVERLAP) log_sums.read(shared.statistics[stage].log_sums);
       // Always true. Without a branch, ptxas moves the powers behind the next wait, where no product runs under them.
       if (!OVERLAP || p.heads > 0) {
 #pragma unroll
-        for (int i = 0; i < BLOCK / 2; ++i) weights[i] = fast_exp2(weights[i] * scale - log_sums[i]);
+        for (int i = 0; i < BLOCK / 2; ++i) weights[i] = fast_exp2(weights[i] * factor - log_sums[i]);
       }
       if (OVERLAP) dots.read(shared.statistics[stage].dots);
       wgmma_wait<0>();
@@ -216,7 +230,7 @@ inline void consume(Shared& shared, const Problem& p) {
 #pragma unroll
       for (int i = 0; i < 32; i += 4)
         reinterpret_cast<float4*>(patch)[8 * i + lane] = {grad_q[i], grad_q[i + 1], grad_q[i + 2], grad_q[i + 3]};
-      hand_over_patch(step.sums);
+      hand_over_patch(step.target);
       if (OVERLAP) continue;
       wgmma_wait<0>();
       shared.empty[stage].arrive_as_warp();
@@ -235,7 +249,7 @@ inline void consume(Shared& shared, const Problem& p) {
     rows_of(p.grad_k).write(grad_k, p.scale, p.scale, shared_address(patch));
   }
   await_patch();
-  hand_over_patch(nullptr);
+  hand_over_patch({});
 }
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attention_backward(const __grid_constant__ Problem p) {
@@ -253,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attention_backwar
     const int warp = uniform(threadIdx.x / 32);
     if (warp == 0) produce(shared, p);
     else if (warp == 1) clear_padding(p);
-    else add_patches(shared, warp - 2);
+    else add_patches(shared, p, warp - 2);
   } else {
     grow_registers<240>();
     consume(shared, p);

@@ -23,7 +23,8 @@ inline int block_max(int value) {
 // Finds this block's span, and writes its tiles' bits.
 inline Span measure(const Extent& extent, Entry* table, int table_tiles) {
   const int index = blockIdx.x, last = gridDim.x - 1;
-  Span span = {0, extent.rows, 0, 0, index * ceil_div(extent.rows, TILE), ceil_div(extent.rows, TILE)};
+  const int tiles = ceil_div(extent.rows, TILE);
+  Span span = {0, extent.rows, 0, 0, index * tiles, tiles, index * ceil_div(extent.rows, SLAB)};
   if (extent.bounds) {
     // Bounds are clamped and made to rise, so that spans never overlap, whatever the bounds hold.
     int before = 0;
@@ -31,7 +32,7 @@ inline Span measure(const Extent& extent, Entry* table, int table_tiles) {
     span.origin = min(block_max(before), extent.rows);
     const int stop = index == last ? extent.rows : min(max(extent.bounds[index], span.origin), extent.rows);
     span.length = stop - span.origin;
-    span.tile = span.origin / TILE + index;
+    span.tile = span.origin / TILE + index, span.slab = span.origin / SLAB + index;
     span.tiles = (index == last ? table_tiles : stop / TILE + index + 1) - span.tile;
   }
 
@@ -56,5 +57,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_plan(Extent quer
     plan.queries[sequence.queries.tile + i].sequence = sequence;
   for (int i = threadIdx.x; i < sequence.keys.tiles; i += THREADS)
     plan.keys[sequence.keys.tile + i].sequence = sequence;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *plan.tickets = 0;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *plan.tallies = {};
 }

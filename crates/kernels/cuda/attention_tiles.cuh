@@ -6,25 +6,51 @@
 constexpr int MULTIPLYING_WARPS = 8;
 constexpr int PATCH_BYTES = 4096;  // each multiplying warp's own shared memory
 
-// The backward pass takes queries in blocks whose gradient makes one 64 x 64 product for each warpgroup. It sums
-// those in fp32, in wgmma's own layout, and reads two statistics for each query. Both are stored block by block.
+// A weight is 2 ^ (score * scale - reference), where the reference comes from the row's largest such product, rounded.
+// A fused multiply-add would leave that rounding in the exponent, so beyond this size every product is rounded first.
+constexpr float LARGE_SCORE = 4096.f;
+
+inline bool is_large(float scaled) { return fabsf(scaled) > LARGE_SCORE && fabsf(scaled) < INFINITY; }
+
+template <int COUNT> void scale_and_round(float (&scores)[COUNT], float scale) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) scores[i] = __fmul_rn(scores[i], scale);
+}
+
+// The backward pass takes queries in blocks whose gradient makes one 64 x 64 product for each warpgroup. It reads two
+// statistics for each query, which are stored block by block.
 constexpr int BLOCK = 2 * 64 * 64 / DIM;
-struct BlockSums { float4 parts[MULTIPLYING_WARPS][8][32]; };
 struct alignas(16) BlockStatistics { float log_sums[BLOCK], dots[BLOCK]; };  // a dot is grad . out
 
 inline i64 block_index(const Plan& plan, int head, int tile, int block) {
   return (i64(head) * plan.query_tiles + tile) * (TILE / BLOCK) + block;
 }
 
+// It sums the queries' gradient in fp32, in wgmma's own layout. The sums are [heads, DIM / 64, slabs], so a short
+// sequence takes no whole block.
+struct SlabSums { float4 parts[8][32]; };
+static_assert(sizeof(SlabSums) == PATCH_BYTES);
+
+inline int slab_index(const Plan& plan, int head, int slab) { return head * (DIM / 64) * plan.query_slabs + slab; }
+
+// A multiplying warp's part of a block of the queries' gradient.
+inline int slab_of(int warp) { return warp % (BLOCK / SLAB); }
+inline int panel_of(int warp) { return warp / (BLOCK / SLAB); }
+inline int sums_offset(const Plan& plan, int warp) { return panel_of(warp) * plan.query_slabs + slab_of(warp); }
+
 // A tensor of [batch, rows, heads, DIM].
-struct Source {
-  TensorMap map;
+struct View {
   const T* data;
   i64 batch_stride, row_stride, head_stride;
 
   const T* at(int batch, int row, int head) const {
     return data + batch * batch_stride + row * row_stride + head * head_stride;
   }
+};
+
+struct Source {
+  TensorMap map;
+  View view;
 };
 
 // One live tile of one head.
@@ -53,7 +79,7 @@ template <bool KEYS> class Queue {
   Queue(const Plan& plan, int heads) : plan(plan), heads(heads) {}
 
   // Call this once between two `next`s, early enough to hide its latency.
-  void ask() { if (lane_index() == 0) taken = take_ticket(plan.tickets); }
+  void ask() { if (lane_index() == 0) taken = take_ticket(&plan.tallies->tickets); }
 
   bool next(Assignment& out) {
     for (;; ask()) {
@@ -69,14 +95,14 @@ template <bool KEYS> class Queue {
         out.head = first_head + inner % width;
         return true;
       }
-      if (lane_index() == 0) atomicMax(plan.tickets, int((span.tile + span.tiles) * heads - gridDim.x));
+      if (lane_index() == 0) atomicMax(&plan.tallies->tickets, int((span.tile + span.tiles) * heads - gridDim.x));
     }
   }
 };
 
 // A spare warp of each block calls `clear(batch, row)` for each row outside the live tiles.
 template <bool KEYS, class Clear> void sweep(const Plan& plan, Clear clear) {
-  constexpr int SLABS = 8, SLAB = TILE / SLABS;
+  constexpr int SLABS = TILE / SLAB;
   const int slabs = (KEYS ? plan.key_tiles : plan.query_tiles) * SLABS;
   for (int slab = blockIdx.x; slab < slabs; slab += gridDim.x) {
     const Sequence& sequence = (KEYS ? plan.keys : plan.queries)[slab / SLABS].sequence;
@@ -96,6 +122,7 @@ inline void clear_row(T* tensor, i64 row, int heads) {
 template <int ROWS> using Panels = u8[DIM / 64][ROWS * ROW_BYTES];
 
 // A warp loads ROWS rows. Those that are not real become zeros and are never read, since they may hold anything.
+// Unless all are real, they come by `copy_16`, and wgmma needs a fence.
 template <int ROWS>
 void load_rows(Panels<ROWS>& to, const Source& source, Barrier& full, int batch, int row, int head, Bits real) {
   if (real.all()) {
@@ -106,12 +133,19 @@ void load_rows(Panels<ROWS>& to, const Source& source, Barrier& full, int batch,
     return;
   }
   const int chunk = lane_index() % 8;
-  const T* from = source.at(batch, row + lane_index() / 8, head) + chunk * 8;
+  const T* from = source.view.at(batch, row + lane_index() / 8, head) + chunk * 8;
 #pragma unroll 2
-  for (int r = lane_index() / 8; r < ROWS; r += 4, from += 4 * source.row_stride)
+  for (int r = lane_index() / 8; r < ROWS; r += 4, from += 4 * source.view.row_stride)
 #pragma unroll
     for (int i = 0; i < DIM / 64; ++i) copy_16(shared_address(to[i]) + swizzled(r, chunk), from + i * 64, real[r]);
   full.expect_copies();
+}
+
+// That fence, in the loading warp. It runs ahead, so it can better afford to wait than the multiplying ones to branch.
+inline void publish_rows(Bits real) {
+  if (real.all()) return;
+  wait_for_copies();
+  publish_shared();
 }
 
 // Where a warp's 16 rows go.
@@ -164,6 +198,7 @@ struct QueryBlock {
   Bits real;
   i64 index;
   int batch, head, row, count;
+  int sums;   // where those of its first slab are
   bool live;  // whether its tile is
 
   QueryBlock(const Plan& plan, int heads) {
@@ -174,6 +209,7 @@ struct QueryBlock {
     batch = entry.sequence.batch, head = blockIdx.x % heads, row = span.origin + start, count = span.length - start;
     real = block_bits(entry.real, block);
     index = block_index(plan, head, tile, block);
+    sums = slab_index(plan, head, span.slab + start / SLAB);
     live = tile - span.tile >= span.first_live() && tile - span.tile < span.end_live();
   }
 };

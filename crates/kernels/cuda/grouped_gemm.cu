@@ -149,6 +149,7 @@ inline void consume(Shared& shared, const Problem& p) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       shared.full[ring.stage()].wait(ring.parity());
+      if (GATHER != NEITHER) publish_shared();
       const Operand<A_MAJOR> a(shared_address(shared.stages[ring.stage()].a[half]), BOX_BYTES);
       const Operand<B_MAJOR> b(shared_address(shared.stages[ring.stage()].b), BOX_BYTES);
       wgmma_begin();

@@ -91,7 +91,8 @@ template <int STAGES> struct Ring {
   void advance() { ++count; }
 };
 
-// Copies 16 bytes to shared memory, or zeros where `real` is false.
+// Copies 16 bytes to shared memory, or zeros where `real` is false. Unlike a bulk copy, this counts as an ordinary
+// store: wgmma may read it only after a `publish_shared`.
 inline void copy_16(u32 to, const void* from, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
                ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");

@@ -6,12 +6,14 @@
 #include "numeric.cuh"
 
 constexpr int TILE = 128;
+constexpr int SLAB = 16;  // the rows of one multiplying warp
 
 // A sequence's queries, or its keys.
 struct Span {
   int origin, length;  // its rows in the tensor
   int first, end;      // from the origin, the rows between which its real tokens lie
   int tile, tiles;     // its part of the table, which may end in a tile with no rows
+  int slab;            // the number of its first slab, among those of the batch
 
   // The live tiles, counted from its own first. Those before and after hold only padding.
   int first_live() const { return first / TILE; }
@@ -38,9 +40,14 @@ struct Entry {
 };
 static_assert(sizeof(Entry) == 80, "the launcher sizes the plan");
 
+struct Tallies {
+  int tickets;       // counts the work taken, beyond each block's first
+  int large_scores;  // whether the backward pass will meet any
+};
+
 struct Plan {
-  int* tickets;  // counts the work taken, beyond each block's first
+  Tallies* tallies;
   Entry* queries;
   Entry* keys;
-  int query_tiles, key_tiles;
+  int query_tiles, key_tiles, query_slabs;
 };

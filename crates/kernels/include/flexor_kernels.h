@@ -240,3 +240,13 @@ FLEXOR_API int flexor_attention_backward(
     const FlexorTensor* grad_q,
     const FlexorTensor* grad_k,
     const FlexorTensor* grad_v);
+
+FLEXOR_API int flexor_attention_decode(
+    const FlexorStream* stream,
+    const FlexorTensor* q,
+    const FlexorTensor* k,
+    const FlexorTensor* v,
+    const FlexorOptionalTensor* query_mask,
+    const FlexorOptionalTensor* key_mask,
+    double scale,
+    const FlexorTensor* out);

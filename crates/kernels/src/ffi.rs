@@ -239,6 +239,9 @@ export! {
         query_extent: Optional, key_extent: Optional, causal: bool, scale: f32, plan: Required, scratch: Required,
         grad_q: Required, grad_k: Required, grad_v: Required,
     );
+    attention_decode(
+        q: Required, k: Required, v: Required, query_mask: Optional, key_mask: Optional, scale: f32, out: Required,
+    );
 }
 
 #[cfg(test)]

@@ -95,6 +95,33 @@ fn attention_refuses_what_its_kernel_cannot_read() {
 }
 
 #[test]
+fn attention_needs_no_more_scratch_than_whole_tiles_take() {
+    for (rows, packed, dim) in (1..400).flat_map(|rows| [(rows, None, 64), (rows, Some(0), 128), (rows, Some(9), 64)]) {
+        let [height, width] = ops::attention_scratch_shape([1, rows, 3, dim], packed);
+        assert!(height * width <= 3 * ops::attention_tiles(1, rows, packed) * 128 * (dim + 2));
+    }
+}
+
+#[test]
+fn attention_refuses_too_little_scratch_in_either_shape() {
+    let (q, sums) = (tensor(Bf16, &[1, 4, 2, 64]), tensor(F32, &[1, 2, 4]));
+    let (stream, plan) = (hopper(), tensor(I32, &[ops::attention_plan_size(1, 1)]));
+    let backward = |room| {
+        ops::attention_backward(&stream, &q, &q, &q, &q, &q, &sums, None, None, true, 1.0, &plan, &room, &q, &q, &q)
+    };
+    assert_refused(backward(tensor(F32, &[9, 256])), "scratch", "must have [10, 256]");
+    assert_refused(backward(tensor(F32, &[2, 1, 8192])), "scratch", "must have [2, 1, 8448]");
+}
+
+#[test]
+fn decoding_takes_one_query_and_masks_that_fit() {
+    let (q, k) = (tensor(Bf16, &[1, 1, 2, 64]), tensor(Bf16, &[1, 4, 2, 64]));
+    let decode = |q, mask| ops::attention_decode(&hopper(), &q, &k, &k, None, Some(&mask), 1.0, &q);
+    assert_refused(decode(k, tensor(U8, &[1, 4])), "q", "must have one");
+    assert_refused(decode(q, tensor(U8, &[1, 3])), "key_mask", "must have [1, 4]");
+}
+
+#[test]
 fn a_launch_that_is_too_large_names_its_own_argument() {
     let (x, index_map) = (tensor(Bf16, &[1, 1 << 20]), tensor(I32, &[1 << 20, 1]));
     let out = tensor(Bf16, &[1 << 20, 1 << 20]);

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _paths
 from ._arguments import autocast, check
 from ._attention_loop import packed_sdpa
-from ._attention_op import our_attention
+from ._attention_op import needs_a_gradient, our_attention, our_decoding
 from ._attention_torch import flash_packed, flash_unpadded, masked_sdpa, sdpa
 from ._paths import HALVES, Path, PathName
 
@@ -16,7 +16,12 @@ _UNPADDING_PAYS = 512  # rows; below this, moving the tokens costs about what sk
 # Without padding, our kernels beat cuDNN's on long sequences whose keys, over all heads, fill the card a few times.
 _DENSE_ROWS = 2048
 _DENSE_KEYS = 65536
+# Without padding, our decoding kernel wins while the host bounds the call: it is quicker to launch, and slower to run.
+_BRIEF_ROWS = 4096
+_BRIEF_KEYS = 65536
+_LEAST_ROWS = 256  # fewer take it no less time
 _FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; below this the host's time counts, not the card's
+_LEAST_SCALE = 1e-30
 _SMALL = "our kernel gains nothing on a small batch without padding"
 _SHORTCUT = Path("torch", f"{_SMALL}; scaled_dot_product_attention ran")
 
@@ -43,10 +48,10 @@ def attention(
     the queries too, unless ``query_padding_mask`` [batch, queries] does. What padding holds has no effect. A query
     that is padding, or sees no key, gives zeros.
     """
-    unmasked = padding_mask is None and query_padding_mask is None and bias is None
-    if unmasked and _is_small_and_plain(q, k, v, causal, dropout, scale):
-        _paths.record("attention", _SHORTCUT)
-        return sdpa(q, k, v, None, causal, 0.0, scale or 1 / math.sqrt(q.shape[3]))  # which follows autocast itself
+    if query_padding_mask is None and bias is None and _is_plain(q, k, v, causal, padding_mask, dropout, scale):
+        out = _shortcut(q, k, v, causal, padding_mask, scale)
+        if out is not None:
+            return out
 
     q, k, v = autocast(q), autocast(k), autocast(v)
     check("q", q, ("batch", "queries", "heads", "dim"))
@@ -69,11 +74,10 @@ def attention(
     can_unpad = padded and bias is None and queries > 1 and (not causal or query_padding_mask is padding_mask)
     unpad = can_unpad and keys >= _UNPADDING_PAYS
     # No padded batch is too small for our kernel: PyTorch's need a copy of the keys with their padding cleared.
-    method = _choose("attention", q, k, bias, dropout, scale, None if padded else _too_small(q, k), unpad)
+    too_small = None if padded else _too_small(q, k, v, causal)
+    method = _choose("attention", q, k, bias, dropout, scale, too_small, unpad)
     if method == "ours":
-        if queries == 1 and not causal and batch * heads * keys >= _FOLDING_PAYS:
-            return _decode(q, k, v, query_padding_mask, padding_mask, scale)
-        return our_attention(q, k, v, query_padding_mask, padding_mask, causal, scale)
+        return _ours(q, k, v, query_padding_mask, padding_mask, causal, scale)
     if method == "flash":
         return flash_unpadded(q, k, v, query_padding_mask, padding_mask, causal, dropout, scale)
     return masked_sdpa(q, k, v, query_padding_mask, padding_mask, bias, causal, dropout, scale)
@@ -117,10 +121,12 @@ def packed_attention(
     return (flash_packed if method == "flash" else packed_sdpa)(q, k, v, bounds, key_bounds, causal, dropout, scale)
 
 
-def _is_small_and_plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> bool:
-    """Whether the checks would pass an unmasked call, and only its size keeps it from our kernel.
+def _is_plain(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, scale: float | None
+) -> bool:
+    """Whether the checks would pass an eager call, and our kernels take its types, head size and settings.
 
-    The host bounds such a call, so this reads each property once. False is always safe: it leads to the full checks.
+    The host bounds a small call, so this reads each property once. False is always safe: it leads to the full checks.
     """
     if torch.compiler.is_compiling() or not (type(q) is type(k) is type(v) is Tensor):
         return False
@@ -129,8 +135,7 @@ def _is_small_and_plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: 
         return False
     (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = shape, key_shape
     return (
-        _too_small(q, k) is not None
-        and (_paths.capability_of(device) or (0, 0)) >= (8, 0)
+        (_paths.capability_of(device) or (0, 0)) >= (8, 0)
         and _paths.limit() != "torch"
         and dtype in HALVES
         and dtype is k.dtype is v.dtype
@@ -143,8 +148,26 @@ def _is_small_and_plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: 
         and type(causal) is bool
         and type(dropout) is float
         and dropout == 0
-        and (scale is None or (type(scale) is float and 0 < scale < math.inf))
+        and (scale is None or (type(scale) is float and _LEAST_SCALE <= scale < math.inf))
+        and (
+            mask is None
+            or (type(mask) is Tensor and (mask.dtype, mask.shape, mask.device) == (torch.bool, (batch, keys), device))
+        )
     )
+
+
+def _shortcut(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor | None:
+    """The result of a plain call, unless something other than its size keeps it from our kernels."""
+    _, queries, _, dim = q.shape
+    scale = scale or 1 / math.sqrt(dim)
+    if mask is None and _too_small(q, k, v, causal):
+        _paths.record("attention", _SHORTCUT)
+        return sdpa(q, k, v, None, causal, 0.0, scale)  # which follows autocast itself
+    if _settle("attention", q.device, q.dtype, None, False, _paths.limit()) != "ours":
+        return None
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    return _ours(q, k, v, mask if queries == k.shape[1] else None, mask, causal, scale)
 
 
 def _check_rest(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> float:
@@ -176,20 +199,29 @@ def _narrow(bounds: Tensor, rows: int) -> Tensor:
     return bounds if bounds.dtype == torch.int32 else bounds.clamp(0, rows).int()
 
 
-def _decode(
-    q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, scale: float
+def _ours(
+    q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    """One query a sequence. The heads that share keys go as the rows of one tile, so that the keys are read once."""
+    batch, queries, heads, _ = q.shape
+    if queries > 1 or causal:
+        return our_attention(q, k, v, real_queries, real_keys, causal, scale)
+    if not needs_a_gradient(q, k, v):
+        return our_decoding(q, k, v, real_queries, real_keys, scale)
+    if batch * heads * k.shape[1] < _FOLDING_PAYS:
+        return our_attention(q, k, v, real_queries, real_keys, False, scale)
+    # The heads that share keys go as the rows of one tile, so that the keys are read once.
     rows = torch.unflatten(q[:, 0], 1, (k.shape[2], -1)).transpose(1, 2)
     real_rows = None if real_queries is None else real_queries.expand(rows.shape[:2])
     return our_attention(rows, k, v, real_rows, real_keys, False, scale).transpose(1, 2).reshape(q.shape)
 
 
-def _too_small(q: Tensor, k: Tensor) -> str | None:
+def _too_small(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | None:
     """Why a batch of this size, without padding, is left to PyTorch, if it is."""
-    if q.shape[1] < _DENSE_ROWS or k.shape[1] < _DENSE_ROWS or k.numel() < _DENSE_KEYS * q.shape[3]:
-        return _SMALL
-    return None
+    queries, (batch, keys, key_heads, _) = q.shape[1], k.shape
+    if queries >= _DENSE_ROWS and keys >= _DENSE_ROWS and batch * keys * key_heads >= _DENSE_KEYS:
+        return None
+    brief = queries == 1 and keys <= _BRIEF_ROWS and batch * key_heads * max(keys, _LEAST_ROWS) <= _BRIEF_KEYS
+    return None if brief and not causal and not needs_a_gradient(q, k, v) else _SMALL
 
 
 def _choose(
@@ -203,7 +235,7 @@ def _choose(
         obstacle = "our kernel has no bias and no dropout"
     elif dim != 64 and dim != 128:
         obstacle = "our kernel takes heads of 64 or 128"
-    elif scale < 1e-30:
+    elif scale < _LEAST_SCALE:
         obstacle = "our kernel takes a positive scale"
     else:
         obstacle = too_small

@@ -11,19 +11,37 @@ from torch.autograd import forward_ad
 from ._library import aligned, launch
 from ._paths import Path, record
 
-_TILE = 128  # as in the crate
+_TILE, _SLAB = 128, 16  # as in the crate
+_BACKWARD = Path("hopper", "the forward pass ran there")
 
 
 def our_attention(
     q: Tensor, k: Tensor, v: Tensor, query_extent: Tensor | None, key_extent: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     """The op takes longer to dispatch than a small batch takes to compute, so a plain eager call goes around it."""
-    forward: Callable[..., tuple[Tensor, Tensor]] = _forward
+    out: Tensor
     if _needs_the_op(q, k, v, query_extent, key_extent):
-        forward = _forward_op
-    elif (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        forward = _Eager.apply
-    return forward(q, k, v, query_extent, key_extent, causal, scale)[0]
+        out = _forward_op(q, k, v, query_extent, key_extent, causal, scale)[0]
+    elif needs_a_gradient(q, k, v):
+        out = _apply_eager(q, k, v, (query_extent, key_extent, causal, scale))
+    else:
+        out = _forward(q, k, v, query_extent, key_extent, causal, scale)[0]
+    return out
+
+
+def our_decoding(
+    q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, scale: float
+) -> Tensor:
+    """One query a sequence, with no gradient."""
+    decode: Callable[..., Tensor] = _decode_op if _needs_the_op(q, k, v, real_queries, real_keys) else _decode
+    return decode(q, k, v, real_queries, real_keys, scale)
+
+
+def needs_a_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Under ``vmap``, a tensor does not tell."""
+    return torch.is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _needs_the_op(*tensors: Tensor | None) -> bool:
@@ -40,9 +58,18 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, query_extent: Tensor | None, key_extent: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     outputs = _outputs(q)
-    extents = _extent(query_extent), _extent(key_extent)
-    launch("attention", *map(_readable, (q, k, v)), *extents, causal, float(scale), _plan(q, k, key_extent), *outputs)
+    inputs = _readable(q), _readable(k), _readable(v), _extent(query_extent), _extent(key_extent)
+    launch("attention", *inputs, causal, float(scale), _plan(q, k, _packed(key_extent)), *outputs)
     return outputs
+
+
+def _decode(
+    q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, scale: float
+) -> Tensor:
+    out = _like(q)
+    inputs = _readable(q), _readable(k), _readable(v), _extent(real_queries), _extent(real_keys)
+    launch("attention_decode", *inputs, float(scale), out)
+    return out
 
 
 def _backward(
@@ -57,17 +84,19 @@ def _backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    record("attention_backward", Path("hopper", "the forward pass ran there"))
+    record("attention_backward", _BACKWARD)
+    (batch, rows, heads, dim), packed = q.shape, _packed(key_extent)
     grads = _gradients(grad, q, k, v)
-    tensors = *map(_readable, (grad, q, k, v)), aligned(out), log_sums.contiguous()
-    scratch = log_sums.new_empty(q.shape[2], _tiles(q, key_extent), _TILE * (q.shape[3] + 2))
+    tensors = _readable(grad), _readable(q), _readable(k), _readable(v), aligned(out), log_sums.contiguous()
+    slabs, tiles = _pieces(batch, rows, packed, _SLAB), _pieces(batch, rows, packed, _TILE)
+    scratch = log_sums.new_empty(heads * (slabs * dim // 16 + tiles), 256)
     extents = _extent(query_extent), _extent(key_extent)
-    launch("attention_backward", *tensors, *extents, causal, float(scale), _plan(q, k, key_extent), scratch, *grads)
+    launch("attention_backward", *tensors, *extents, causal, float(scale), _plan(q, k, packed), scratch, *grads)
     return grads
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if bulk copies cannot follow its strides."""
+    """The tensor, or a copy if the kernels cannot follow its strides."""
     batch, row, head, last = tensor.stride()
     if last == 1 and tensor.data_ptr() % 16 == 0 and batch * row * head > 0 and (batch | row | head) % 8 == 0:
         return tensor
@@ -75,29 +104,36 @@ def _readable(tensor: Tensor) -> Tensor:
 
 
 def _extent(extent: Tensor | None) -> Tensor | None:
-    if extent is None:
-        return None
-    return extent.contiguous().view(torch.uint8) if extent.dtype == torch.bool else extent.contiguous()
+    return None if extent is None else extent.contiguous()
 
 
-def _tiles(tensor: Tensor, extent: Tensor | None) -> int:
-    batch, rows, _, _ = tensor.shape
-    if extent is not None and extent.dtype == torch.int32:
-        return rows // _TILE + len(extent) + 1
-    return batch * ((rows + _TILE - 1) // _TILE)
+def _packed(extent: Tensor | None) -> int | None:
+    """The number of sequences, if the extent packs them."""
+    return extent.shape[0] - 1 if extent is not None and extent.dtype is torch.int32 else None
 
 
-def _plan(q: Tensor, k: Tensor, extent: Tensor | None) -> Tensor:
-    return q.new_empty(4 + 20 * (_tiles(q, extent) + _tiles(k, extent)), dtype=torch.int32)
+def _pieces(batch: int, rows: int, packed: int | None, size: int) -> int:
+    """The tiles or slabs that the rows are cut into."""
+    return batch * -(rows // -size) if packed is None else rows // size + packed + 2
+
+
+def _plan(q: Tensor, k: Tensor, packed: int | None) -> Tensor:
+    batch, queries, _, _ = q.shape
+    tiles = _pieces(batch, queries, packed, _TILE) + _pieces(batch, k.shape[1], packed, _TILE)
+    return q.new_empty(4 + 20 * tiles, dtype=torch.int32)
+
+
+def _like(tensor: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def _outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, rows, heads, _dim = q.shape
-    return q.new_empty(q.shape), q.new_empty(batch, heads, rows, dtype=torch.float32)
+    return _like(q), q.new_empty(batch, heads, rows, dtype=torch.float32)
 
 
 def _gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    return _like(q), _like(k), _like(v)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -107,7 +143,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 7
     saved = ctx.saved_tensors
@@ -117,16 +153,26 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
 
 
 class _Eager(torch.autograd.Function):
+    """Autograd spends time on each input and output, so it sees only those that have gradients."""
+
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _save(ctx, inputs, outputs := _forward(*inputs))
-        return outputs
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        out, log_sums = _forward(q, k, v, *rest)
+        ctx.save_for_backward(q, k, v, out, log_sums, *rest[:2])
+        ctx.settings = rest[2:]
+        return out
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, grad)[:4]
 
 
+# `Function.apply` is this, after looking for the transforms that `_needs_the_op` has ruled out.
+_apply_eager: Callable[..., Tensor] = super(torch.autograd.Function, _Eager).apply
 _forward_op = torch.library.custom_op("flexor::attention", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("flexor::attention_backward", _backward, mutates_args=())
+_decode_op = torch.library.custom_op("flexor::attention_decode", _decode, mutates_args=())
 _forward_op.register_fake(_outputs)
 _backward_op.register_fake(_gradients)
+_decode_op.register_fake(_like)
 _forward_op.register_autograd(_differentiate, setup_context=_save)

@@ -17,6 +17,7 @@ _DTYPES = {
         [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int32, torch.uint8]
     )
 }
+_DTYPES[torch.bool] = _DTYPES[torch.uint8]
 _STREAM = struct.Struct("QiI")
 _TENSORS = [struct.Struct(f"Qiiq{rank}q{32 - 8 * rank}x{rank}q{32 - 8 * rank}x") for rank in range(5)]
 _BAD_ARGUMENT = 1

@@ -22,12 +22,19 @@ use crate::{DType, Result, Stream, Tensor};
 
 /// The tiles that queries or keys are cut into. `packed` is the number of sequences, if they are packed.
 pub fn attention_tiles(batch: usize, rows: usize, packed: Option<usize>) -> usize {
-    packed.map_or(batch * rows.div_ceil(TILE), |sequences| rows / TILE + sequences + 2)
+    pieces(TILE, batch, rows, packed)
 }
 
 /// The size of `plan`, for these numbers of [`attention_tiles`].
 pub fn attention_plan_size(query_tiles: usize, key_tiles: usize) -> usize {
     (PLAN_HEADER_BYTES + ENTRY_BYTES * (query_tiles + key_tiles)) / 4
+}
+
+/// The shape of the backward pass's `scratch`, for queries of this shape. `packed` is as in [`attention_tiles`].
+pub fn attention_scratch_shape([batch, rows, heads, dim]: [usize; 4], packed: Option<usize>) -> [usize; 2] {
+    const WIDTH: usize = 2 * TILE; // a tile's statistics
+    let sums = pieces(SLAB, batch, rows, packed) * SLAB * dim / WIDTH;
+    [heads * (sums + attention_tiles(batch, rows, packed)), WIDTH]
 }
 
 /// `softmax(scale * q k^T) v` into `out`, shaped like `q`. `scale` must be positive.
@@ -73,7 +80,7 @@ pub fn attention(
 
 /// The gradients of [`attention`]. That of `q` is summed atomically, so its last bits vary from run to run.
 ///
-/// `scratch` is f32 `[heads, query tiles, 128 * (dim + 2)]`.
+/// `scratch` is f32, of [`attention_scratch_shape`] or of `[heads, query tiles, 128 * (dim + 2)]`, which is no less.
 #[expect(clippy::too_many_arguments)]
 pub fn attention_backward(
     stream: &Stream,
@@ -106,17 +113,20 @@ pub fn attention_backward(
 
     let batch = Batch::new(stream, [q, k, v], [query_extent, key_extent], scale, plan, out, log_sums)?;
     let ([_, rows, heads, dim], [_, key_rows, key_heads, _]) = (batch.queries, batch.keys);
-    let (plan, tiles) = (batch.plan, batch.plan.query_tiles as usize);
+    let (plan, tiles, slabs) = (batch.plan, batch.plan.query_tiles as usize, batch.plan.query_slabs as usize);
     let found = stream.strided("grad", grad, &[q.dtype])?;
     require!(found == batch.queries, "grad", "has shape {found:?}, and must have that of `q`");
-    stream.expect("scratch", scratch, F32, [heads, tiles, TILE * (dim + 2)])?;
+    match scratch.shape().len() {
+        3 => stream.expect("scratch", scratch, F32, [heads, tiles, TILE * (dim + 2)])?,
+        _ => stream.expect("scratch", scratch, F32, attention_scratch_shape(batch.queries, batch.packed))?,
+    }
     scratch.require_aligned("scratch")?;
     batch.expect_dense("grad_q", grad_q, batch.queries)?;
     batch.expect_dense("grad_k", grad_k, batch.keys)?;
     batch.expect_dense("grad_v", grad_v, batch.keys)?;
 
     let block = 2 * 64 * 64 / dim;
-    let (sums, statistics) = (scratch.address, scratch.address + (4 * heads * tiles * TILE * dim) as u64);
+    let (sums, statistics) = (scratch.address, scratch.address + (4 * heads * slabs * SLAB * dim) as u64);
     let grad = batch.source("grad", grad, block)?;
     let problem = Problem {
         sources: [batch.source("q", q, block)?, batch.source("k", k, TILE)?, batch.source("v", v, TILE)?, grad],
@@ -140,19 +150,60 @@ pub fn attention_backward(
     }
 }
 
+/// [`attention`] for one query a sequence, not causal, and with nothing kept for a backward pass.
+///
+/// The masks are u8 `[batch, rows]`. A sequence's keys are split among up to 8 multiprocessors for each key head.
+#[expect(clippy::too_many_arguments)]
+pub fn attention_decode(
+    stream: &Stream,
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    query_mask: Option<&Tensor>,
+    key_mask: Option<&Tensor>,
+    scale: f32,
+    out: &Tensor,
+) -> Result<()> {
+    const MOST_SPLITS: usize = 8; // the largest cluster that every Hopper card runs
+    const LONG_SHARE: usize = 4096; // keys, beside which starting a block and merging its result cost little
+
+    let [queries @ [batch, rows, heads, dim], [_, keys, key_heads, _]] = shapes(stream, [q, k, v], scale)?;
+    require!(rows == 1, "q", "has {rows} queries a sequence, and must have one");
+    stream.expect("query_mask", query_mask, U8, [batch, 1])?;
+    stream.expect("key_mask", key_mask, U8, [batch, keys])?;
+    stream.expect("out", out, q.dtype, queries)?;
+    out.require_aligned("out")?;
+
+    let group = heads / key_heads;
+    let clusters = batch * key_heads * group.div_ceil(16);
+    // One wave of blocks is fastest, and clusters leave some of the card unused. More waves even out padded lengths.
+    let one_wave = stream.multiprocessors() * 7 / 8 / clusters;
+    let evening = key_mask.map_or(0, |_| (keys / LONG_SHARE).min(4 * stream.multiprocessors() / clusters));
+    let splits = 1 << one_wave.max(evening).clamp(1, MOST_SPLITS).ilog2();
+    let kernel = kernel!("attention_decode", T = q.dtype, DIM = dim, SPLITS = splits).shared_bytes(67 * 1024);
+    let grid = Grid { blocks: clusters * splits, threads: 256, argument: "q" };
+    let (q, k, v) = (View::new("q", q)?, View::new("k", k)?, View::new("v", v)?);
+    // SAFETY: the shapes are checked.
+    unsafe {
+        stream.launch(kernel, grid, arguments![q, k, v, query_mask, key_mask, out, keys, key_heads, group, scale])
+    }
+}
+
 // These mirror `sequences.cuh`, `attention_plan.cu` and `attention_tiles.cuh`.
 const TILE: usize = 128;
+const SLAB: usize = 16;
 const ENTRY_BYTES: usize = 80;
 const PLAN_HEADER_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Plan {
-    tickets: u64,
+    tallies: u64,
     queries: u64,
     keys: u64,
     query_tiles: i32,
     key_tiles: i32,
+    query_slabs: i32,
 }
 
 #[derive(Clone, Copy)]
@@ -167,11 +218,29 @@ struct Extent {
 #[repr(C)]
 struct Source {
     map: TensorMap,
+    view: View,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct View {
     data: u64,
     strides: [usize; 3],
 }
 
-pass_by_value!(Plan, Extent, Source);
+pass_by_value!(Plan, Extent, Source, View);
+
+impl View {
+    /// Of a tensor with four dimensions.
+    fn new(name: &'static str, tensor: &Tensor) -> Result<Self> {
+        let (shape, found) = (tensor.shape(), tensor.strides());
+        let strides = [0, 1, 2].map(|i| if shape[i] == 1 { shape[3] } else { found[i] });
+        let fits = found[3] == 1 && strides.iter().all(|stride| *stride > 0 && stride.is_multiple_of(8));
+        require!(fits, name, "has strides {found:?}, which the kernels cannot follow: pass a contiguous copy");
+        tensor.require_aligned(name)?;
+        Ok(Self { data: tensor.address, strides })
+    }
+}
 
 /// What both passes share, checked.
 struct Batch<'a> {
@@ -180,7 +249,7 @@ struct Batch<'a> {
     queries: [usize; 4],
     keys: [usize; 4],
     extents: [Extent; 2],
-    sequences: usize,
+    packed: Option<usize>,
     plan: Plan,
 }
 
@@ -194,16 +263,7 @@ impl<'a> Batch<'a> {
         out: &Tensor,
         log_sums: &Tensor,
     ) -> Result<Self> {
-        stream.require_hopper()?;
-        let queries @ [batch, rows, heads, dim] = stream.strided("q", q, DType::HALVES)?;
-        let keys @ [key_batch, key_rows, key_heads, key_dim] = stream.strided("k", k, &[q.dtype])?;
-        require!(dim == 64 || dim == 128, "q", "has heads of {dim}, and the kernels take 64 or 128");
-        require!(q.elements() > 0 && heads <= 1 << 16, "q", "has shape {queries:?}: it is empty or has too many heads");
-        let fits = (key_batch, key_dim) == (batch, dim) && key_rows > 0 && heads.is_multiple_of(key_heads);
-        require!(fits, "k", "has shape {keys:?}, and must have [{batch}, 1 or more, a divisor of {heads}, {dim}]");
-        let values = stream.strided("v", v, &[q.dtype])?;
-        require!(values == keys, "v", "has shape {values:?}, and must have that of `k`");
-        require!(scale.is_normal() && scale > 0.0, "scale", "is {scale}, and must be positive and finite");
+        let [queries @ [batch, rows, heads, _], keys @ [_, key_rows, _, _]] = shapes(stream, [q, k, v], scale)?;
         stream.expect("log_sums", log_sums, F32, [batch, heads, rows])?;
 
         let (query_extent, packed) = extent(stream, "query_extent", query_extent, batch, rows)?;
@@ -215,15 +275,15 @@ impl<'a> Batch<'a> {
         plan.require_aligned("plan")?;
         let table = plan.address + PLAN_HEADER_BYTES as u64;
         let plan = Plan {
-            tickets: plan.address,
+            tallies: plan.address,
             queries: table,
             keys: table + (ENTRY_BYTES * query_tiles) as u64,
             query_tiles: query_tiles.raw(),
             key_tiles: key_tiles.raw(),
+            query_slabs: pieces(SLAB, batch, rows, packed).raw(),
         };
 
-        let sequences = packed.map_or(batch, |sequences| sequences + 2);
-        let this = Self { stream, dtype: q.dtype, queries, keys, extents: [query_extent, key_extent], sequences, plan };
+        let this = Self { stream, dtype: q.dtype, queries, keys, extents: [query_extent, key_extent], packed, plan };
         this.expect_dense("out", out, queries)?;
         Ok(this)
     }
@@ -235,18 +295,16 @@ impl<'a> Batch<'a> {
 
     /// A tensor of four dimensions, to be read `rows` rows of one head at a time.
     fn source(&self, name: &'static str, tensor: &Tensor, rows: usize) -> Result<Source> {
-        let (shape, found) = (tensor.shape(), tensor.strides());
-        let strides @ [batch, row, head] = [0, 1, 2].map(|i| if shape[i] == 1 { shape[3] } else { found[i] });
-        let fits = found[3] == 1 && strides.iter().all(|stride| *stride > 0 && stride.is_multiple_of(8));
-        require!(fits, name, "has strides {found:?}, which bulk copies cannot follow: pass a contiguous copy");
-        tensor.require_aligned(name)?;
+        let (shape, view) = (tensor.shape(), View::new(name, tensor)?);
+        let [batch, row, head] = view.strides;
         let sizes = [shape[3], shape[1], shape[2], shape[0]];
         let map = self.stream.tensor_map(tensor.address, &sizes, &[row, head, batch], &[64, rows as u32, 1, 1])?;
-        Ok(Source { map, data: tensor.address, strides })
+        Ok(Source { map, view })
     }
 
     fn write_plan(&self) -> Result<()> {
-        let (grid, [queries, keys]) = (Grid { blocks: self.sequences, threads: 1024, argument: "q" }, self.extents);
+        let sequences = self.packed.map_or(self.queries[0], |sequences| sequences + 2);
+        let (grid, [queries, keys]) = (Grid { blocks: sequences, threads: 1024, argument: "q" }, self.extents);
         // SAFETY: the extents and the plan's size are checked against the same shapes.
         unsafe { self.stream.launch(kernel!("attention_plan"), grid, arguments![queries, keys, self.plan]) }
     }
@@ -258,6 +316,26 @@ impl<'a> Batch<'a> {
     fn resident_grid(&self) -> Grid {
         Grid { blocks: self.stream.multiprocessors(), threads: 384, argument: "stream" }
     }
+}
+
+/// The checked shapes of `q` and of `k`.
+fn shapes(stream: &Stream, [q, k, v]: [&Tensor; 3], scale: f32) -> Result<[[usize; 4]; 2]> {
+    stream.require_hopper()?;
+    let queries @ [batch, _, heads, dim] = stream.strided("q", q, DType::HALVES)?;
+    let keys @ [key_batch, key_rows, key_heads, key_dim] = stream.strided("k", k, &[q.dtype])?;
+    require!(dim == 64 || dim == 128, "q", "has heads of {dim}, and the kernels take 64 or 128");
+    require!(q.elements() > 0 && heads <= 1 << 16, "q", "has shape {queries:?}: it is empty or has too many heads");
+    let fits = (key_batch, key_dim) == (batch, dim) && key_rows > 0 && heads.is_multiple_of(key_heads);
+    require!(fits, "k", "has shape {keys:?}, and must have [{batch}, 1 or more, a divisor of {heads}, {dim}]");
+    let values = stream.strided("v", v, &[q.dtype])?;
+    require!(values == keys, "v", "has shape {values:?}, and must have that of `k`");
+    require!(scale.is_normal() && scale > 0.0, "scale", "is {scale}, and must be positive and finite");
+    Ok([queries, keys])
+}
+
+/// Enough pieces of `size` rows that no two sequences share one.
+fn pieces(size: usize, batch: usize, rows: usize, packed: Option<usize>) -> usize {
+    packed.map_or(batch * rows.div_ceil(size), |sequences| rows / size + sequences + 2)
 }
 
 /// The extent, and its number of sequences if it packs them.
