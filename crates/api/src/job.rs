@@ -500,7 +500,7 @@ fn of_containers(rule: &str) -> Rule {
 }
 
 /// The API server knows no `uint32` or `uint64`, and warns of each on every `kubectl apply`.
-fn drop_unsigned_formats(value: &mut Value) {
+pub(crate) fn drop_unsigned_formats(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|key, value| key != "format" || !value.as_str().is_some_and(|it| it.starts_with("uint")));

@@ -3,12 +3,17 @@
 use std::{fmt, sync::LazyLock};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::core::cel::Validator;
+use kube::core::{
+    cel::Validator,
+    schema::{OptionalEnum, OptionalIntOrString, StructuralSchemaRewriter},
+};
 use regex::Regex;
+use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 static SCHEMA: LazyLock<Value> = LazyLock::new(|| schema(crate::crd()));
 static PLAN_SCHEMA: LazyLock<Value> = LazyLock::new(|| schema(crate::scale_plan_crd()));
+static STRATEGY_SCHEMA: LazyLock<Value> = LazyLock::new(strategy_schema);
 
 /// One reason why a manifest is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +75,7 @@ pub(crate) fn validate(object: &mut Value) -> Vec<Problem> {
 
 /// Checks a strategy of its own as the API server checks one in a job.
 pub(crate) fn strategy(strategy: &mut Value) -> Result<(), Vec<Problem>> {
-    let (schema, mut problems) = (&SCHEMA["properties"]["spec"]["properties"]["strategy"], Vec::new());
+    let (schema, mut problems) = (&*STRATEGY_SCHEMA, Vec::new());
     // Another version has other fields, and complaints about those would only mislead.
     if let Some(version) = strategy.get_mut("version") {
         check("version", &schema["properties"]["version"], version, &mut problems);
@@ -90,6 +95,16 @@ fn schema(crd: CustomResourceDefinition) -> Value {
     fields["apiVersion"] = json!({"type": "string", "enum": ["elastic.iml.github.io/v1alpha1"]});
     schema["required"] = json!(["apiVersion", "kind", "metadata", "spec"]);
     schema
+}
+
+/// What the CRD has at `spec.strategy`. A worker waits for this at each start, and the whole CRD takes 0.1 s to make.
+fn strategy_schema() -> Value {
+    let settings = SchemaSettings::openapi3()
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None))
+        .with_transform(StructuralSchemaRewriter)
+        .with_transform(OptionalEnum)
+        .with_transform(OptionalIntOrString);
+    settings.into_generator().into_root_schema_for::<crate::Strategy>().into()
 }
 
 fn check_name(metadata: &mut Value) -> Option<Problem> {
@@ -194,5 +209,23 @@ fn out_of_bounds(schema: &Value, value: &Value) -> Option<String> {
         (Some(least), _) if size < least => Some(format!("it must be at least {least}{unit}, and is {size}")),
         (_, Some(most)) if size > most => Some(format!("it must be at most {most}{unit}, and is {size}")),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::JSONSchemaProps;
+
+    use super::*;
+
+    #[test]
+    fn a_strategy_has_the_same_schema_by_itself_as_in_a_job() {
+        let fields = |schema: &Value| {
+            let mut schema = schema.clone();
+            crate::job::drop_unsigned_formats(&mut schema);
+            let JSONSchemaProps { properties, required, type_, .. } = serde_json::from_value(schema).unwrap();
+            (properties.unwrap(), required, type_)
+        };
+        assert_eq!(fields(&STRATEGY_SCHEMA), fields(&SCHEMA["properties"]["spec"]["properties"]["strategy"]));
     }
 }
