@@ -185,3 +185,37 @@ def test_a_small_call_compiles_to_the_same_result_and_reason():
     out = torch.compile(kernels.attention, fullgraph=True, backend="aot_eager")(**call)
     assert kernels.last_path("attention") == ("torch", SMALL)
     assert torch.equal(out, kernels.attention(**call))
+
+
+@pytest.mark.parametrize("name", OUR_CALLS)
+def test_autocast_to_float32_keeps_a_call_from_our_kernels(name, monkeypatch):
+    # Only CUDA's autocast takes this type.
+    monkeypatch.setattr(_attention, "autocast", torch.Tensor.float)
+    monkeypatch.setattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+    dtype, _, path, _ = found = outcome(OUR_CALLS[name])
+    assert (dtype, path.name) == (torch.float32, "torch")
+    assert found == outcome_without_the_shortcut(OUR_CALLS[name])
+
+
+def test_brief_decoding_on_another_card_takes_the_shortcut_to_sdpa(monkeypatch):
+    monkeypatch.setattr(_paths, "capability_of", lambda device: (8, 0))
+    expected = outcome_without_the_shortcut(OUR_CALLS["decoding"])
+    monkeypatch.setattr(_attention, "check", None)
+    assert outcome(OUR_CALLS["decoding"]) == expected
+    assert kernels.last_path("attention").name == "torch"
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["export", "strict export", "trace"])
+def test_a_graph_that_was_recorded_without_gradients_can_give_them(how):
+    class Decoder(torch.nn.Module):
+        def forward(self, q, k, v, mask):
+            return kernels.attention(q, k, v, padding_mask=mask)
+
+    q, *rest = inputs = *call_of(queries=1, device="meta").values(), MASK.to("meta")
+    if how == "trace":
+        graph = torch.jit.trace(Decoder(), inputs, check_trace=False)
+    else:
+        graph = torch.export.export(Decoder(), inputs, strict=how != "export").module()
+    graph(q.requires_grad_(), *rest).sum().backward()
+    assert q.grad.shape == q.shape

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _paths
 from ._arguments import autocast, check
 from ._attention_loop import packed_sdpa
-from ._attention_op import needs_a_gradient, our_attention, our_decoding
+from ._attention_op import can_decode, our_attention, our_decoding
 from ._attention_torch import flash_packed, flash_unpadded, masked_sdpa, sdpa
 from ._paths import HALVES, Path, PathName
 
@@ -157,16 +157,16 @@ def _is_plain(
 
 
 def _shortcut(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor | None:
-    """The result of a plain call, unless something other than its size keeps it from our kernels."""
+    """The result of a plain call, unless it has a mask and our kernels cannot take it."""
     _, queries, _, dim = q.shape
     scale = scale or 1 / math.sqrt(dim)
     if mask is None and _too_small(q, k, v, causal):
         _paths.record("attention", _SHORTCUT)
         return sdpa(q, k, v, None, causal, 0.0, scale)  # which follows autocast itself
-    if _settle("attention", q.device, q.dtype, None, False, _paths.limit()) != "ours":
-        return None
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
+    if _settle("attention", q.device, q.dtype, None, False, _paths.limit()) != "ours":
+        return sdpa(q, k, v, None, causal, 0.0, scale) if mask is None else None
     return _ours(q, k, v, mask if queries == k.shape[1] else None, mask, causal, scale)
 
 
@@ -205,7 +205,7 @@ def _ours(
     batch, queries, heads, _ = q.shape
     if queries > 1 or causal:
         return our_attention(q, k, v, real_queries, real_keys, causal, scale)
-    if not needs_a_gradient(q, k, v):
+    if can_decode(q, k, v):
         return our_decoding(q, k, v, real_queries, real_keys, scale)
     if batch * heads * k.shape[1] < _FOLDING_PAYS:
         return our_attention(q, k, v, real_queries, real_keys, False, scale)
@@ -221,7 +221,7 @@ def _too_small(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | None:
     if queries >= _DENSE_ROWS and keys >= _DENSE_ROWS and batch * keys * key_heads >= _DENSE_KEYS:
         return None
     brief = queries == 1 and keys <= _BRIEF_ROWS and batch * key_heads * max(keys, _LEAST_ROWS) <= _BRIEF_KEYS
-    return None if brief and not causal and not needs_a_gradient(q, k, v) else _SMALL
+    return None if brief and not causal and can_decode(q, k, v) else _SMALL
 
 
 def _choose(

@@ -22,7 +22,7 @@ def our_attention(
     out: Tensor
     if _needs_the_op(q, k, v, query_extent, key_extent):
         out = _forward_op(q, k, v, query_extent, key_extent, causal, scale)[0]
-    elif needs_a_gradient(q, k, v):
+    elif _needs_a_gradient(q, k, v):
         out = _apply_eager(q, k, v, (query_extent, key_extent, causal, scale))
     else:
         out = _forward(q, k, v, query_extent, key_extent, causal, scale)[0]
@@ -37,7 +37,18 @@ def our_decoding(
     return decode(q, k, v, real_queries, real_keys, scale)
 
 
-def needs_a_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def can_decode(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Decoding has no backward pass, and an exported or traced graph may later be asked for one."""
+    return not (_needs_a_gradient(q, k, v) or _is_recorded())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_recorded() -> bool:
+    """Dynamo must run this: where it reads ``is_exporting``, it takes that for true under ``torch.compile`` too."""
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
+
+
+def _needs_a_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Under ``vmap``, a tensor does not tell."""
     return torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad or torch._C._are_functorch_transforms_active()
