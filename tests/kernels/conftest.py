@@ -7,6 +7,8 @@ import torch
 from flexor import kernels
 from flexor.kernels import _library, _paths
 
+pytest.register_assert_rewrite(f"{__package__}.attention_checks")
+
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 
 

@@ -1,121 +1,29 @@
-"""Attention against float64. The yardstick is PyTorch's flash backend, run on each sequence's real tokens."""
+"""Attention's results and gradients, for each mask, shape and setting."""
 
 import itertools
-import weakref
 
 import pytest
 import torch
 from flexor import kernels
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import ProfilerActivity
 
-from . import reference
-from .conftest import use_target
+from . import attention_checks, reference
+from .attention_checks import (
+    assert_alike,
+    assert_ours_ran,
+    both_passes,
+    check,
+    check_padded,
+    exact_sequence,
+    make_mask,
+    make_qkv,
+    several_tiles,
+    spans,
+)
 from .test_pytorch import Calls, opcheck_calls
 
-
-def exact_sequence(q, k, v, visible, bias, scale):
-    scores = (q @ k.mT * scale + bias).masked_fill(~visible, -torch.inf)
-    return scores.softmax(2) @ v
-
-
-def flash_sequence(q, k, v, visible, bias, scale):
-    """Where flash takes no such mask, PyTorch's next backend stands in."""
-    triangle = visible.shape[0] == visible.shape[1] and torch.equal(visible, torch.ones_like(visible).tril())
-    plain = not torch.is_tensor(bias) and (triangle or bool(visible.all()))
-    mask = None if plain else (q.new_zeros(visible.shape) + bias).masked_fill(~visible, -torch.inf)
-    with sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION] + ([] if plain else [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    ):
-        return scaled_dot_product_attention(q[None], k[None], v[None], mask, 0, plain and triangle, scale=scale)[0]
-
-
-def by_sequence(attend, sequences, causal, scale, q, k, v, bias=None):
-    """``sequences`` lists a batch index, then for queries and for keys the real rows and the first one's origin."""
-    out, group = torch.zeros_like(q) + 0 * (q[:0].sum() + k[:0].sum() + v[:0].sum()), q.shape[2] // k.shape[2]
-    for b, (rows, origin), (keys, key_origin) in sequences:
-        visible = (rows[:, None] - origin >= keys - key_origin) | (not causal)
-        rows, visible = rows[visible.any(1)], visible[visible.any(1)]
-        if len(rows):
-            heads_first = [x.transpose(0, 1) for x in (q[b, rows], k[b, keys], v[b, keys])]
-            heads_first[1:] = [x.repeat_interleave(group, 0) for x in heads_first[1:]]
-            own = 0 if bias is None else bias.expand(len(q), -1, -1, -1)[b][:, rows][:, :, keys]
-            out[b, rows] = attend(*heads_first, visible, own, scale or q.shape[3] ** -0.5).transpose(0, 1)
-    return out
-
-
-def check(call, sequences, inputs, causal, scale=None, backward=True):
-    """Everything that is not a real token holds NaN, in the inputs and in the result's gradient."""
-    grad = torch.randn_like(inputs[0])
-    real = [torch.zeros_like(x[..., :1, :1], dtype=torch.bool) for x in inputs[:2]]
-    for b, (rows, _), (keys, _) in sequences:
-        real[0][b, rows] = real[1][b, keys] = True
-    for x, mask in zip([grad, *inputs], [real[0], real[0], real[1], real[1]], strict=False):
-        x.masked_fill_(~mask, torch.nan)
-
-    def run(function, inputs):
-        inputs = [x.detach().requires_grad_(backward) for x in inputs]
-        out = function(*inputs)
-        return out.detach(), *(torch.autograd.grad(out, inputs, grad.to(out.dtype)) if backward else ())
-
-    exact = run(lambda *x: by_sequence(exact_sequence, sequences, causal, scale, *x), reference.doubles(*inputs))
-    flash = run(lambda *x: by_sequence(flash_sequence, sequences, causal, scale, *x), inputs)
-    for name, ours, peer, wanted in zip(
-        ["out", "dq", "dk", "dv", "dbias"], run(call, inputs), flash, exact, strict=False
-    ):
-        floor = 1e-5 * wanted.numel() ** 0.5  # fp32's own noise, for results that flash gets exactly
-        assert (ours - wanted).norm() <= 2 * (peer - wanted).norm() + floor, name
-        assert not ours[(wanted == 0).all(-1) & (peer == 0).all(-1)].abs().gt(1e-4).any(), name
-
-
-def check_padded(inputs, causal, real_keys=None, real_queries=None, scale=None, backward=True):
-    q, k = inputs[:2]
-    masks = real_keys if real_queries is None and q.shape[1] == k.shape[1] else real_queries, real_keys
-
-    def real(b, x, mask):
-        return torch.arange(x.shape[1], device=x.device) if mask is None else mask[b].nonzero().flatten(), 0
-
-    def call(q, k, v, bias=None):
-        return kernels.attention(q, k, v, causal, real_keys, bias, scale=scale, query_padding_mask=real_queries)
-
-    sequences = [(b, real(b, q, masks[0]), real(b, k, masks[1])) for b in range(len(q))]
-    check(call, sequences, inputs, causal, scale, backward)
-
-
-def several_tiles(target):
-    """Also long enough for unpadding. The CPU has neither, and is slow in 16 bits."""
-    return 113 if target.device == "cpu" else 533
-
-
-def make_qkv(target, batch, queries, keys, heads=2, key_heads=2, dim=64, dtype=torch.bfloat16):
-    shapes = [(queries, heads), (keys, key_heads), (keys, key_heads)]
-    return [target.randn(batch, *shape, dim, dtype=dtype) for shape in shapes]
-
-
-def make_mask(target, kind, rows):
-    """Four sequences, of which the last has no real token."""
-    if kind == "none":
-        return None
-    place = torch.arange(rows, device=target.device)
-    right = place < torch.tensor([rows, (rows + 1) // 2, 1, 0], device=target.device)[:, None]
-    if kind == "holes":
-        right = right & (torch.rand(4, rows, device=target.device) < 0.7)
-        right[0, 100:400] = False
-    return right.flip(1) if kind == "left" else right
-
-
-def spans(target, bounds):
-    return [(torch.arange(a, b, device=target.device), a) for a, b in itertools.pairwise(bounds)]
-
-
-def assert_ours_ran(target, op="attention"):
-    assert kernels.last_path(op).name == ("hopper" if target.path == "hopper" else "torch"), kernels.last_path(op)
-
-
-@pytest.fixture(params=["cpu", "torch", "hopper"])
-def target(request, monkeypatch, any_size):
-    yield from use_target(request.param, monkeypatch)
+target = attention_checks.target
 
 
 @pytest.fixture
@@ -158,60 +66,6 @@ def test_one_query_with_grouped_heads(target, query_kind, heads, key_heads):
     masks = make_mask(target, "left", 300).flip(0), make_mask(target, query_kind, 1)
     check_padded(make_qkv(target, 4, 1, 300, heads, key_heads), False, *masks)
     assert_ours_ran(target)
-
-
-@pytest.mark.parametrize(("dim", "dtype"), list(itertools.product([64, 128], [torch.bfloat16, torch.float16])))
-@pytest.mark.parametrize("kind", ["none", "right", "left", "holes"])
-def test_decoding(target, kind, dim, dtype):
-    keys = 2 * several_tiles(target)
-    check_padded(make_qkv(target, 4, 1, keys, 8, 2, dim, dtype), False, make_mask(target, kind, keys), backward=False)
-    assert_ours_ran(target)
-
-
-@pytest.mark.parametrize(
-    ("keys", "heads", "key_heads"), [(1, 3, 3), (15, 9, 1), (17, 32, 2), (257, 34, 2), (300, 130, 1), (40001, 2, 1)]
-)
-def test_decoding_at_any_length_and_with_any_group(hopper, keys, heads, key_heads):
-    masks = make_mask(hopper, "left", keys).flip(0), torch.tensor([[True], [True], [False], [True]], device="cuda")
-    check_padded(make_qkv(hopper, 4, 1, keys, heads, key_heads, 128), False, *masks, scale=0.2, backward=False)
-    assert_ours_ran(hopper)
-
-
-@pytest.mark.parametrize("batch", [1, 3, 5, 9])
-def test_decoding_with_any_number_of_splits(hopper, batch):
-    """The fewer sequences and key heads, the more blocks share each."""
-    mask = torch.rand(batch, 4200, device="cuda") < 0.9
-    check_padded(make_qkv(hopper, batch, 1, 4200, 8, 8), False, mask, backward=False)
-    assert_ours_ran(hopper)
-
-
-def test_decoding_reads_a_cache_in_place_and_repeats_to_the_bit(hopper):
-    q, k, v = make_qkv(hopper, 4, 1, 700, 4, 2)
-    cache = torch.full((2, 4, 2, 1024, 64), torch.nan, dtype=q.dtype, device="cuda").transpose(2, 3)[:, :, :700]
-    cache[0], cache[1] = k, v
-    mask = make_mask(hopper, "holes", 1024)[:, :700]
-    assert torch.equal(kernels.attention(q, *cache, False, mask), kernels.attention(q, k, v, False, mask.contiguous()))
-
-
-def test_decoding_keeps_a_nan_of_a_real_key_to_the_heads_that_see_it(hopper):
-    q, k, v = make_qkv(hopper, 2, 1, 700, 4, 2)
-    k[1, 333, 0, 5] = torch.nan
-    assert kernels.attention(q, k, v).isnan().any(3).flatten().tolist() == [False] * 4 + [True, True, False, False]
-
-
-@pytest.mark.graph
-def test_decoding_compiles_and_follows_a_new_mask_in_a_cuda_graph(hopper):
-    torch.compiler.reset()
-    compiled = torch.compile(kernels.attention, fullgraph=True)
-    for keys in (300, 700):  # the second size makes it dynamic
-        inputs = *make_qkv(hopper, 4, 1, keys, 4, 2), False, make_mask(hopper, "right", keys)
-        assert torch.equal(compiled(*inputs), kernels.attention(*inputs))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = kernels.attention(*inputs)
-    inputs[4].copy_(make_mask(hopper, "holes", keys))
-    graph.replay()
-    assert torch.equal(out, kernels.attention(*inputs))
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -519,99 +373,6 @@ def test_tensors_of_over_2_to_the_31_elements(hopper, any_size):
         results.append([y[-1].clone() for y in (out, *torch.autograd.grad(out, inputs, x[part]))])
     assert_ours_ran(hopper)
     torch.testing.assert_close(*results)
-
-
-def padded_and_packed(q, k, v, mask):
-    bounds = torch.arange(0, 3, device=q.device) * (q.shape[1] // 2)
-    return kernels.attention(q, k, v, True, mask) + kernels.packed_attention(q[0], k[0], v[0], bounds)
-
-
-def both_passes(function, q, k, v, mask):
-    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-    out = function(*inputs, mask)
-    return out, *torch.autograd.grad(out, inputs, v.to(out.dtype))
-
-
-def assert_alike(actual, expected):
-    """The order of the additions to the queries' gradient varies."""
-    for a, b in zip(actual, expected, strict=True):
-        assert (a - b).float().norm() <= 4e-3 * b.float().norm()
-
-
-def test_it_compiles_with_autocast_and_checkpointing(target):
-    def checkpointed(*inputs):
-        return torch.utils.checkpoint.checkpoint(padded_and_packed, *inputs, use_reentrant=False)
-
-    torch.compiler.reset()
-    compiled = torch.compile(
-        checkpointed, fullgraph=True, backend="inductor" if target.path == "hopper" else "aot_eager"
-    )
-    for rows in (several_tiles(target), several_tiles(target) + 40):  # the second size makes it dynamic
-        inputs = *make_qkv(target, 4, rows, rows, dtype=torch.float32), make_mask(target, "right", rows)
-        with torch.autocast(target.device, torch.bfloat16):
-            expected = both_passes(padded_and_packed, *inputs)
-            assert expected[0].dtype == torch.bfloat16
-            assert_alike(both_passes(checkpointed, *inputs), expected)
-            assert_alike(both_passes(compiled, *inputs), expected)
-        assert_ours_ran(target)
-
-
-@pytest.mark.graph
-def test_a_cuda_graph_follows_a_new_mask(hopper):
-    q, k, v = make_qkv(hopper, 4, 300, 300)
-    mask, fresh = make_mask(hopper, "right", 300), make_mask(hopper, "holes", 300)
-    expected = both_passes(padded_and_packed, q, k, v, fresh)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = both_passes(padded_and_packed, q, k, v, mask)
-    mask.copy_(fresh)
-    graph.replay()
-    assert_alike(results, expected)
-
-
-def test_the_ops_pass_opcheck(hopper, any_size):
-    with Calls() as calls:
-        both_passes(padded_and_packed, *make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100))
-        kernels.attention(*make_qkv(hopper, 4, 1, 300), padding_mask=make_mask(hopper, "right", 300))
-    assert len(calls.arguments) == 3
-    opcheck_calls(calls, {"attention"})
-
-
-def test_an_eager_call_goes_around_the_op_and_gives_the_same(hopper, monkeypatch):
-    inputs = *make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100)
-    with Calls():
-        expected = both_passes(padded_and_packed, *inputs)
-    for op in ("_forward_op", "_backward_op"):
-        monkeypatch.setattr(kernels._attention_op, op, None)
-    assert_alike(both_passes(padded_and_packed, *inputs), expected)
-
-
-def test_an_eager_call_leaves_no_reference_cycle(hopper):
-    q, k, v = make_qkv(hopper, 4, 100, 100)
-    out = weakref.ref(kernels.attention(q.requires_grad_(), k, v, padding_mask=make_mask(hopper, "right", 100)))
-    assert_ours_ran(hopper)
-    assert out() is None
-
-
-def test_a_second_derivative_is_refused(hopper):
-    q, k, v = make_qkv(hopper, 4, 100, 100)
-    out = kernels.attention(q.requires_grad_(), k, v, padding_mask=make_mask(hopper, "right", 100))
-    [grad] = torch.autograd.grad(out, q, v, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        grad.sum().backward()
-
-
-def test_vmap_reaches_our_kernel(hopper):
-    (q, k, v), mask = make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100)
-    out = torch.vmap(lambda q: kernels.attention(q, k, v, True, mask))(torch.stack([k, q]))
-    assert_ours_ran(hopper)
-    assert torch.equal(out[1], kernels.attention(q, k, v, True, mask))
-
-
-def test_one_query_gets_its_gradient_through_vmap(hopper):
-    (q, k, v), mask = make_qkv(hopper, 4, 1, 100), make_mask(hopper, "right", 100)
-    outs = torch.vmap(lambda q: kernels.attention(q, k, v, False, mask))(q.requires_grad_()[None])[0]
-    assert_alike(*(torch.autograd.grad(out.sum(), q) for out in (outs, kernels.attention(q, k, v, False, mask))))
 
 
 # queries, keys, the mask, and the reason for the path, in a batch of four
