@@ -100,7 +100,8 @@ def _backward(
     grads = _gradients(grad, q, k, v)
     tensors = _readable(grad), _readable(q), _readable(k), _readable(v), aligned(out), log_sums.contiguous()
     slabs, tiles = _pieces(batch, rows, packed, _SLAB), _pieces(batch, rows, packed, _TILE)
-    scratch = log_sums.new_empty(heads * (slabs * dim // 16 + tiles), 256)
+    width = 2 * _TILE  # as in `attention_scratch_shape`
+    scratch = log_sums.new_empty(heads * (slabs * _SLAB * dim // width + tiles), width)
     extents = _extent(query_extent), _extent(key_extent)
     launch("attention_backward", *tensors, *extents, causal, float(scale), _plan(q, k, packed), scratch, *grads)
     return grads
