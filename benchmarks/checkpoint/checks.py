@@ -1,10 +1,12 @@
-"""Times the checks that Loop and a save make, as a share of the step of a small Llama under DDP.
+"""Times the checks that Loop and a save make, as a share of the step of a Llama under DDP.
 
 Run it with `flexor run --nproc-per-node=2`. It takes a snapshot after every step, which is the most that they can cost.
 It counts the processor's time, since a check that waits for a slower rank takes nothing from the step.
+With a GPU the Llama has 1.1B parameters. The ranks share the card, so each check begins when both have left it idle.
 """
 
 import collections
+import os
 import time
 from typing import Any
 
@@ -22,7 +24,10 @@ from flexor.loop._trainable import Trainable
 from flexor.loop._unsaved import OptimizerGuard
 
 WARM_UP = 2
-STEPS = 30
+ON_GPU = torch.cuda.is_available()
+STEPS = 8 if ON_GPU else 30
+#: Layers, width, inner width, heads, key heads and words.
+SHAPE = (22, 2048, 5632, 16, 4, 32000) if ON_GPU else (8, 384, 1024, 6, 6, 8000)
 CHECKS: dict[str, list[tuple[object, str]]] = {
     "what ranks share": [(Plan, "review")],
     "who has stopped": [(_loop, "poll")],
@@ -44,6 +49,9 @@ def time_calls(owner: object, name: str, kind: str) -> None:
     function = getattr(owner, name)
 
     def timed(*args: Any, **kwargs: Any) -> Any:
+        if ON_GPU:
+            torch.cuda.synchronize()
+            torch.distributed.all_reduce(torch.zeros(1))
         began = time.thread_time()
         result = function(*args, **kwargs)
         seconds[kind] += time.thread_time() - began
@@ -53,16 +61,26 @@ def time_calls(owner: object, name: str, kind: str) -> None:
 
 
 def main() -> None:
+    os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"  # NCCL lets only ranks on different hosts share a card.
+    os.environ.update(NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     world = flexor.init()
     for kind, functions in CHECKS.items():
         for owner, name in functions:
             time_calls(owner, name, kind)
     torch.manual_seed(0)
-    shape: dict[str, Any] = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8}
-    config = transformers.LlamaConfig(vocab_size=8000, num_attention_heads=6, **shape)
-    model = torch.nn.parallel.DistributedDataParallel(transformers.AutoModelForCausalLM.from_config(config))
-    optimizer = torch.optim.AdamW(model.parameters())
-    samples = torch.randint(8000, (999, 128))
+    layers, width, inner, heads, key_heads, words = SHAPE
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        vocab_size=words,
+    )
+    with world.device:
+        model = torch.nn.parallel.DistributedDataParallel(transformers.AutoModelForCausalLM.from_config(config))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=ON_GPU)
+    samples = torch.randint(words, (999, 128))
     batches: dict[str, Any] = {"global_batch": 2 * world.size, "micro_batch": 2, "steps": WARM_UP + STEPS + 1}
     for step in flexor.Loop(model, optimizer, samples, **batches, snapshot_every=1):
         if step.index == WARM_UP:

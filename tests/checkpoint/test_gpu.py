@@ -1,10 +1,10 @@
-"""The copy on a side stream, and loads to a GPU."""
+"""The copy on a side stream, loads to a GPU, and checksums on one."""
 
 import copy
 
 import pytest
 import torch
-from flexor.checkpoint import pinning, writing
+from flexor.checkpoint import checksums, pinning, writing
 from torch import nn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -103,3 +103,17 @@ def test_tensors_of_any_layout_cross_the_edges_of_pinned_pieces_and_buffers(
         loaded = tensors_of(torch.zeros, torch.float32)
         assert store.load(loaded) == 1
     torch.testing.assert_close(loaded["weights"], saved["weights"], rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.bool])
+def test_a_checksum_is_the_cpus_and_changes_with_one_bit(dtype):
+    torch.manual_seed(0)
+    on_cpu = [torch.randn(size).to(dtype) for size in (1, 300, 70_001, 70_001, 9_000_001)]
+    on_gpu = [each.cuda() for each in on_cpu]
+    expected = checksums.of_tensors(on_cpu)
+    assert checksums.of_tensors(on_gpu) == expected
+    for tensor in on_gpu:
+        byte = tensor.view(torch.uint8)[tensor.nbytes // 2]
+        byte ^= 1
+        assert checksums.of_tensors(on_gpu) != expected
+        byte ^= 1

@@ -11,10 +11,12 @@ from .toy import Crash, Toy
 
 pytestmark = pytest.mark.usefixtures("keeper")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def toy_in(folder, steps=40, **options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 8))
+    model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 8)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     return Toy(model, optimizer=optimizer, steps=steps, checkpoint=folder, snapshot_every=1, **options)
 
@@ -82,7 +84,8 @@ def test_other_copies_of_the_weights_are_left_alone(tmp_path, kind):
         if "copy" in kind:
             other.load_state_dict(late if kind == "late copy" else queue[-1])
         if kind == "tuned copy":
-            other[2].weight.data -= 0.1 * torch.autograd.grad(toy.loss_of(other, torch.rand(2, 2)), other[2].weight)[0]
+            loss = toy.loss_of(other, torch.rand(2, 2, device=DEVICE))
+            other[2].weight.data -= 0.1 * torch.autograd.grad(loss, other[2].weight)[0]
 
     toy.train(after_step=update)
     assert toy.loop.finished_steps == 40
