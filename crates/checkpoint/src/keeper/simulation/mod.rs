@@ -121,15 +121,15 @@ impl Simulation {
             self.let_a_rival_try();
         }
         let span = self.span(0..=120);
+        if fault == 8 {
+            return self.lose_the_path(script, span);
+        }
         self.train(&mut script, span);
         if let 1..=3 = fault {
             // The other pods' workers go on until they hear of it.
             self.kill_a_pod();
             let span = self.span(0..=20);
             self.world.pass(span);
-        }
-        if fault == 8 {
-            return self.lose_the_path(script);
         }
         drop(script);
         match fault {
@@ -217,9 +217,13 @@ impl Simulation {
         let span = if self.one_in(10) { 30 * span } else { span };
         let work = train(script, self.job, &progress, self.world.random.fork(), span / 8);
         let failure = self.world.run_for(span, pin!(work));
+        self.note_training(&progress, failure, began);
+    }
+
+    fn note_training(&mut self, progress: &Progress, failure: Option<Outcome<()>>, began: Duration) {
         self.step = progress.step.get();
         self.stored = self.stored.max(progress.stored.get());
-        let Progress { whole, stored, .. } = &progress;
+        let Progress { whole, stored, .. } = progress;
         self.world.note(format!("it saves up to {}: {:?} is whole, {:?} stored", self.step, whole.get(), stored.get()));
         if let Some(step) = whole.get() {
             self.promised = Some(step);
@@ -273,17 +277,23 @@ impl Simulation {
         self.resume();
     }
 
-    /// The job's machines are paused for so long that a later job takes the path. Then they go on.
-    fn lose_the_path(&mut self, mut script: Script) {
-        if self.has_been_unheard() || !self.journal().is_owned_by(&format!("job {}", self.job)) {
+    /// After `span` the job's machines are paused, for so long that a later job takes the path. Then they go on.
+    fn lose_the_path(&mut self, mut script: Script, span: Duration) {
+        let began = self.world.now;
+        let progress = Progress { step: self.step.into(), ..Progress::default() };
+        let mut work = Box::pin(train(&mut script, self.job, &progress, self.world.random.fork(), span / 8));
+        let failure = self.world.run_for(span, work.as_mut());
+        let has_failed = failure.is_some();
+        self.note_training(&progress, failure, began);
+        if has_failed || self.has_been_unheard() || !self.journal().is_owned_by(&format!("job {}", self.job)) {
             return;
         }
         self.world.note("the job is paused, and another takes its path");
         self.count_if(true, "path taken");
         self.world.pods.values_mut().for_each(|pod| pod.is_paused = true);
         let pod = self.world.add_pod(&format!("job {}", self.job + 1));
-        let (mut taker, _) = self.start(&[pod]).expect("a silent job has kept its path");
-        self.step += 1;
+        let (mut taker, inherited) = self.start(&[pod]).expect("a silent job has kept its path");
+        self.step += 100_000; // The paused script counts on from where it was.
         let taken = State { job: self.job + 1, step: self.step };
         let store = async {
             let turn = taker.settle().await?;
@@ -297,12 +307,11 @@ impl Simulation {
         self.world.remove_pod(pod);
         self.world.pods.values_mut().for_each(|pod| pod.is_paused = false);
 
-        let progress = Progress { step: self.step.into(), ..Progress::default() };
         let span = self.span(0..=200);
-        let work = train(&mut script, self.job, &progress, self.world.random.fork(), span / 8);
-        self.world.run_for(span, pin!(work));
-        self.step = progress.step.get();
-        assert_eq!(progress.stored.get(), None, "a job has stored on a path that it has lost");
+        self.world.run_for(span, work.as_mut());
+        let inherited = inherited.map(|state| state.step);
+        assert!(progress.stored.get() <= inherited, "a job has stored on a path that it lost at step {inherited:?}");
+        drop(work);
         drop(script);
         if self.one_in(2) {
             self.kill_a_pod();
