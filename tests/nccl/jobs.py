@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,13 @@ def has_a_gpu():
 def assert_ran_on_the_backend(trail):
     """NCCL's own recorder has seen each worker's collectives."""
     assert {each["used_nccl"] for each in trail.events("done")} == {not IS_ON_GLOO}
+
+
+def lose_a_pod_for_good(job, pod):
+    """Without the shrink, a replacement might join before the others' first step."""
+    pods = job.pods
+    os.kill(pods[pod], signal.SIGKILL)
+    job.scale(len(pods) - 1)
 
 
 def finish(job, trail):

@@ -1,19 +1,16 @@
 """What a checkpoint promises to hold, it holds when the state is on a GPU and the ranks meet over NCCL."""
 
-import os
-import signal
-
 import torch
 from harness import manifest, reasons
 from torch.testing import assert_close
 
-from .jobs import SCRIPTS, assert_ran_on_the_backend
+from .jobs import SCRIPTS, assert_ran_on_the_backend, lose_a_pod_for_good
 
 
 def test_exact_keeps_the_bits_through_an_unfreezing_a_lost_pod_and_a_break(run, local, trail):
     calm = run(SCRIPTS / "eventful.py", "calm")
     job = local(manifest(["python", SCRIPTS / "eventful.py", "doze"], replicas=3, pool={"minReplicas": 2}))
-    os.kill(job.pods[trail.wait("fault")["pod"]], signal.SIGKILL)
+    lose_a_pod_for_good(job, trail.wait("fault")["pod"])
 
     assert calm.code() == 0 and job.code() == 0 and reasons(job.status) == ["PodLost"]
     assert_ran_on_the_backend(trail)

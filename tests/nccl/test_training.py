@@ -1,8 +1,6 @@
 """Each kind of parallelism comes through a fault with the weights of one undisturbed process on the CPU."""
 
 import json
-import os
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +10,7 @@ from harness import Trail, manifest, reasons
 from harness.processes import LocalJob
 from torch.testing import assert_close
 
-from .jobs import IS_ON_GLOO, SCRIPTS, assert_ran_on_the_backend
+from .jobs import IS_ON_GLOO, SCRIPTS, assert_ran_on_the_backend, lose_a_pod_for_good
 from .scripts import divided
 
 STRATEGIES = {
@@ -92,7 +90,7 @@ def test_a_divided_moe_layer_comes_through_a_kill_in_bf16(
 
 def test_shards_of_three_pods_go_on_in_two(start, trail):
     job = start("fsdp2", "doze", replicas=3, pool={"minReplicas": 2}, maxRestarts=0)
-    os.kill(job.pods[trail.wait("fault")["pod"]], signal.SIGKILL)
+    lose_a_pod_for_good(job, trail.wait("fault")["pod"])
     assert_trained_as_one_process_does(job, trail, "fsdp2")
     assert reasons(job.status) == ["PodLost"] and trail.events("forward", size=2)
 
