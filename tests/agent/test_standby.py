@@ -110,6 +110,25 @@ if dist.get_rank() == 0:
     assert lines(flexor("run", "--nproc-per-node=2", "--max-restarts=1", worker, env=env)) == [["0", "1"], ["1", "3"]]
 
 
+def test_a_difference_that_one_pod_has_found_costs_the_others_no_round(local, script, library):
+    variables = [{"name": name, "value": value} for name, value in library("lib", "os.environ.get('SETTING')").items()]
+    worker = script("""
+        import os, sys, time
+        number = int(os.environ["FLEXOR_ROUND"])
+        os.environ["SETTING"] = str(number == 1)
+        if number == 2 and os.environ["RANK"] != "0":
+            time.sleep(600)
+        import lib
+        if number == 1:
+            for marker in "first_1", "last_1":
+                while open(__import__(marker).LOG).read().count("ahead") < 3:
+                    time.sleep(0.02)
+            sys.exit(1)
+    """)
+    job = local(manifest([sys.executable, worker], replicas=3, env=variables))
+    assert job.code() == 0 and job.log.count("needs a colder start") == 1, "rank 0 alone comes to the import"
+
+
 @pytest.mark.parametrize(
     ("source", "why"),
     [

@@ -233,3 +233,26 @@ say(int(os.environ["RANK"]), ranks, [file for file in ran if "/site-packages/" i
     result = flexor("run", "--nproc-per-node=2", "--max-restarts=1", script(SAY + body + ending), env=library("unused"))
     assert "cold" not in result.stderr, result.stderr
     assert sorted(lines(result)[-2:]) == [[0, [0, 0], []], [1, [1, 1], []]]
+
+
+def test_an_import_in_a_loop_takes_none_of_the_loops_own_hooks_for_a_patch(script, library):
+    env = library("lib", "import torch.distributed as dist\nGATHER = dist.ProcessGroup.gather")
+    worker = script(
+        SAY
+        + """
+import flexor, torch
+flexor.init()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+steps = int(os.environ["FLEXOR_ROUND"])
+for step in flexor.Loop(model, optimizer, torch.ones(2, 1), global_batch=2, micro_batch=1, steps=steps):
+    import lib
+    step.run(lambda model, batch: model(batch).sum())
+if torch.distributed.get_rank() == 0:
+    say(lib.IMPORTED_BY != os.getpid(), os.environ["FLEXOR_ROUND"])
+"""
+        + textwrap.indent(RESTART, "    ")
+        + "torch.distributed.barrier()"
+    )
+    result = flexor("run", "--nproc-per-node=2", "--max-restarts=1", worker, env=env)
+    assert lines(result) == [[False, "1"], [True, "2"]], result.stderr

@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use flexor_rendezvous::ColdImport;
+
 use crate::{
     cold_imports::ColdImports,
     probe::Difference,
@@ -31,6 +33,8 @@ pub struct Preloader {
     queue: VecDeque<Task>,
     /// The imports that `base` has made.
     prologue: Vec<String>,
+    /// The further ones that `latest` has made.
+    learned: Vec<String>,
     cold: ColdImports,
     /// How many standbys have died, or have failed to fork, with none to fall back on.
     failures: u32,
@@ -188,6 +192,24 @@ impl Preloader {
         }
     }
 
+    /// Leaves to the workers an import that has differed in another pod. True if that drops a standby.
+    pub fn follow_peer(&mut self, cold: &ColdImport) -> bool {
+        if self.cold.covers(&cold.target) {
+            return false;
+        }
+        let target = cold.target.clone();
+        let seconds = cold.took.as_secs_f64();
+        let rejection = Rejection { why: cold.why.clone(), seconds, dependencies: Vec::new(), is_consequence: false };
+        let tried = self.trial.iter().flat_map(|trial| &trial.tasks).map(|task| &task.import.target);
+        let is_held = tried.chain(&self.prologue).chain(&self.learned).any(|made| *made == target);
+        if is_held {
+            self.discard(Difference { target, is_outdated: false, rejection });
+        } else {
+            self.cold.add(target, rejection);
+        }
+        is_held
+    }
+
     pub fn handle_exit(&mut self, pid: Pid, ending: &str) {
         if let Some(trial) = self.trial.take_if(|trial| trial.standby.pid == pid) {
             self.fail(trial.tasks, format!("{ending} when it was imported ahead"), trial.began.elapsed());
@@ -224,11 +246,12 @@ impl Preloader {
     }
 
     fn promote(&mut self, ready: Ready, done: Vec<Task>) {
-        let mut place = &mut self.latest;
-        if done.iter().all(|task| !task.import.follows_code) {
-            self.prologue.extend(done.into_iter().map(|task| task.import.target));
-            place = &mut self.base;
-        }
+        let (place, made) = if done.iter().all(|task| !task.import.follows_code) {
+            (&mut self.base, &mut self.prologue)
+        } else {
+            (&mut self.latest, &mut self.learned)
+        };
+        made.extend(done.into_iter().map(|task| task.import.target));
         if let Some(before) = place.replace(ready) {
             before.standby.end();
         }
@@ -285,6 +308,7 @@ impl Preloader {
 
     fn fall_back_to_base(&mut self) {
         self.queue.clear();
+        self.learned.clear();
         let trial = self.trial.take().map(|trial| trial.standby);
         trial.into_iter().chain(self.latest.take().map(|ready| ready.standby)).for_each(Standby::end);
     }

@@ -7,13 +7,14 @@ use std::{
     net::TcpListener,
     os::fd::{AsRawFd, OwnedFd},
     process::Command,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use flexor_api::{
     PythonCommand,
     env::{INIT_DIR, PROBE},
 };
+use flexor_rendezvous::ColdImport;
 
 use crate::{
     Config, Error,
@@ -36,6 +37,7 @@ pub struct Spawner {
     preloader: Preloader,
     /// What other pods import, once a coordinator has said.
     shared: Vec<String>,
+    cold_import: Option<ColdImport>,
 }
 
 impl Spawner {
@@ -49,6 +51,7 @@ impl Spawner {
             can_be_warm: false,
             preloader: Preloader::default(),
             shared: Vec::new(),
+            cold_import: None,
         };
         match spawner.why_cold(config) {
             Some(why) => tracing::info!("workers will start cold: {why}"),
@@ -127,7 +130,22 @@ impl Spawner {
 
     /// Makes sure that the next workers do not get an import that has proved to differ.
     pub fn discard(&mut self, difference: Difference) {
+        if !difference.is_outdated {
+            let took = Duration::try_from_secs_f64(difference.rejection.seconds).unwrap_or_default();
+            let why = difference.rejection.why.clone();
+            self.cold_import = Some(ColdImport { target: difference.target.clone(), why, took });
+        }
         self.preloader.discard(difference);
+    }
+
+    /// The latest import that has proved to differ here.
+    pub fn cold_import(&self) -> Option<&ColdImport> {
+        self.cold_import.as_ref()
+    }
+
+    /// Discards those that have proved to differ in other pods. True if the standby had made one of them.
+    pub fn discard_as_peers_have(&mut self, imports: &[ColdImport]) -> bool {
+        imports.iter().filter(|cold| self.preloader.follow_peer(cold)).count() > 0
     }
 
     /// Has the standby try its next import, and returns when to be called again at the latest.

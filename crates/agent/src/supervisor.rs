@@ -311,7 +311,9 @@ impl Supervisor {
         let offer = ports.map(|ports| ports.offer(self.spawner.serves_store(), self.shards.server.port()));
         let strategy = self.strategy.report();
         let (checkpoints, checked) = (self.snapshots.report(), self.checkup.as_ref().and_then(Checkup::report));
-        Report { offer, leaving: self.member.is_leaving(), work, imports, checkpoints, checked, strategy, task: None }
+        let leaving = self.member.is_leaving();
+        let cold_import = self.spawner.cold_import().cloned();
+        Report { offer, leaving, work, imports, cold_import, checkpoints, checked, strategy, task: None }
     }
 
     fn handle_signal(&mut self, signal: Signal) {
@@ -388,6 +390,7 @@ impl Supervisor {
                     tracing::info!("connected to the coordinator again");
                 }
                 self.snapshots.handle_directive(&directive);
+                self.has_differed |= self.spawner.discard_as_peers_have(&directive.cold_imports);
                 match &directive.order {
                     Order::Wait { imports, .. } if self.attempt.is_none() => self.spawner.learn_from_peers(imports),
                     Order::Leave(why) if !self.member.is_leaving() => tracing::error!("leaving the job, because {why}"),

@@ -82,6 +82,9 @@ pub struct Report {
     pub work: Option<Work>,
     /// From the pod with rank 0: the modules that its standby has imported, for joining pods to import too.
     pub imports: Vec<String>,
+    /// The latest import that one of its workers has found to differ from a cold start's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cold_import: Option<ColdImport>,
     /// Present once a worker has used Flexor's checkpoints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoints: Option<Checkpoints>,
@@ -94,6 +97,18 @@ pub struct Report {
     /// In a parameter-server job, in place of all that: the latest task that it was given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<TaskReport>,
+}
+
+/// An import that workers must make themselves. Each pod that had to find that out would cost the job a round.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ColdImport {
+    /// A module, or `module:a,b` for `from module import a, b`.
+    pub target: String,
+    /// The rest of a sentence that begins with the module's name.
+    pub why: String,
+    /// How long the import takes.
+    #[serde(rename = "took_ms", with = "milliseconds")]
+    pub took: Duration,
 }
 
 /// How one pod's part in a health check ended.
@@ -455,6 +470,9 @@ pub struct Directive {
     /// For the first pods of a round: the keepers of live pods that are not in it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<SocketAddr>,
+    /// What any pod has reported as a [`Report::cold_import`].
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub cold_imports: Arc<[ColdImport]>,
     /// A user's request to store the latest snapshot now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub persist: Option<String>,
@@ -541,6 +559,7 @@ impl Directive {
             retires: false,
             halted: false,
             peers: Vec::new(),
+            cold_imports: Arc::default(),
             persist: None,
             lineup: None,
             addresses: None,

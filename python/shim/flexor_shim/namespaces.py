@@ -186,6 +186,7 @@ class Uses:
             key not in self._names
             or f"{namespace.label}.{key}" in _IGNORED
             or home_of(value).startswith("flexor_shim.")
+            or _is_flexors_wrapper(value, before)
         ):
             return False
         if before is ABSENT and _is_loaded_on_demand(namespace, key, value):
@@ -219,6 +220,15 @@ def _is_own_wrapper(namespace: Namespace, value: object) -> bool:
     """Whether a package has patched itself, as `torch.compile` wraps `nn.Module.__init__`."""
     is_closure = type(value) is FunctionType and value.__closure__ is not None
     return is_closure and home_of(value).partition(".")[0] == namespace.label.partition(".")[0]
+
+
+def _is_flexors_wrapper(value: Any, before: object) -> bool:
+    """Whether it is the function as it was, under guards of Loop's, which pass each call on."""
+    while home_of(value).startswith("flexor.") and hasattr(value, "__wrapped__"):
+        value = value.__wrapped__
+        if value is before:
+            return True
+    return False
 
 
 def _is_new_data(before: object, value: object) -> bool:

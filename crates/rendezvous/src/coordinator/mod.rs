@@ -32,15 +32,18 @@ use self::{
     strategy::Rulings,
 };
 use crate::{
-    Activity, Cause, Coordinate, Death, Directive, Grain, Hello, Identity, MAX_PODS, MAX_PROCESSES, Notice, Order,
-    Outcome, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Tally, View,
-    Work, remedy::History,
+    Activity, Cause, ColdImport, Coordinate, Death, Directive, Grain, Hello, Identity, MAX_PODS, MAX_PROCESSES, Notice,
+    Order, Outcome, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Tally,
+    View, Work, remedy::History,
 };
 
 /// How many more agents than its roster has pods a job may have. New pods may call before they are listed.
 pub(crate) const MOST_UNLISTED: usize = 64;
 const MOST_NOTES: usize = 64;
 const MOST_TROUBLES: usize = 8;
+/// These two keep a directive short.
+const MOST_COLD_IMPORTS: usize = 32;
+const MOST_COLD_IMPORT_BYTES: usize = 1024;
 
 /// Decides the rounds of one job.
 #[derive(Debug)]
@@ -77,6 +80,7 @@ pub struct Coordinator {
     replaced_ranks: BTreeSet<Rank>,
     activity: Activity,
     imports: Arc<[String]>,
+    cold_imports: Arc<[ColdImport]>,
     notices: VecDeque<Notice>,
     timeout: Option<Instant>,
 }
@@ -148,6 +152,7 @@ impl Coordinator {
             replaced_ranks: BTreeSet::new(),
             activity: Activity::Reconnecting,
             imports: Arc::default(),
+            cold_imports: Arc::default(),
             notices: VecDeque::new(),
             timeout: None,
         }
@@ -215,6 +220,9 @@ impl Coordinate for Coordinator {
         let imports = std::mem::take(&mut report.imports);
         if !imports.is_empty() && imports != *self.imports {
             self.imports = imports.into();
+        }
+        if let Some(cold) = report.cold_import.take() {
+            self.note_cold_import(cold);
         }
         let reported = report.work.as_ref().map(|work| work.assignment);
         let is_stale = self.seat(pod).is_some_and(|seat| reported != Some(seat.work.assignment));
@@ -297,6 +305,7 @@ impl Coordinate for Coordinator {
             retires: self.retires(pod),
             halted: self.is_halted() && !self.awaits_the_rounds_end(),
             peers: self.peers_for(seat),
+            cold_imports: self.cold_imports.clone(),
             persist: self.persist_request_for(pod),
             lineup,
             ..Directive::new(order, &self.settings)
@@ -450,6 +459,14 @@ impl Coordinator {
     fn seat_mut(&mut self, pod: &PodName) -> Option<&mut Seat> {
         let place = self.place(pod)?;
         self.current.as_mut()?.seats[place].as_mut()
+    }
+
+    fn note_cold_import(&mut self, cold: ColdImport) {
+        let is_new = self.cold_imports.iter().all(|known| known.target != cold.target);
+        let is_short = cold.target.len() + cold.why.len() <= MOST_COLD_IMPORT_BYTES;
+        if is_new && is_short && self.cold_imports.len() < MOST_COLD_IMPORTS {
+            self.cold_imports = self.cold_imports.iter().cloned().chain([cold]).collect();
+        }
     }
 }
 
