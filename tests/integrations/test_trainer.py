@@ -372,6 +372,28 @@ def test_deepspeed_and_fsdp1_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("keeper")
+def test_a_callback_keeps_its_numbers_through_a_restart_and_its_settings_as_the_script_gives_them(tmp_path, restart):
+    class Patience(TrainerCallback):
+        def __init__(self, patience):
+            self.patience, self.steps, self.is_open = patience, [], False
+
+        def on_train_begin(self, *_, **__):
+            self.best, self.waited = None, 0
+
+        def on_step_end(self, args, state, control, **_):
+            self.is_open, self.best, self.waited = True, self.best or 1 / state.global_step, self.waited + 1
+            self.steps.append(state.global_step)
+            control.should_training_stop = self.waited >= self.patience
+
+    crash(elastic(tmp_path, callbacks=[Patience(9)]), 4)
+    for is_open in (True, False):  # The second start finds the run finished.
+        restart()
+        trainer = elastic(tmp_path, callbacks=[callback := Patience(5)], max_steps=7 if is_open else 5)
+        assert trained(trainer)["steps"] == 5
+        assert vars(callback) == {"patience": 5, "steps": [1, 2, 3, 4, 5], "best": 1, "waited": 5, "is_open": is_open}
+
+
+@pytest.mark.usefixtures("keeper")
 def test_a_callbacks_average_is_refused_unless_the_model_holds_it(tmp_path, restart):
     class Average(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):

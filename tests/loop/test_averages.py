@@ -37,7 +37,19 @@ def of_tensors(model, is_due=lambda index: True, dtype=torch.float32, weight=0.0
     return tensors, update
 
 
+def rebound(model, is_due=lambda index: True):
+    tensors = {name: each.detach().clone() for name, each in model.named_parameters()}
+
+    def update(index):
+        for name, each in model.named_parameters() if is_due(index) else ():
+            tensors[name] = 0.99 * tensors[name] + 0.01 * each.detach()
+
+    return tensors, update
+
+
 AVERAGES = {
+    "new tensors each time": rebound,
+    "new tensors every tenth step": lambda model: rebound(model, lambda index: index % 10 == 0),
     "equal weights": of_pytorch,
     "exponential": lambda model: of_pytorch(model, multi_avg_fn=get_ema_multi_avg_fn(0.999)),
     "bare tensors": of_tensors,
@@ -56,7 +68,7 @@ def test_an_average_that_is_left_out_of_the_state_is_refused(tmp_path, monkeypat
         toy.train(after_step=update)
 
 
-@pytest.mark.parametrize("kind", ["exponential", "bare tensors"])
+@pytest.mark.parametrize("kind", ["exponential", "bare tensors", "new tensors each time"])
 def test_an_average_in_the_state_is_the_same_after_a_restart(tmp_path, restart, kind):
     def script(folder, crash=None):
         restart()

@@ -7,6 +7,7 @@ with a parameter's shape, which moves part of the way to that parameter.
 import contextlib
 import dataclasses
 import gc
+import math
 import types
 import weakref
 from collections.abc import Callable
@@ -21,6 +22,10 @@ from ..checkpoint.boxes import local
 _FIRST_SEARCH, _SEARCH_EVERY = 4, 1000
 #: The steps for which tensors are watched after a search. Some averages move only in every tenth.
 _WATCH = 32
+#: An average that gets a new tensor at each update takes a search each time. This many may follow the first.
+_MOST_SEARCHES_FOR_HEIRS = 4
+#: Of the tensors that are gone by then, those nearest to the weights are followed.
+_MOST_FOLLOWED = 4
 #: The elements that are compared.
 _SAMPLE = 256
 
@@ -43,6 +48,7 @@ class AverageGuard:
         #: The parameter's samples since the last search.
         self._history: list[Tensor] = []
         self._suspects: list[_Suspect] = []
+        self._searches_for_heirs = 0
 
     def observe(self) -> None:
         """Call it after each step."""
@@ -55,6 +61,7 @@ class AverageGuard:
             self._suspects = []
             return
         self._history.append(weights)
+        self._follow_replacements(weights)
         for suspect in self._suspects:
             before, suspect.sample = suspect.sample, _sample(suspect.tensor())
             if before is not None and suspect.sample is not None:
@@ -68,13 +75,33 @@ class AverageGuard:
             return
         # A matrix is best: the weights of a norm are near 1, where rounding hides a small move.
         self._parameter = max(reversed(trained), key=lambda each: each.ndim > 1)
+        self._suspects = [_Suspect(weakref.ref(each)) for each in self._lookalikes()]
+        self._history = []
+        self._searches_for_heirs = 0
+
+    def _follow_replacements(self, weights: Tensor) -> None:
+        """Where a suspect is gone, the new tensor that is nearest to it may have taken its place."""
+        gone = [(each, each.sample) for each in self._suspects if each.sample is not None and each.tensor() is None]
+        if not gone or self._searches_for_heirs == _MOST_SEARCHES_FOR_HEIRS:
+            return
+        self._searches_for_heirs += 1
+        watched = {id(each.tensor()) for each in self._suspects}
+        new = [(each, _sample(each)) for each in self._lookalikes() if id(each) not in watched]
+        gone.sort(key=lambda it: _distance(it[1], weights))
+        for suspect, before in gone[:_MOST_FOLLOWED] if new else ():
+            heir, _ = min(new, key=lambda it: _distance(it[1], before))
+            suspect.tensor = weakref.ref(heir)
+
+    def _lookalikes(self) -> list[Tensor]:
+        """All tensors with the parameter's shape, but for the model's and the optimizer's."""
+        optimized = [each for group in self._optimizer.param_groups for each in group["params"]]
+        gradients = (each.grad for each in optimized if each.requires_grad)
         moments = (each for state in self._optimizer.state.values() for each in state.values())
-        ours = [*self._model.parameters(), *optimized, *(each.grad for each in trained), *moments]
+        ours = [*self._model.parameters(), *optimized, *gradients, *moments]
         known = {id(each) for each in ours} | {id(getattr(each, "_local_tensor", None)) for each in ours}
         shape, kinds = local(self._parameter).shape, (Tensor, nn.Parameter)
         others = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in known]
-        alike = [each for each in others if not each.is_nested and each.shape == shape and each.is_floating_point()]
-        self._suspects, self._history = [_Suspect(weakref.ref(each)) for each in alike], []
+        return [each for each in others if not each.is_nested and each.shape == shape and each.is_floating_point()]
 
     def _check_is_saved(self) -> None:
         """One that is saved clears all, as a snapshot's copy of it moves in the same way."""
@@ -103,6 +130,12 @@ def _lies_between(before: Tensor, after: Tensor, weights: Tensor) -> bool:
     errors = [torch.finfo(each.dtype).eps * each.double().norm() for each in (after, weights)]
     tolerance = min(2 * (errors[0] + share * errors[1]), move.norm() / 5)
     return bool(0 < share < 0.5 and (move - share * gap).norm() <= tolerance)
+
+
+def _distance(sample: Tensor | None, other: Tensor) -> float:
+    if sample is None or sample.shape != other.shape:
+        return math.inf
+    return float((sample.double() - other.double()).norm().nan_to_num(math.inf))
 
 
 def _sample(tensor: Tensor | None) -> Tensor | None:

@@ -21,6 +21,7 @@ from ..loop._poll import Signal, poll
 from ..loop._runs import Run
 from . import _record
 from ._batches import Shares, plan_for
+from ._counters import Counters
 
 _log = logging.getLogger("flexor")
 _CURE_OF_AVERAGE = "make it a frozen submodule of the model, as in `model.average = copy.requires_grad_(False)`"
@@ -70,6 +71,7 @@ class Progress:
         self.uses_count: bool | None = None
         self._line: Line | None = None
         self._averages: AverageGuard | None = None
+        self._counters = Counters(trainer)
         self._first_step = 0
         self._step_loss = torch.zeros((), device=args.device)
         self._divergence = Divergence("Lower the learning rate, or check that step's samples")
@@ -86,6 +88,7 @@ class Progress:
         if self._may_load and (step := self._store.load(state)) is not None:
             self._restore(state["trainer"])
             self._run.resume(state["trainer"], step)
+            self._resume_counters(step)
         elif self._earlier:
             self._restore(self._earlier.record)
             state["scheduler"].load_state_dict(self._earlier.scheduler)
@@ -101,6 +104,7 @@ class Progress:
 
     def before_step(self) -> None:
         """By now the last step's logging, evaluation and end of epoch are done, so a restart skips none of them."""
+        self._counters.begin()
         if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
             return
         if self._averages:
@@ -135,6 +139,13 @@ class Progress:
         self._first_step = self._trainer.state.global_step
         if not self._earlier or record is not self._earlier.record:  # The script may have changed the loss between.
             self.uses_count = record.get("uses_count")
+
+    def _resume_counters(self, step: int) -> None:
+        found = self._run.found
+        if found is None or found.step != step:
+            found = self._store.peek(step=step)
+        if found and (saved := found.contents.values.get("counters")):
+            self._counters.resume(values.decode(saved))
 
     def _default_global_batch(self) -> int:
         """What the Trainer would use at the job's full size when training began."""
@@ -175,7 +186,11 @@ class Progress:
             plan=dataclasses.asdict(self.shares.plan), position=self.shares.position, uses_count=self.uses_count
         )
         record.update(self._run.record(is_final, is_stopped=is_final and self.is_stopped))
-        self._store.save(trainer.state.global_step, self._state(record), persist=is_final)
+        state = self._state(record)
+        counters = self._counters.text()
+        if trainer.args.process_index == 0:  # The first rank's stand for all, at any size.
+            state["counters"] = counters
+        self._store.save(trainer.state.global_step, state, persist=is_final)
         self._cadence.record(began, time.monotonic())
         return record
 
