@@ -84,6 +84,7 @@ pub enum Reply {
 pub struct Holdings {
     /// Each part, and whether it is in memory.
     parts: Vec<(Label, bool)>,
+    stored: Stamp,
     gap: Option<Gap>,
     is_leaving: bool,
 }
@@ -92,6 +93,8 @@ pub struct Holdings {
 #[derive(Debug, Default)]
 pub struct Survey {
     pub snapshots: BTreeMap<Stamp, Held>,
+    /// The latest checkpoint that any of them knows to be in storage.
+    pub stored: Stamp,
     /// Why snapshots lack a part: the latest case at each keeper.
     pub gaps: BTreeMap<Stamp, String>,
     /// The keepers that answered, and are not leaving.
@@ -218,6 +221,7 @@ impl Peers {
 
 impl Survey {
     fn add(&mut self, address: SocketAddr, holdings: Holdings) {
+        self.stored = self.stored.max(holdings.stored);
         self.gaps.extend(holdings.gap.map(|gap| (gap.stamp, gap.why)));
         self.stayers.extend((!holdings.is_leaving).then_some(address));
         for (Label { snapshot, rank, bytes, is_common }, is_in_memory) in holdings.parts {
@@ -338,6 +342,7 @@ async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Res
             shelf.until(|state| state.is_through_with(after, parts)).await;
             Reply::Holdings(shelf.read(|state| Holdings {
                 parts: state.parts.values().map(|part| (part.label.clone(), part.lease().is_some())).collect(),
+                stored: state.stored.0,
                 gap: state.gap.clone(),
                 is_leaving: keeper.is_leaving(),
             }))

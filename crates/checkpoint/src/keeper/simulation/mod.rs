@@ -81,6 +81,12 @@ fn a_round_resumes_all_that_survives_or_was_promised_and_nothing_of_a_later_run(
     }
 }
 
+#[test]
+fn a_new_first_pod_waits_for_frozen_storage_when_another_pod_knows_of_a_later_step_there() {
+    let mut simulation = Simulation::new(1366, BTreeMap::new());
+    (0..ROUNDS).for_each(|_| simulation.round());
+}
+
 impl Simulation {
     fn new(seed: u64, counts: BTreeMap<&'static str, u64>) -> Self {
         let mut world = World::new(seed);
