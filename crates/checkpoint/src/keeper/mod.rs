@@ -4,6 +4,7 @@
 //! coordinator is needed, and none of this stops while the operator is away.
 
 pub(crate) mod budget;
+mod demand;
 mod memory;
 mod mirror;
 mod news;

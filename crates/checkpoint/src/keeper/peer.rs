@@ -336,6 +336,7 @@ async fn converse(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream
 }
 
 async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Result<(Reply, Bytes), Error> {
+    let _open = shelf.demand.note();
     let gone = |rank| Error::Incomplete(format!("part {rank} is no longer in memory"));
     let reply = match request {
         Request::Holdings(after, parts) => {

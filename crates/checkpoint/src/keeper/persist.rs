@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    Shared, Trouble, joined, ownership,
+    Shared, Trouble, demand, joined, ownership,
     peer::{self, FAN_OUT, Held, Reply, Request},
     shelf::{Body, Part, Session, Shelf, State},
 };
@@ -259,6 +259,9 @@ async fn ask_for_latest(keeper: &Shared, shelf: &Shelf) -> Result<Option<Stored>
 async fn store_the_last(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), Error> {
     let session = shelf.session();
     if !session.storage.is_durable() || shelf.read(|state| state.parts.is_empty() && state.gap.is_none()) {
+        if keeper.config.replicates {
+            demand::finish_driving(shelf).await;
+        }
         return Ok(());
     }
     // An agent waits until it is told to stop. A keeper that its script waits for needs an end of its own.
@@ -269,7 +272,7 @@ async fn store_the_last(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), 
         (false, false) => Duration::from_millis(session.settings.timeout_ms),
     };
     let late = |_| Err(shelf.read(|state| state.why_unstored()));
-    match timeout(patience, now(keeper.clone(), shelf.clone())).await.unwrap_or_else(late) {
+    match timeout(patience, demand::persist_before_leaving(keeper, shelf)).await.unwrap_or_else(late) {
         _ if is_forgiven => return Ok(()),
         result => result?,
     };

@@ -5,11 +5,10 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use futures::future::join_all;
 
 use super::{
-    Shared, Trouble,
+    Shared, Trouble, demand,
     memory::{Lease, User},
     mirror,
     peer::Request,
-    persist,
     shelf::{Body, Label, Member, Part, Shelf},
 };
 use crate::{Error, Stamp, cores};
@@ -78,6 +77,7 @@ pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Err
         Vec::from_iter(recent.filter(|part| part.lease().is_some()).cloned())
     });
     if parts.is_empty() {
+        demand::finish_driving(&shelf).await;
         return Ok(());
     }
 
@@ -101,7 +101,7 @@ pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Err
             let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
             return Err(Error::Refused(why.into()));
         }
-        persist::now(keeper.clone(), shelf.clone()).await?;
+        demand::persist_before_leaving(&keeper, &shelf).await?;
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
+    demand::Demand,
     memory::{Lease, User},
     ownership::{Ownership, Run},
 };
@@ -33,6 +34,7 @@ pub struct Shelf {
     pub securing: tokio::sync::Mutex<()>,
     /// Held while its heartbeat is written or deleted.
     pub beating: tokio::sync::Mutex<()>,
+    pub demand: Demand,
 }
 
 #[derive(Debug)]
@@ -173,6 +175,7 @@ impl Shelf {
             turn: Default::default(),
             securing: Default::default(),
             beating: Default::default(),
+            demand: Demand::default(),
         }
     }
 

@@ -83,7 +83,16 @@ fn a_round_resumes_all_that_survives_or_was_promised_and_nothing_of_a_later_run(
 
 #[test]
 fn a_new_first_pod_waits_for_frozen_storage_when_another_pod_knows_of_a_later_step_there() {
-    let mut simulation = Simulation::new(1366, BTreeMap::new());
+    play(1366);
+}
+
+#[test]
+fn a_pod_that_sits_out_stays_until_the_snapshot_that_was_resumed_from_it_is_stored() {
+    play(2543);
+}
+
+fn play(seed: u64) {
+    let mut simulation = Simulation::new(seed, BTreeMap::new());
     (0..ROUNDS).for_each(|_| simulation.round());
 }
 
@@ -327,7 +336,11 @@ impl Simulation {
             assert!(state.job <= self.job, "job {} has loaded a later one's state", self.job);
         }
         self.end(&self.pods.clone(), |keeper| keeper.finish(), true);
-        assert_eq!(self.latest_in_storage(), Some(taken.step));
+        let journal = self.journal();
+        let steps = Vec::from_iter(journal.checkpoints.iter().map(|entry| entry.snapshot.step));
+        assert!(journal.is_owned_by(&format!("job {}", taken.job)), "the path has gone back to the job that lost it");
+        assert_eq!(steps.last(), Some(&taken.step));
+        assert!(steps.iter().all(|&step| step == taken.step || Some(step) <= inherited), "storage has {steps:?}");
         self.job += 2;
         self.promised = Some(taken.step);
     }

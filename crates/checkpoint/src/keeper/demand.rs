@@ -1,0 +1,64 @@
+//! Keeps a pod that sits out from leaving while a later round is storing a snapshot from its memory.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::time::sleep;
+
+use super::{Shared, persist, shelf::Shelf};
+use crate::{Error, Journal};
+
+const POLL: Duration = Duration::from_millis(500);
+/// Together they last longer than a persist's pause between two tries, each of which asks what this keeper holds.
+const QUIET_POLLS: u32 = 24;
+
+/// What other keepers ask of one shelf.
+#[derive(Debug, Default)]
+pub struct Demand {
+    requests: AtomicU64,
+    open: Arc<()>,
+}
+
+impl Demand {
+    /// Counts a request, which is open for as long as the result lives.
+    pub fn note(&self) -> Arc<()> {
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        self.open.clone()
+    }
+
+    fn has_been_since(&self, seen: &mut u64) -> bool {
+        let requests = self.requests.load(Ordering::Relaxed);
+        std::mem::replace(seen, requests) != requests || Arc::strong_count(&self.open) > 1
+    }
+}
+
+/// [`persist::now`]. If a later round has shut this keeper out, it waits for that round's persist instead.
+pub async fn persist_before_leaving(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), Error> {
+    match persist::now(keeper.clone(), shelf.clone()).await {
+        Err(Error::Superseded) => {}
+        result => return result.map(drop),
+    }
+    let session = shelf.session();
+    let held = shelf.read(|state| state.parts.last_key_value().map(|((stamp, _), _)| *stamp));
+    let mut seen = 0;
+    let mut quiet_polls = 0;
+    while quiet_polls < QUIET_POLLS {
+        let journal = persist::retrying(keeper, shelf, || Journal::read(&session.storage)).await?;
+        if Some(journal.latest()) >= held {
+            return Ok(());
+        }
+        quiet_polls = if shelf.demand.has_been_since(&mut seen) { 0 } else { quiet_polls + 1 };
+        sleep(POLL).await;
+    }
+    Err(Error::Superseded)
+}
+
+/// The other end: a keeper that holds nothing itself may be the one that drives that persist.
+pub async fn finish_driving(shelf: &Shelf) {
+    drop(shelf.turn.lock().await);
+}
