@@ -181,7 +181,7 @@ impl Preloader {
     }
 
     /// Drops the standbys that hold an import which a worker would have made differently.
-    pub fn discard(&mut self, Difference { target, is_outdated, rejection }: Difference) {
+    pub fn discard(&mut self, Difference { target, is_outdated, rejection, .. }: Difference) {
         if is_outdated || self.prologue.contains(&target) {
             self.end_all();
         } else {
@@ -200,13 +200,14 @@ impl Preloader {
         let target = cold.target.clone();
         let seconds = cold.took.as_secs_f64();
         let rejection = Rejection { why: cold.why.clone(), seconds, dependencies: Vec::new(), is_consequence: false };
-        let tried = self.trial.iter().flat_map(|trial| &trial.tasks).map(|task| &task.import.target);
-        let is_held = tried.chain(&self.prologue).chain(&self.learned).any(|made| *made == target);
-        if is_held {
-            self.discard(Difference { target, is_outdated: false, rejection });
-        } else {
-            self.cold.add(target, rejection);
+        let tried = self.trial.iter().flat_map(|trial| &trial.tasks).find(|task| task.import.target == target);
+        let is_held = tried.is_some() || self.learned.contains(&target) || self.prologue.contains(&target);
+        if tried.is_some_and(|task| task.origin == Origin::Script) || self.prologue.contains(&target) {
+            self.end_all();
+        } else if is_held {
+            self.fall_back_to_base();
         }
+        self.cold.add(target, rejection);
         is_held
     }
 

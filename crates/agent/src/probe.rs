@@ -110,6 +110,8 @@ pub struct Difference {
     pub target: String,
     /// Whether the cause is an install or an edit since the standby began, which a new standby would not mind.
     pub is_outdated: bool,
+    /// Whether the cause is the script's doing, and so the same in other pods.
+    pub is_by_script: bool,
     #[serde(flatten)]
     pub rejection: Rejection,
 }

@@ -130,7 +130,7 @@ impl Spawner {
 
     /// Makes sure that the next workers do not get an import that has proved to differ.
     pub fn discard(&mut self, difference: Difference) {
-        if !difference.is_outdated {
+        if difference.is_by_script {
             let took = Duration::try_from_secs_f64(difference.rejection.seconds).unwrap_or_default();
             let why = difference.rejection.why.clone();
             self.cold_import = Some(ColdImport { target: difference.target.clone(), why, took });
@@ -145,7 +145,11 @@ impl Spawner {
 
     /// Discards those that have proved to differ in other pods. True if the standby had made one of them.
     pub fn discard_as_peers_have(&mut self, imports: &[ColdImport]) -> bool {
-        imports.iter().filter(|cold| self.preloader.follow_peer(cold)).count() > 0
+        let had_made_one = imports.iter().filter(|cold| self.preloader.follow_peer(cold)).count() > 0;
+        if had_made_one {
+            self.shared.clear(); // What it had learned from them is gone too.
+        }
+        had_made_one
     }
 
     /// Has the standby try its next import, and returns when to be called again at the latest.

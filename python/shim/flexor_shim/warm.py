@@ -75,7 +75,7 @@ class WarmImports(Loader):
             if path := preload.changed_file():
                 restart_without(preload, f"depends on {path}, which has changed", not preload.follows_code)
             if why := preload.difference(self._path, self._finders):
-                restart_without(preload, why)
+                restart_without(preload, why, is_by_script=True)
 
         self._revealed.add(preload)
         sys.modules.update(preload.modules)
@@ -93,10 +93,12 @@ class WarmImports(Loader):
                     os.write(stream, output)
 
 
-def restart_without(preload: Preload, why: str, is_outdated: bool = False) -> NoReturn:
+def restart_without(preload: Preload, why: str, is_outdated: bool = False, is_by_script: bool = False) -> NoReturn:
     """An import cannot be undone, so have the agent start the round again with workers that make it themselves.
 
-    If the standby `is_outdated`, a new one may make the import ahead again.
+    If the standby `is_outdated`, a new one may make the import ahead again. Other pods are told of a difference that
+    `is_by_script`, and not of one in this pod's files.
     """
-    channel.ask("differs", target=preload.target, why=why, seconds=preload.seconds, is_outdated=is_outdated)
+    cause = {"why": why, "is_outdated": is_outdated, "is_by_script": is_by_script}
+    channel.ask("differs", target=preload.target, seconds=preload.seconds, **cause)
     os._exit(1)

@@ -33,8 +33,8 @@ use self::{
 };
 use crate::{
     Activity, Cause, ColdImport, Coordinate, Death, Directive, Grain, Hello, Identity, MAX_PODS, MAX_PROCESSES, Notice,
-    Order, Outcome, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Tally,
-    View, Work, remedy::History,
+    Order, Outcome, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Standing,
+    Tally, View, Work, remedy::History,
 };
 
 /// How many more agents than its roster has pods a job may have. New pods may call before they are listed.
@@ -165,6 +165,9 @@ impl Coordinate for Coordinator {
     }
 
     fn set_roster(&mut self, roster: Roster) {
+        if roster.pods.values().any(|listing| matches!(listing.standing, Standing::Held | Standing::Superseded)) {
+            self.cold_imports = Arc::default(); // The next template may have another script.
+        }
         self.roster = Some(roster);
     }
 
@@ -221,8 +224,9 @@ impl Coordinate for Coordinator {
         if !imports.is_empty() && imports != *self.imports {
             self.imports = imports.into();
         }
-        if let Some(cold) = report.cold_import.take() {
-            self.note_cold_import(cold);
+        let known = self.agents.get(pod).and_then(|agent| agent.report.cold_import.as_ref());
+        if let Some(cold) = report.cold_import.as_ref().filter(|&cold| Some(cold) != known) {
+            self.note_cold_import(cold.clone());
         }
         let reported = report.work.as_ref().map(|work| work.assignment);
         let is_stale = self.seat(pod).is_some_and(|seat| reported != Some(seat.work.assignment));
