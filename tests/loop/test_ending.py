@@ -1,8 +1,10 @@
 """A loop that ends early: by `stop`, by `break`, or because it has diverged."""
 
+import itertools
 import math
 
 import flexor
+import harness
 import pytest
 import torch
 from checkpoint.stored import steps_in
@@ -65,8 +67,21 @@ def by_return_through_a_progress_bar(toy):
     return None
 
 
+def by_islice(toy):
+    for step in itertools.islice(toy.loop, 3):
+        toy.take(step)
+
+
+def by_zip(toy):
+    for _, step in zip(range(3), toy.loop, strict=False):
+        toy.take(step)
+
+
+ENDS = [by_stop, by_break, by_break_before_the_update, by_return_through_a_progress_bar, by_islice, by_zip]
+
+
 @pytest.mark.usefixtures("keeper")
-@pytest.mark.parametrize("end", [by_stop, by_break, by_break_before_the_update, by_return_through_a_progress_bar])
+@pytest.mark.parametrize("end", ENDS)
 def test_an_early_end_is_stored_and_holds_for_the_rest_of_the_job(tmp_path, monkeypatch, restart, end):
     options = {"checkpoint": tmp_path, "steps": 6, "snapshot_every": 1 if end is by_break_before_the_update else 2}
     monkeypatch.setenv("FLEXOR_JOB_UID", "a job")
@@ -101,6 +116,42 @@ def test_an_exception_is_not_taken_for_a_break(tmp_path):
             toy.take(step)
             print(1 / (1 - step.index))
     assert flexor.Checkpointer(tmp_path).peek().step == 1
+
+
+@pytest.mark.usefixtures("keeper")
+def test_an_exception_of_another_iterator_is_not_taken_for_its_end(tmp_path):
+    toy = Toy(checkpoint=tmp_path, snapshot_every=1)
+    with pytest.raises(ZeroDivisionError):
+        for _, step in zip((1 / (2 - index) for index in range(3)), toy.loop, strict=True):
+            toy.take(step)
+    assert flexor.Checkpointer(tmp_path).peek().step == 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "stored", "words"),
+    [
+        ("pass", [3], "step 3 is stored"),
+        ("torch.distributed.destroy_process_group()", [2], "end with `loop.stop()`"),
+        ("raise SystemExit(1)", [2], "exited with code 1"),
+    ],
+)
+def test_a_break_is_seen_though_a_variable_holds_the_iterator(tmp_path, ending, stored, words):
+    (script := tmp_path / "script.py").write_text(f"""
+import flexor, torch
+flexor.init()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+options = dict(global_batch=2, micro_batch=1, steps=9, snapshot_every=2, checkpoint={str(tmp_path / "saved")!r})
+steps = enumerate(flexor.Loop(model, optimizer, torch.ones(2, 1), **options))
+for index, step in steps:
+    step.run(lambda model, batch: model(batch).sum())
+    optimizer.step()
+    if index == 2:
+        break
+{ending}
+""")
+    result = harness.flexor("run", "--nproc-per-node=2", "--max-restarts=0", script)
+    assert words in result.stderr and steps_in(tmp_path / "saved") == stored, result.stderr
 
 
 def test_the_end_waits_for_storage_however_long_it_fails(tmp_path, outage):

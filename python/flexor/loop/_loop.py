@@ -6,7 +6,8 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Generator, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -115,6 +116,7 @@ class Loop:
         self._sample_data = functools.partial(_fingerprint.of_data, dataset)
         self._has_begun = self._is_stopping = self._has_updated = False
         self._step: Step | None = None
+        self._had_group = dist.is_initialized()
 
         run.choose_path(checkpoint, MEMORY if has_agent() else None, self._sample_data)
         if not (checkpoint or default_path()) and collectives.rank() == 0:
@@ -137,6 +139,11 @@ class Loop:
         self._is_stopping = True
 
     def __iter__(self) -> Iterator[Step]:
+        steps = self._iterate()
+        _leaving.close_at_exit(weakref.ref(steps))
+        return steps
+
+    def _iterate(self) -> Generator[Step, None, None]:
         if self._has_begun:
             raise RuntimeError("a Loop runs once: for several passes over the data, give it `epochs`")
         self._has_begun = True
@@ -172,14 +179,21 @@ class Loop:
 
     def _end_step(self, verdict: Verdict) -> None:
         self._layout.check_groups(self._optimizer)
-        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping))
+        modes = self._progress.modes
+        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | Signal.MODES.when(modes.has_changed()))
         self._check_ranks_end_alike(signals)
         self._is_stopping = Signal.STOP in signals
+        modes.end_step(Signal.MODES in signals)
         self._layout.align_buffers()
         self._progress.advance(verdict)
 
     def _break_out(self, step: Step) -> None:
         """After the optimizer's step, `break` is `stop`. Before it, the step does not count."""
+        if self._had_group and not dist.is_initialized():
+            raise RuntimeError(
+                f"the script left its loop in step {step.index} and destroyed the process group while a variable still "
+                "held the loop's iterator, so the steps since the last snapshot are not stored: end with `loop.stop()`"
+            )
         self.stop()
         if self._has_updated:
             self._end_step(step._outcome("the loop was left"))

@@ -26,6 +26,8 @@ class Signal(enum.IntFlag):
     LEFT = enum.auto()
     #: This rank has more state to load.
     LOAD = enum.auto()
+    #: A module of this rank's has been put into evaluation mode, or back.
+    MODES = enum.auto()
 
     def when(self, condition: object) -> "Signal":
         return self if condition else Signal(0)

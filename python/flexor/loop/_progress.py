@@ -22,6 +22,7 @@ from ._cadence import Cadence
 from ._divergence import Divergence
 from ._entries import Entries
 from ._layout import Layout
+from ._modes import Modes
 from ._plan import Plan
 from ._poll import Signal, poll
 from ._runs import Run
@@ -58,6 +59,7 @@ class Progress:
         self._plan, self._cadence = plan, cadence
         self._run = run
         self._entries = Entries(extras)
+        self.modes = Modes(layout.model)
         self._store: Checkpointer | None = None
         self._divergence = Divergence(_CURE)
         #: The schedulers that the script has left out of its state.
@@ -82,6 +84,7 @@ class Progress:
             own = state["loop"]
             _check_continues(self._plan, own["plan"], exact, store.path)
             self._entries.resume(own, state)
+            self.modes.resume(own.get("modes", {}))
             self.count_per_sample = own["count_per_sample"]
             if self._layout.loss_scale:
                 self._layout.loss_scale.load_state_dict(own.get("loss_scale", {}))
@@ -92,6 +95,7 @@ class Progress:
 
     def begin(self) -> None:
         """Take in what the script has made since it made the loop, such as a scheduler that needed `loop.steps`."""
+        self.modes.begin()
         if self._store is None:
             return
         self._schedulers = _unsaved.schedulers(self.state())
@@ -155,6 +159,8 @@ class Progress:
         began = time.monotonic()
         state = self.state()
         state["loop"].update(record | self._entries.record())
+        if modes := self.modes.record(record["is_final"]):
+            state["loop"]["modes"] = modes
         self._store.save(self.finished_steps, state, persist=persist)
         self._cadence.record(began, time.monotonic())
 
