@@ -181,7 +181,7 @@ def test_a_state_that_is_not_finite_displaces_nothing(keeper, tmp_path, max_memo
     store = keeper.open(tmp_path, keep=1, max_memory=max_memory)
     persist(store, 1)
     store.save(2, state_at(2))
-    for step in range(3, 8):
+    for step in range(3, 6):
         poisoned = state_at(step)
         poisoned["weights"].data[-1, -1] = poison
         store.save(step, poisoned, persist=True)
@@ -189,6 +189,19 @@ def test_a_state_that_is_not_finite_displaces_nothing(keeper, tmp_path, max_memo
         store.wait()
     assert loaded_step(store) == 2
     assert keeper.finish() == 0 and steps_in(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("max_memory", [None, 0])
+def test_s8_a_script_whose_state_stays_nan_fails_soon_and_one_that_recovers_goes_on(keeper, tmp_path, max_memory):
+    store = keeper.open(tmp_path, max_memory=max_memory)
+    for step in range(1, 9):
+        store.save(step, state_at(step if step in (1, 4, 5) else math.nan))
+    with pytest.raises(CheckpointError, match=r"last 3 snapshots .* since step 6 .*weights is not finite"):
+        store.save(9, state_at(math.nan))
+    with pytest.raises(CheckpointError, match="weights is not finite"):
+        store.wait()
+    assert loaded_step(store) == 5
+    persist(store, 6)
 
 
 def test_a_modules_state_dict_is_checked_for_nan_and_may_hold_a_mask(keeper, tmp_path):

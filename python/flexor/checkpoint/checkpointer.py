@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -31,6 +31,8 @@ _WAIT_PATIENCE_MS = 500
 _MAX_PINS = 4
 #: How long pinning is put off after a load, unless a save is in sight. It would slow the first step's allocations.
 _FIRST_STEP_SECONDS = 1.5
+#: After so many snapshots in a row that are not finite, training is taken to have diverged.
+_MOST_POISONED = 3
 
 _log = logging.getLogger("flexor")
 
@@ -111,6 +113,11 @@ class Checkpointer:
         self._failure: BaseException | None = None
         self._is_save_in_sight = threading.Event()
         self._saves, self._last, self._busy_until = 0, 0, 0.0
+        #: Why this rank's part of the last snapshot was dropped as not finite, and whether any rank's was.
+        self._poison: str | None = None
+        self._is_poisoned = False
+        #: The steps of the saves since the last that was finite.
+        self._doubted_steps: list[int] = []
         self._leads_a_loop = will_save
 
         options = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
@@ -240,6 +247,8 @@ class Checkpointer:
         try:
             while self._ranks.first(is_pending):
                 pass
+            if self._is_poisoned:
+                self._refuse_poison("the last snapshot was dropped")
         except CheckpointError:
             with contextlib.suppress(CheckpointError):
                 self._keeper.ask("forgive")  # What to do about it is now the script's to decide.
@@ -257,8 +266,19 @@ class Checkpointer:
         reply = self._ranks.first(lambda: self._keeper.ask("own", is_at_start=is_at_start))
         self._owns_path = reply["reply"] == "done"
 
+    def _refuse_poison(self, what: str) -> NoReturn:
+        why = next(filter(None, self._ranks.each(lambda: self._poison)))
+        raise CheckpointError(
+            f"{what} ({why}). Training has diverged: `load` the last finite snapshot, or mend the cause"
+        )
+
     def _save(self, step: int, flat: Flat, persist: bool, report_end: Callable[[bool], None]) -> None:
         turn = self._settle(step, is_changed=self._plan is None or self._plan.signature != signature(flat))
+        if not self._is_poisoned:
+            self._doubted_steps.clear()
+        elif (count := len(self._doubted_steps)) >= _MOST_POISONED:
+            self._refuse_poison(f"the last {count} snapshots were dropped, all since step {self._doubted_steps[0]}")
+        self._doubted_steps.append(step)
         if not self._owns_path:
             self._own_path(is_at_start=False)
         if turn.needs_plan or self._plan is None:
@@ -342,15 +362,18 @@ class Checkpointer:
         deadline = time.monotonic() + self._timeout
         while True:
             mine = self._keeper.ask("settle", patience_ms=_PATIENCE_MS)
-            doubts = [not mine["settled"], not mine["ok"], time.monotonic() > deadline, is_changed]
+            poisoned, why = mine["poison"] or (None, None)
+            self._poison = why if poisoned == self._last else None
+            doubts = [not mine["settled"], not mine["ok"], time.monotonic() > deadline, is_changed, bool(self._poison)]
             offer = [mine["stamp"], *mine["pins"]] if self._ranks.rank == 0 else []
             numbers = self._ranks.greatest(
                 [*map(int, doubts), step, -step, *offer, *[0] * (1 + _MAX_PINS - len(offer))]
             )
-            is_busy, has_failed, is_late, needs_plan, highest, lowest, stamp, *pins = numbers
+            is_busy, has_failed, is_late, needs_plan, is_poisoned, highest, lowest, stamp, *pins = numbers
             if highest != -lowest:
                 raise CheckpointError(f"one rank is at step {-lowest} and one at {highest}: all must save together")
             if not is_busy:
+                self._is_poisoned = bool(is_poisoned)
                 whole = self._last if self._last and not has_failed else None
                 return _Turn(stamp, whole, [pin for pin in pins if pin], bool(needs_plan))
             if is_late:

@@ -115,6 +115,8 @@ pub enum Reply {
     Settled {
         settled: bool,
         ok: bool,
+        /// The latest snapshot that was dropped here because it is not finite, and why.
+        poison: Option<(Stamp, String)>,
         stamp: Stamp,
         pins: Vec<Stamp>,
         alive: Vec<u64>,

@@ -392,7 +392,9 @@ impl Worker {
         }
         let (clock, pins) = self.shelf.read(|state| (state.clock(), state.pins.iter().copied().collect()));
         let (stamp, alive) = (clock.max(self.session.epoch).next(), self.keeper.memory.alive());
-        Reply::Settled { settled: self.keeping.is_none(), ok: self.is_kept, stamp, pins, alive }
+        let gap = self.shelf.read(|state| state.gap.clone());
+        let poison = gap.filter(|gap| gap.is_poisoned).map(|gap| (gap.stamp, gap.why));
+        Reply::Settled { settled: self.keeping.is_none(), ok: self.is_kept, poison, stamp, pins, alive }
     }
 
     async fn reserve(&mut self, reservation: Reservation) -> Answer {
