@@ -2,7 +2,8 @@
 
 Run it with `flexor run --nproc-per-node=2`. It takes a snapshot after every step, which is the most that they can cost.
 It counts the processor's time, since a check that waits for a slower rank takes nothing from the step.
-With a GPU the Llama has 1.1B parameters. The ranks share the card, so each check begins when both have left it idle.
+With a GPU the Llama has 1.1B parameters. The ranks share the card, so each check begins when both have left it idle,
+and only its milliseconds count: the step is mostly an all-reduce over sockets.
 """
 
 import collections
@@ -20,12 +21,14 @@ from flexor.loop._divergence import Divergence
 from flexor.loop._entries import Entries
 from flexor.loop._gradients import Gradients
 from flexor.loop._layout import Layout
+from flexor.loop._modes import Modes
 from flexor.loop._trainable import Trainable
 from flexor.loop._unsaved import OptimizerGuard
 
-WARM_UP = 2
+#: The first steps set memory up, and the fourth searches the heap for averages, as one in 1,000 does.
+WARM_UP = 5
 ON_GPU = torch.cuda.is_available()
-STEPS = 8 if ON_GPU else 30
+STEPS = 6 if ON_GPU else 30
 #: Layers, width, inner width, heads, key heads and words.
 SHAPE = (22, 2048, 5632, 16, 4, 32000) if ON_GPU else (8, 384, 1024, 6, 6, 8000)
 CHECKS: dict[str, list[tuple[object, str]]] = {
@@ -38,6 +41,7 @@ CHECKS: dict[str, list[tuple[object, str]]] = {
         (Gradients, "_check_has_reduced"),
         (OptimizerGuard, "__call__"),
         (Entries, "record"),
+        (Modes, "has_changed"),
         (AverageGuard, "observe"),
     ],
 }
@@ -89,7 +93,7 @@ def main() -> None:
         if step.index == WARM_UP + STEPS and world.rank == 0:
             total = time.monotonic() - began
             for kind, spent in {"a step": total, **seconds, "all checks": sum(seconds.values())}.items():
-                print(f"{kind:20}{1000 * spent / STEPS:9.2f} ms{spent / total:9.2%}")
+                print(f"{kind:20}{1000 * spent / STEPS:9.2f} ms", "" if ON_GPU else f"{spent / total:8.2%}")
         step.run(lambda model, batch: model(batch, labels=batch).loss)
         optimizer.step()
 

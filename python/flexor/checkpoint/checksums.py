@@ -16,8 +16,8 @@ BYTES = 8
 _WIDTH = 509
 #: Fewer bytes are hashed as they are.
 _LEAST_FOLDED_BYTES = 32 << 10
-#: Smaller tensors are joined up to this size, since each fold takes several calls.
-_BATCH_BYTES = 1 << 20
+#: Tensors under the first size are joined up to the second, since each fold takes several calls and a wait for a GPU.
+_SMALL_BYTES, _BATCH_BYTES = 1 << 20, 16 << 20
 #: The neighbouring elements that a sample takes together.
 _RUN = 256
 
@@ -58,7 +58,7 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     waiting: dict[tuple[torch.device, torch.dtype, bool], list[torch.Tensor]] = {}
     size = 0
     for tensor in tensors:
-        if (nbytes := tensor.nbytes) >= _BATCH_BYTES:
+        if (nbytes := tensor.nbytes) >= _SMALL_BYTES:
             yield from (_plain(chunk).contiguous() for chunk in chunks(tensor))
             continue
         tensor = _plain(tensor)
