@@ -55,7 +55,7 @@ enum Command {
         #[arg(required = true)]
         files: Vec<PathBuf>,
     },
-    /// List, verify or export stored checkpoints
+    /// List, verify, pin, import or export stored checkpoints
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
     /// Show a strategy, or fit it to a size
