@@ -198,6 +198,16 @@ def test_a_copy_that_the_script_puts_on_its_path_wins_over_the_installed_one(scr
     assert lines(flexor("run", worker, env=library("lib", "WHICH = 'installed'"), cwd=trail.folder)) == [["vendored"]]
 
 
+def test_w1_a_package_that_pip_has_put_in_a_target_folder_is_warm_and_ones_own_beside_it_is_not(script, trail):
+    for name in ("lib/__init__.py", "single.py", "own.py"):
+        script("import os\nIMPORTED_BY = os.getpid()", f"extra/{name}")
+    script("lib/__init__.py,,\nsingle.py,,\n../../bin/lib,,\n", "extra/lib-1.dist-info/RECORD")
+    worker = script(
+        "import lib, single, own\n" + SAY + "say(*(it.IMPORTED_BY != os.getpid() for it in (lib, single, own)))"
+    )
+    assert lines(flexor("run", worker, env={"PYTHONPATH": str(trail.folder / "extra")})) == [[True, True, False]]
+
+
 def test_the_users_own_code_is_read_anew_in_each_round(script, library):
     script("VERSION = 'old'", "mine.py")
     edit = "open(mine.__file__, 'w').write('VERSION = \"edited\"')\n"

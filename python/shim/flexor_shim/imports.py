@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
 import importlib.util
 import os
 import sys
@@ -26,7 +28,9 @@ _FLEXOR = "/python/flexor/"
 
 def is_installed(path: str | None) -> bool:
     """Whether the file belongs to an installed package. One installed as editable is the user's own code."""
-    return path is not None and ("/site-packages/" in path or "/dist-packages/" in path or _FLEXOR in path)
+    if path is None:
+        return False
+    return "/site-packages/" in path or "/dist-packages/" in path or _FLEXOR in path or path.startswith(_in_targets())
 
 
 def is_users_own(path: str | None) -> bool:
@@ -140,6 +144,22 @@ class Watcher:
 
         vars(loader)["exec_module"] = exec_module
         return spec
+
+
+@functools.cache
+def _in_targets() -> tuple[str, ...]:
+    """The packages and modules that `pip install --target` has put into folders of PYTHONPATH."""
+    found: set[str] = set()
+    folders = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    for folder in folders:
+        is_usual = folder.endswith(("/site-packages", "/dist-packages"))
+        for record in () if is_usual else glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD"):
+            with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
+                files = [line.partition(",")[0] for line in lines if "," in line]
+                found.update(
+                    os.path.join(folder, "".join(file.partition("/")[:2])) for file in files if file[:1].isidentifier()
+                )
+    return tuple(found)
 
 
 def _is_inside_a_library_import(frame: FrameType | None) -> bool:

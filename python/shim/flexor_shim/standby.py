@@ -54,6 +54,7 @@ class Standby:
         _prctl(PR_GET_NAME, self.name)
         _prctl(PR_SET_NAME, b"flexor-standby")
 
+        imports.is_installed(__file__)  # Its first call reads files, which no import's trace must see.
         probe.install()
         tracing.start()
         self.first_entry = [entry] if (entry := command.first_path_entry()) else []
