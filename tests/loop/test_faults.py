@@ -191,3 +191,18 @@ def test_with_no_path_a_stopped_loop_and_the_next_one_outlive_a_kill_in_memory(t
         assert result["steps"] in ([3, 4, 5], [4, 5])
         torch.testing.assert_close(result["weights"], [toy.model.weight for toy in expected])
     assert torch.load(tmp_path / "0.pt")["taken"] == 6
+
+
+def test_s3_two_calls_of_torchrun_in_one_command_both_train(local, trail):
+    (trail.folder / "seed.py").write_text("""
+import sys, flexor, torch
+torch.manual_seed(int(sys.argv[1]))
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for step in flexor.Loop(model, optimizer, torch.ones(2, 1), global_batch=2, micro_batch=2, steps=1):
+    step.run(lambda model, batch: model(batch).sum())
+    print("trained", sys.argv[1])
+""")
+    command = ["bash", "-ec", "for seed in 1 2; do torchrun seed.py $seed; done"]
+    job = local(manifest(command, spec={"checkpoint": {"path": str(trail.folder / "saved")}}))
+    assert job.code() == 0 and "trained 1" in job.log and "trained 2" in job.log

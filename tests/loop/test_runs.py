@@ -38,6 +38,20 @@ def test_each_fold_trains_and_a_restart_in_the_second_resumes_the_second(tmp_pat
     assert [rest for _, *rest in script()] == [rest for _, *rest in resumed]
 
 
+def test_each_call_of_torchrun_in_a_command_has_a_run_of_its_own_unless_it_trains_on(tmp_path, monkeypatch, restart):
+    def call(number, steps=3, crash=None):
+        restart()
+        monkeypatch.setenv("FLEXOR_LAUNCH", str(number))
+        return Toy(steps=steps, snapshot_every=1).train(crash)
+
+    assert call(1) == [0, 1, 2] and call(2, steps=4) == [3]
+    assert call(3) == [0, 1, 2]
+    with pytest.raises(Crash):
+        call(4, crash=2)
+    assert call(4) == [2]
+    assert [steps_in(tmp_path / name)[-1] for name in ("", "run-2", "run-3")] == [4, 3, 3]
+
+
 @pytest.mark.parametrize("scaler", [None, torch.amp.GradScaler("cpu", init_scale=1.0)])
 def test_a_script_that_skips_its_finished_folds_after_a_restart_resumes_the_right_one(restart, scaler):
     def fold(number):

@@ -120,7 +120,9 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
     let keeper_socket = scratch.path().join("keeper.sock");
     let token = matches!(config.rendezvous, Rendezvous::Pod).then(link::token).transpose()?;
     let shards = Shards::start(address, 0, token.as_ref().unwrap_or(&config.run_id)).await?;
-    let constant = contract::constant(&config, network::interface_for_gloo(address).await, &keeper_socket, &shards.key);
+    let gloo_interface = network::interface_for_gloo(address).await;
+    let mut constant = contract::constant(&config, gloo_interface, &keeper_socket, &shards.key);
+    constant.insert(flexor_api::env::LAUNCH, launch.to_string());
 
     let mut supervisor = Supervisor {
         output: Output::new(&config, scratch.path()).context("make the log folder")?,

@@ -52,6 +52,8 @@ pub const LOG: &str = "FLEXOR_LOG";
 pub const INIT_DIR: &str = "FLEXOR_INIT_DIR";
 /// From the agent to the standby, and from a standby to its successor: what to import, as JSON.
 pub const STANDBY_PLAN: &str = "FLEXOR_STANDBY_PLAN";
+/// From the agent to a worker: how many calls of torchrun its pod's command has finished before this one.
+pub const LAUNCH: &str = "FLEXOR_LAUNCH";
 /// From the agent to a worker: `ROUND:LOCAL_RANK:SOCKET`, where its probe reports.
 pub const PROBE: &str = "FLEXOR_PROBE";
 /// From the agent to a worker: the socket of the keeper of its snapshots.

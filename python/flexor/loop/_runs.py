@@ -177,6 +177,7 @@ class Run:
     def record(self, is_final: bool = False, is_stopped: bool = False) -> dict[str, Any]:
         return {
             "job": _job(),
+            "launch": _launch(),
             "limit": self._limit,
             "stopped_in": _job() if is_stopped else None,
             "label": self._label,
@@ -271,7 +272,13 @@ class Run:
 
     def _own_number(self, saved: Record, kind: type[Checkpointer], key: str) -> int:
         """A script that skips its finished runs after a restart comes to their paths with a later run."""
-        if not (self._is_numbered and _is_this_job(saved.get("job"))) or self._matches(saved):
+        if not (self._is_numbered and _is_this_job(saved.get("job"))):
+            return self._number
+        if saved.get("launch", _launch()) < _launch() and not (self._matches(saved) and self._limit > saved["limit"]):
+            if collectives.rank() == 0:
+                _log.warning("flexor: %s is an earlier torchrun's of this command, so this run passes it by", self.path)
+            return self._number + 1
+        if self._matches(saved):
             return self._number
         may_be_own = not saved["is_final"] or self._matches(saved, is_scaled=True)
         for number in itertools.count(self._number + 1):
@@ -325,7 +332,7 @@ def _record_in(found: Found | None, key: str) -> Record:
     if "keys" not in stored.get(key, {}):
         record: Record = values.decode(stored.get(key)) or {}
         return record
-    names = ("job", "label", "rate", "size", "is_final", "after")
+    names = ("job", "launch", "limit", "label", "rate", "size", "is_final", "after")
     return {name: values.decode(stored[f"{key}/{name}"]) for name in names if f"{key}/{name}" in stored}
 
 
@@ -336,6 +343,10 @@ def _is_interactive() -> bool:
 
 def _size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _launch() -> int:
+    return int(os.environ.get("FLEXOR_LAUNCH", 0))
 
 
 def _job() -> str | None:
