@@ -81,3 +81,40 @@ def test_a_finished_run_is_not_the_result_of_one_with_another_rate(tmp_path, res
     with pytest.raises(ValueError, match=r"learning rate of 0\.1 has finished .* with 0\.01"):
         script(0.01, 3)
     assert script(0.01, 4) == [3] and "began at 0.1, and not with 0.01" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_optimizer_that_takes_the_loops_place_is_refused_at_every_start(tmp_path, restart, kind):
+    for _ in range(2):
+        restart()
+        toy = Toy(steps=6, checkpoint=tmp_path, snapshot_every=1)
+        with pytest.raises(RuntimeError, match="in place of the loop's"):
+            for step in toy.loop:
+                if step.index == 2:
+                    toy.optimizer = kind(toy.model.parameters())
+                toy.take(step)
+
+
+def test_no_restart_gets_past_the_making_of_a_second_optimizer_that_is_refused(tmp_path, restart):
+    for _ in range(2):
+        restart()
+        toy, others = Toy(steps=6, checkpoint=tmp_path, snapshot_every=1), []
+        with pytest.raises(RuntimeError, match="would lose its state"):
+            for step in toy.loop:
+                toy.take(step)
+                others += [torch.optim.AdamW(toy.model.parameters())] * (step.index == 2)
+                for each in others:
+                    each.step()
+
+
+def test_an_optimizer_that_is_made_anew_in_each_step_does_not_stop_snapshots(tmp_path, restart):
+    toy, kept = Toy(steps=9, checkpoint=tmp_path, snapshot_every=1), {}
+
+    def adapt(_):
+        kept["inner"] = torch.optim.AdamW(toy.model.parameters())
+        kept["inner"].step()
+
+    with pytest.raises(Crash):
+        toy.train(crash=6, after_step=adapt)
+    restart()
+    assert Toy(steps=9, checkpoint=tmp_path).loop.finished_steps >= 5

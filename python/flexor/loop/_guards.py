@@ -44,7 +44,7 @@ class CollectiveGuard:
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as patches:
             for name in _COLLECTIVES:
-                patches.enter_context(_preceded(dist.ProcessGroup, name, self._check))
+                patches.enter_context(preceded(dist.ProcessGroup, name, self._check))
             yield
 
     def _check(self, group: dist.ProcessGroup, *_: object, **__: object) -> None:
@@ -67,11 +67,12 @@ def no_clipping_by_stage() -> contextlib.AbstractContextManager[None]:
             "PyTorch's `clip_grad_norm_` would take the norm of one pipeline stage: call `flexor.clip_grad_norm_`"
         )
 
-    return _preceded(clip_grad, "_get_total_norm", refuse)
+    return preceded(clip_grad, "_get_total_norm", refuse)
 
 
 @contextlib.contextmanager
-def _preceded(owner: object, name: str, check: Callable[..., None]) -> Iterator[None]:
+def preceded(owner: object, name: str, check: Callable[..., None]) -> Iterator[None]:
+    """Have `check` called with the arguments of each call of a function, just before it."""
     if (stored := vars(owner).get(name)) is None:
         yield
         return

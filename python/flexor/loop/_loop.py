@@ -116,6 +116,9 @@ class Loop:
         self._sample_data = functools.partial(_fingerprint.of_data, dataset)
         self._has_begun = self._is_stopping = self._has_updated = False
         self._step: Step | None = None
+        self._optimizers: OptimizerGuard | None = None
+        self._has_new_optimizer = False
+        self._has_left_snapshot_out = False
         self._had_group = dist.is_initialized()
 
         run.choose_path(checkpoint, MEMORY if has_agent() else None, self._sample_data)
@@ -155,9 +158,10 @@ class Loop:
             progress.begin()
             line = cleanup.enter_context(contextlib.closing(Line(progress.finished_steps, self.steps)))
             setting = self._set_up(line, cleanup)
-            optimizers = OptimizerGuard(self._layout.parameters, progress.state, self._layout.size)
+            optimizers = self._optimizers = OptimizerGuard(self._layout.parameters, progress.state, self._layout.size)
             if self._run.path:
                 cleanup.enter_context(register_optimizer_step_post_hook(optimizers))
+                cleanup.enter_context(_guards.preceded(Optimizer, "__init__", optimizers.note_new))
             self._is_stopping = bool(poll(Signal.STOP.when(self._is_stopping or self._run.was_stopped)))
             while not self._is_over():
                 index = optimizers.step = progress.finished_steps
@@ -180,7 +184,11 @@ class Loop:
     def _end_step(self, verdict: Verdict) -> None:
         self._layout.check_groups(self._optimizer)
         modes = self._progress.modes
-        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | Signal.MODES.when(modes.has_changed()))
+        may_have_skipped = self._scaler is not None and self._scaler.is_enabled()
+        has_new_optimizer = self._optimizers and self._optimizers.review_step(self._has_updated or may_have_skipped)
+        news = Signal.MODES.when(modes.has_changed()) | Signal.NEW_OPTIMIZER.when(has_new_optimizer)
+        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | news)
+        self._has_new_optimizer = Signal.NEW_OPTIMIZER in signals
         self._check_ranks_end_alike(signals)
         self._is_stopping = Signal.STOP in signals
         modes.end_step(Signal.MODES in signals)
@@ -262,8 +270,13 @@ class Loop:
         return self._is_stopping or self.finished_steps >= self.steps
 
     def _between_steps(self, votes: Votes, line: Line) -> None:
-        if votes.pause or not votes.skip_snapshot:
-            self._progress.snapshot()
+        if votes.skip_snapshot and not votes.pause:
+            return
+        # Never twice in a row, since a script may make an optimizer for each step.
+        self._has_left_snapshot_out = self._has_new_optimizer and not self._has_left_snapshot_out
+        if self._has_left_snapshot_out:
+            return
+        self._progress.snapshot()
         if votes.pause:
             self._progress.flush()
             line.pause()

@@ -28,6 +28,8 @@ class Signal(enum.IntFlag):
     LOAD = enum.auto()
     #: A module of this rank's has been put into evaluation mode, or back.
     MODES = enum.auto()
+    #: An optimizer that no checkpoint holds has taken its first step.
+    NEW_OPTIMIZER = enum.auto()
 
     def when(self, condition: object) -> "Signal":
         return self if condition else Signal(0)

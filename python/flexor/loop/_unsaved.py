@@ -71,6 +71,23 @@ class OptimizerGuard:
         self.step = 0
         self._first_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._cleared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._made_in_training: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def note_new(self, optimizer: Optimizer, *_: object, **__: object) -> None:
+        self._made_in_training.add(optimizer)
+
+    def review_step(self, has_own_stepped: bool) -> bool:
+        """Whether the next step may refuse an optimizer. A restart from a snapshot in between would never make it."""
+        new = [each for each in self._made_in_training if self._first_seen.get(each) == self.step]
+        held = _held_by(self._state()) if new else {}
+        unsaved = [each for each in new if id(each) not in held]
+        for optimizer in () if has_own_stepped else unsaved:
+            if any(each in self._parameters for group in optimizer.param_groups for each in group["params"]):
+                raise RuntimeError(
+                    f"in step {self.step} an optimizer that training has made stepped in place of the loop's, "
+                    "and a restart would go on without it: end the loop there, and make a second Loop with the new one"
+                )
+        return bool(unsaved)
 
     def __call__(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or optimizer in self._cleared:
