@@ -105,6 +105,38 @@ def test_an_edit_a_suspension_and_the_end_each_wait_for_storage_and_lose_nothing
     trail.assert_trained_as_if_undisturbed()
 
 
+def test_storage_that_hangs_is_named_and_a_suspension_waits_for_it_and_loses_nothing(local, trail, bucket, link):
+    spec = {"checkpoint": {"path": bucket, "persistEvery": "1s"}}
+    training = local(manifest(["python", SAVER], spec=spec, pod={"terminationGracePeriodSeconds": GRACE}))
+    first = trail.round(1)
+    wait_for(lambda: training.status.get("storedStep"), "a checkpoint")
+
+    link.hold()
+    wait_for(link.stalled.is_set, "a request to hang")
+    degraded = wait_for(lambda: condition(training.status, "CheckpointsDegraded"), "the condition")
+    assert degraded["reason"] == "NotPersisted" and bucket in degraded["message"]
+    wait_for(lambda: training.status.get("unstoredSince"), "the time that the alert counts from")
+    trail.steps_pass(first, 3)
+
+    training.manifest["spec"]["suspend"] = True
+    training.save()
+    outlast_the_grace_period(training, "BeforeSuspending", first)
+    last = reached(trail, first)
+    assert training.status["phase"] != "Suspended" and training.status["storedStep"] < last
+    link.release()
+    wait_for(lambda: training.status["phase"] == "Suspended", "the suspension")
+    assert training.status["storedStep"] == steps_in(bucket)[-1] == last and "unstoredSince" not in training.status
+
+    training.manifest["spec"]["suspend"] = False
+    training.save()
+    resume = resume_of(training, trail.round(1, after=first))
+    assert (resume["step"], resume["source"]) == (last, "Storage")
+    trail.finish()
+    assert training.code() == 0 and not condition(training.status, "CheckpointsDegraded")
+    assert reasons(training.status) == []
+    trail.assert_trained_as_if_undisturbed()
+
+
 def test_an_edit_of_a_job_with_no_storage_says_that_its_snapshot_is_lost(local, trail):
     document = manifest(["python", SAVER], replicas=1)
     container = pool_of(document)["template"]["spec"]["containers"][0]
