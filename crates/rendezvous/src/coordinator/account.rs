@@ -56,6 +56,20 @@ impl Account {
         self.interrupted.get_or_insert(round);
     }
 
+    /// Closes a round that was cut short before it said what it had loaded. It may have gone back, so the furthest
+    /// step and snapshot stay in the account, for the next restart to count from.
+    pub fn interrupt_unreported(&mut self, round: Round, progress: &Progress) {
+        let before = self.ledger.clone();
+        if progress.steps > Step(0) {
+            let undone = before.kept_steps.saturating_sub(self.steps_before(progress));
+            let lost_time = undone.saturating_mul(before.step_microseconds) / 1000;
+            self.ledger.kept_milliseconds = before.kept_milliseconds.saturating_sub(lost_time);
+        }
+        self.interrupt(round, progress);
+        self.ledger.reached_step = self.ledger.reached_step.max(before.reached_step);
+        self.ledger.snapshot_step = self.ledger.snapshot_step.max(before.snapshot_step);
+    }
+
     /// Closes a round whose workers all succeeded.
     pub fn finish(&mut self, round: Round, progress: &Progress) {
         self.keep(round, progress, progress.steps);

@@ -128,7 +128,11 @@ impl Coordinator {
                     self.free_round = Some(round.number);
                     self.history.delay_free_restart(clock.now);
                 }
-                self.account.interrupt(round.number, &round.progress);
+                if round.has_unreported_start() {
+                    self.account.interrupt_unreported(round.number, &round.progress);
+                } else {
+                    self.account.interrupt(round.number, &round.progress);
+                }
                 if round.progress.steps > Step(0) || round.progress.snapshot_step.is_some() {
                     self.account.was_stop_planned = !cause.is_incident();
                     self.custody.trainers = round.taken().map(|seat| seat.pod.clone()).collect();

@@ -162,6 +162,12 @@ impl Current {
             && self.taken().all(|seat| seat.work.ended || seat.lost.is_some())
     }
 
+    /// Whether it may have loaded a snapshot that the account has not heard of. Only the pod with rank 0 can tell.
+    pub fn has_unreported_start(&self) -> bool {
+        let first = self.seats.first().and_then(Option::as_ref);
+        !self.is_accounted_for && first.is_none_or(|seat| seat.lost.is_some() || seat.work.restored.is_some())
+    }
+
     /// Marks the seats whose pods are lost.
     pub fn find_losses(&mut self, coordinator: &Coordinator, clock: &mut Clock) {
         let (agents, roster, settings) = (&coordinator.agents, coordinator.roster.as_ref(), &coordinator.settings);

@@ -862,6 +862,31 @@ fn a_planned_stop_costs_a_script_that_counts_from_zero_only_the_step_under_way()
 }
 
 #[test]
+fn a_loss_is_counted_though_the_pod_with_rank_0_dies_before_it_says_what_was_loaded() {
+    // Only a Loop says where the round in between began. For another script, its steps are added to those before.
+    for (is_loop, lost_steps) in [(true, 301), (false, 303)] {
+        let first_step = |step| is_loop.then_some(Step(step));
+        let mut job = Job::running(1, "ab");
+        job.work('a').progress = progress_to(303, 303, 303);
+        job.fail('b', FailureKind::Script);
+        job.pass(60.0);
+        job.close('a');
+        job.work('b').progress = Progress { resumed_at: first_step(0), ..progress_to(2, 2, 2) };
+        job.fail('b', FailureKind::Echo);
+        job.pass(600.0);
+        job.work('b').restored = Some(loaded(2));
+        job.work('b').progress = Progress { resumed_at: first_step(2), ..progress_to(1, 1, 3) };
+        job.settle();
+        let restarts = job.notices.iter().filter_map(|notice| match notice {
+            Notice::Restarted(restart) => Some((restart.step, restart.lost_steps, restart.has_lost_saves)),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(restarts), [(Step(2), Step(lost_steps), true)]);
+        assert_eq!(job.coordinator.view().ledger.kept_milliseconds, 2000);
+    }
+}
+
+#[test]
 fn a_round_that_stops_between_the_loads_of_two_loops_is_no_step_backwards() {
     let mut job = Job::running(1, "a");
     let restart = |job: &mut Job| {
