@@ -9,10 +9,14 @@ use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
     Assignment, BEATS_PER_TIMEOUT, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags, Hello,
-    Identity, Listing, Notice, Order, PoolSize, Presence, Release, Report, Restored, Roster, Round, Settings, Standing,
+    Identity, Listing, Notice, Order, PoolSize, Presence, Release, Report, Restart, Restored, Roster, Round, Settings,
+    Standing, Step,
 };
 
-use crate::pod::{Cut, Pod, Stamp, up_to};
+use crate::{
+    pod::{Cut, Pod, Stamp, up_to},
+    told::Told,
+};
 
 const TICK: Duration = Duration::from_millis(100);
 const STORM: Duration = Duration::from_secs(60);
@@ -40,6 +44,8 @@ pub struct World {
     status: ElasticJobStatus,
     replicas: u32,
     checks: bool,
+    /// Whether the script is a Loop, which says its first step. Another's is worked out from what it loads.
+    is_loop: bool,
     pods: BTreeMap<u32, Pod>,
     links: BTreeMap<u32, Link>,
     /// Every seat that was ever given out, and to which pod.
@@ -55,6 +61,9 @@ pub struct World {
     /// The rounds of which status has heard what they loaded, and those of which only the coordinator has.
     accounted: BTreeSet<Round>,
     noted: BTreeSet<Round>,
+    told: Told,
+    /// What a new coordinator would know of that.
+    told_in_status: Told,
 }
 
 impl World {
@@ -64,6 +73,7 @@ impl World {
         Self {
             replicas: random.u32(LEAST..=6),
             checks: random.bool(),
+            is_loop: seed % 2 == 1,
             random,
             began: now,
             now,
@@ -81,6 +91,8 @@ impl World {
             spans: BTreeMap::new(),
             accounted: BTreeSet::new(),
             noted: BTreeSet::new(),
+            told: Told::default(),
+            told_in_status: Told::default(),
         }
     }
 
@@ -161,6 +173,7 @@ impl World {
             let settings =
                 Settings { max_restarts: Some(u32::MAX), network_check: Some(self.checks), ..Settings::default() };
             self.noted.clear();
+            self.told = self.told_in_status.clone();
             self.coordinator =
                 Some(Coordinator::with_roster(settings, roster.clone(), (&self.status).into(), self.now));
         }
@@ -196,7 +209,9 @@ impl World {
         (self.status.round, self.status.restarts) = (view.round.0, view.restarts);
         (self.status.ledger, self.status.reserved_rounds) = (view.ledger, reserved);
         coordinator.set_reserved_rounds(Round(reserved));
+        self.check_notices();
         self.accounted.append(&mut self.noted);
+        self.told_in_status = self.told.of_closed_rounds();
     }
 
     fn advance_pods(&mut self) {
@@ -260,6 +275,7 @@ impl World {
                 link.reports.push_back((now + delay(&mut self.random), pod.report.clone()));
             }
             while let Some((_, report)) = link.reports.pop_front_if(|(due, _)| now >= *due) {
+                self.told.hear(&report);
                 if std::mem::replace(&mut link.is_greeted, true) {
                     coordinator.handle_report(&pod.name, report, now);
                 } else {
@@ -278,7 +294,6 @@ impl World {
             }
         }
         coordinator.advance(now);
-        let notices = Vec::from_iter(std::iter::from_fn(|| coordinator.poll_notice()));
 
         for (id, link) in self.links.iter_mut().filter(|(_, link)| link.is_greeted) {
             let pod = self.pods.get_mut(id).unwrap();
@@ -300,21 +315,36 @@ impl World {
                 pod.obey(directive, now);
             }
         }
+        self.check_notices();
+    }
 
-        for notice in notices {
+    fn check_notices(&mut self) {
+        while let Some(notice) = self.coordinator.as_mut().and_then(Coordinator::poll_notice) {
             self.tell(format_args!("{notice}"));
-            if let Notice::Restarted(restart) = &notice {
-                let furthest = self.spans.range(..restart.round).map(|(_, (_, last))| *last).max().unwrap_or(0);
-                self.noted.insert(restart.round);
-                if self.spans.range(..restart.round).all(|(round, _)| self.accounted.contains(round)) {
-                    assert_eq!(restart.step.0, self.spans[&restart.round].0, "the account has another step");
-                    assert!(restart.step.0 + restart.lost_steps.0 <= furthest, "steps are lost that were never taken");
+            match notice {
+                Notice::Restarted(restart) => self.check_account(&restart),
+                Notice::Interrupted { round, .. } => self.told.close(round),
+                Notice::Started { round, pods, .. } => {
+                    assert!(self.started.last() < Some(&round) && pods >= LEAST, "round {round} may not start");
+                    self.started.push(round);
+                    self.told.close(Round(round.0 - 1));
                 }
+                _ => {}
             }
-            if let Notice::Started { round, pods, .. } = notice {
-                assert!(self.started.last() < Some(&round) && pods >= LEAST, "round {round} may not start");
-                self.started.push(round);
-            }
+        }
+    }
+
+    /// The steps that are reported as lost are at least those that the coordinator knew of, and at most those taken.
+    fn check_account(&mut self, restart: &Restart) {
+        let (resumed, _) = self.spans[&restart.round];
+        let owed = self.told.settle(restart.round).saturating_sub(resumed);
+        assert!(restart.lost_steps.0 >= owed, "{owed} steps are known to be lost, and fewer are reported: {restart:?}");
+
+        let furthest = self.spans.range(..restart.round).map(|(_, (_, last))| *last).max().unwrap_or(0);
+        self.noted.insert(restart.round);
+        if self.spans.range(..restart.round).all(|(round, _)| self.accounted.contains(round)) {
+            assert_eq!(restart.step.0, resumed, "the account has another step");
+            assert!(restart.step.0 + restart.lost_steps.0 <= furthest, "steps are lost that were never taken");
         }
     }
 
@@ -341,7 +371,9 @@ impl World {
                 for id in &members {
                     let pod = self.pods.get_mut(id).unwrap();
                     let restored = Restored { step: Some(*first).filter(|&step| step > 0), ..Restored::default() };
-                    pod.report.work.as_mut().unwrap().restored = Some(restored);
+                    let work = pod.report.work.as_mut().unwrap();
+                    work.restored = (work.assignment.seat == 0).then_some(restored);
+                    work.progress.resumed_at = self.is_loop.then_some(Step(*first));
                     pod.step((round, *last), TICK);
                 }
             } else if has_begun && self.seats.range((round, 0)..(round, size)).any(has_hung_up) {
