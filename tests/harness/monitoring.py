@@ -15,9 +15,12 @@ from .processes import free_port
 
 
 class Prometheus:
-    """It scrapes the leader through a relay on loopback, since pods may be out of this machine's reach."""
+    """It scrapes the leader through a relay on loopback, since pods may be out of this machine's reach.
 
-    def __init__(self, operator, folder):
+    With `at_once`, alerts fire without waiting out their `for`.
+    """
+
+    def __init__(self, operator, folder, at_once=False):
         switches = "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true"
         rendered = operator.helm("template", ROOT / "charts" / "flexor", switches, "--set=crds.install=false").stdout
         objects = {it["kind"]: it for it in yaml.safe_load_all(rendered) if it}
@@ -43,7 +46,11 @@ class Prometheus:
         scrape = {"job_name": "flexor", "static_configs": [{"targets": [f"127.0.0.1:{self._relay.server_port}"]}]}
         pace = {"scrape_interval": "3s", "evaluation_interval": "1s"}
         config = {"global": pace, "rule_files": ["alerts.yaml"], "scrape_configs": [scrape]}
-        (folder / "alerts.yaml").write_text(yaml.safe_dump(objects["PrometheusRule"]["spec"]))
+        alerts = objects["PrometheusRule"]["spec"]
+        if at_once:
+            for rule in alerts["groups"][0]["rules"]:
+                rule.pop("for", None)
+        (folder / "alerts.yaml").write_text(yaml.safe_dump(alerts))
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         command = [ROOT / "scripts" / "tool.sh", "prometheus", f"--web.listen-address={self._address}"]
         self._process = subprocess.Popen([*command, "--log.level=warn"], cwd=folder)

@@ -171,3 +171,30 @@ impl Metrics {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// `tests/console/test_alerts.py` fires the alert with such series.
+    #[test]
+    fn the_series_that_the_alert_on_persists_reads_are_exported() {
+        let exported = |status: &ElasticJobStatus| {
+            let spec = json!({"replicaSpecs": {}, "checkpoint": {"path": "/saved", "persistEvery": "90s"}});
+            let job = json!({"metadata": {"namespace": "team", "name": "late"}, "spec": spec});
+            let sample = Sample::of(&serde_json::from_value(job).unwrap(), status);
+            TextEncoder::new().encode_to_string(&of_jobs(&[&sample]).unwrap()).unwrap()
+        };
+        let unstored_since = serde_json::from_value(json!("1970-01-01T01:00:00Z")).unwrap();
+        let waiting = exported(&ElasticJobStatus { unstored_since, ..Default::default() });
+
+        let series = [("unstored_since_timestamp_seconds", 3600), ("persist_interval_seconds", 90)];
+        for (name, value) in series {
+            let line = format!(r#"flexor_job_{name}{{job_name="late",job_namespace="team"}} {value}"#);
+            assert!(waiting.lines().any(|it| it == line), "{line} is not in {waiting}");
+        }
+        assert!(!exported(&ElasticJobStatus::default()).contains("unstored_since"));
+    }
+}
