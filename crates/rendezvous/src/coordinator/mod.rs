@@ -236,6 +236,15 @@ impl Coordinate for Coordinator {
             checkpoints.troubles = std::mem::take(&mut checkpoints.troubles).into_iter().take(MOST_TROUBLES).collect();
             self.note_release(pod, checkpoints);
         }
+        // Also from a seat that was given up for lost: its workers may have trained on, and those steps count.
+        let held = self.agents.get(pod).and_then(|agent| agent.seat);
+        if let (Some(round), Some(work)) = (&mut self.current, &report.work)
+            && work.assignment.round == round.number
+            && held == Some((round.number, work.assignment.seat))
+            && let Some(at) = round.record(&work.progress, now)
+        {
+            self.notices.extend(self.account.record_steps(&round.progress, at));
+        }
         if let (Some(seat), Some(mut work)) = (self.seat_mut(pod), report.work.take())
             && seat.work.assignment == work.assignment
         {
@@ -243,13 +252,7 @@ impl Coordinate for Coordinator {
             if matches!(work.outcome, Some(Outcome::Failed(_) | Outcome::Stopped)) {
                 work.stall = seat.work.stall.take();
             }
-            let progress = work.progress;
             (seat.work, seat.has_begun) = (work, true);
-            if let Some(round) = &mut self.current
-                && let Some(at) = round.record(&progress, now)
-            {
-                self.notices.extend(self.account.record_steps(&round.progress, at));
-            }
         }
         if let (Some(exam), Some(checked)) = (&mut self.exam, report.checked.take()) {
             exam.record(pod, &checked);
