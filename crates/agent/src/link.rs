@@ -40,7 +40,7 @@ pub struct Link {
 #[derive(Debug)]
 pub enum Event {
     /// The first directive on a connection, or a changed one.
-    Directed(Directive),
+    Directed(Box<Directive>),
     /// There is no connection, for this reason. It is being retried.
     Down(String),
 }
@@ -186,7 +186,7 @@ impl Line {
                 (pause * 2).clamp(FIRST_RETRY, LONGEST_RETRY)
             };
             _ = self.events.send(match error {
-                client::Error::Version(why) => Event::Directed(Directive::refusal(why)),
+                client::Error::Version(why) => Event::Directed(Directive::refusal(why).into()),
                 error => Event::Down(error.to_string()),
             });
         }
@@ -225,7 +225,7 @@ impl Line {
                     let directive = directive?;
                     (heard, patience) = (Instant::now(), directive.heartbeat_timeout);
                     if latest.replace(directive.clone()).as_ref() != Some(&directive) {
-                        _ = self.events.send(Event::Directed(directive));
+                        _ = self.events.send(Event::Directed(directive.into()));
                     }
                     continue;
                 }

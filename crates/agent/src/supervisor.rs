@@ -399,7 +399,7 @@ impl Supervisor {
                     _ => {}
                 }
                 (self.neighbour, self.idle_since) = (JoinSet::new(), now);
-                let duties = self.member.handle_directive(directive, self.has_no_processes(), now);
+                let duties = self.member.handle_directive(*directive, self.has_no_processes(), now);
                 self.carry_out(duties, now);
             }
             link::Event::Down(why) => {

@@ -146,7 +146,7 @@ impl Pod<'_> {
                     tracing::error!("leaving the job, because {why}");
                     self.leaving_since = Some(Instant::now());
                 }
-                (self.directive, self.is_connected) = (Some(directive), true);
+                (self.directive, self.is_connected) = (Some(*directive), true);
             }
             Event::Down(why) if self.is_connected => {
                 tracing::info!("waiting for the coordinator: {why}");
