@@ -163,8 +163,10 @@ class Restoration:
     def _into_module(self, key: str, module: nn.Module) -> None:
         self.findings.closed.add(key)
         # Lazy modules and quantisation's observers take their shapes from what they load.
-        own = {id(it) for it in module.parameters() if not is_lazy(it)}
-        own |= {id(it) for it in module.buffers() if not is_lazy(it) and it.numel()}
+        parts = list(module.modules())  # `parameters()` would make a name for each, and hash it in Python.
+        own = {id(it) for part in parts for it in part._parameters.values() if it is not None and not is_lazy(it)}
+        buffers = (it for part in parts for it in part._buffers.values() if it is not None)
+        own |= {id(it) for it in buffers if not is_lazy(it) and it.numel()}
         entries = module.state_dict(keep_vars=True)
         for name, item in entries.items():
             entries[name] = (self._into if id(item) in own else self._rebuilt)(module_key(key, name), item)
