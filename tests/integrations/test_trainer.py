@@ -1,6 +1,7 @@
 """`flexor.make_elastic` on a real Trainer."""
 
 import functools
+import io
 import shutil
 import types
 from pathlib import Path
@@ -391,6 +392,22 @@ def test_a_callback_keeps_its_numbers_through_a_restart_and_its_settings_as_the_
         trainer = elastic(tmp_path, callbacks=[callback := Patience(5)], max_steps=7 if is_open else 5)
         assert trained(trainer)["steps"] == 5
         assert vars(callback) == {"patience": 5, "steps": [1, 2, 3, 4, 5], "best": 1, "waited": 5, "is_open": is_open}
+
+
+@pytest.mark.usefixtures("keeper")
+def test_a_callback_whose_count_goes_with_other_state_begins_anew(tmp_path, restart):
+    class Lazy(TrainerCallback):
+        calls, log = 0, None
+
+        def on_step_end(self, *_, **__):
+            self.log = self.log if self.calls else io.StringIO()
+            self.calls += self.log.write("x")
+
+    with pytest.warns(UserWarning, match="Lazy changes `log`"):
+        crash(elastic(tmp_path, callbacks=[Lazy()]), 4)
+        restart()
+        assert trained(elastic(tmp_path, callbacks=[callback := Lazy()]))["steps"] == 7
+    assert callback.calls == 4
 
 
 @pytest.mark.usefixtures("keeper")
