@@ -200,8 +200,8 @@ def test_s8_a_script_whose_state_stays_nan_fails_soon_and_one_that_recovers_goes
         store.save(9, state_at(math.nan))
     with pytest.raises(CheckpointError, match="weights is not finite"):
         store.wait()
-    assert loaded_step(store) == 5
-    persist(store, 6)
+    persist(store, 10)
+    assert loaded_step(store) == 10
 
 
 def test_a_modules_state_dict_is_checked_for_nan_and_may_hold_a_mask(keeper, tmp_path):

@@ -266,6 +266,13 @@ class Checkpointer:
         reply = self._ranks.first(lambda: self._keeper.ask("own", is_at_start=is_at_start))
         self._owns_path = reply["reply"] == "done"
 
+    def _check_for_divergence(self, step: int, find_poison: Callable[[], str | None]) -> None:
+        if not self._is_poisoned:
+            self._doubted_steps.clear()
+        elif (count := len(self._doubted_steps)) >= _MOST_POISONED and any(self._ranks.each(find_poison)):
+            self._refuse_poison(f"the last {count} snapshots were dropped, all since step {self._doubted_steps[0]}")
+        self._doubted_steps.append(step)
+
     def _refuse_poison(self, what: str) -> NoReturn:
         why = next(filter(None, self._ranks.each(lambda: self._poison)))
         raise CheckpointError(
@@ -274,11 +281,6 @@ class Checkpointer:
 
     def _save(self, step: int, flat: Flat, persist: bool, report_end: Callable[[bool], None]) -> None:
         turn = self._settle(step, is_changed=self._plan is None or self._plan.signature != signature(flat))
-        if not self._is_poisoned:
-            self._doubted_steps.clear()
-        elif (count := len(self._doubted_steps)) >= _MOST_POISONED:
-            self._refuse_poison(f"the last {count} snapshots were dropped, all since step {self._doubted_steps[0]}")
-        self._doubted_steps.append(step)
         if not self._owns_path:
             self._own_path(is_at_start=False)
         if turn.needs_plan or self._plan is None:
@@ -286,6 +288,7 @@ class Checkpointer:
         self._plan.review(flat, thoroughly=persist)
         header, values = self._plan.frame(flat)
         sources = self._plan.sources(flat)
+        self._check_for_divergence(step, lambda: writing.first_poisoned(header, sources))
         self._last = turn.stamp
         self._saves += 1
         wanted = {"step": step, "bytes": header.part_size, "persist": persist, "strategy": strategy.in_force()}
