@@ -67,21 +67,8 @@ def by_return_through_a_progress_bar(toy):
     return None
 
 
-def by_islice(toy):
-    for step in itertools.islice(toy.loop, 3):
-        toy.take(step)
-
-
-def by_zip(toy):
-    for _, step in zip(range(3), toy.loop, strict=False):
-        toy.take(step)
-
-
-ENDS = [by_stop, by_break, by_break_before_the_update, by_return_through_a_progress_bar, by_islice, by_zip]
-
-
 @pytest.mark.usefixtures("keeper")
-@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("end", [by_stop, by_break, by_break_before_the_update, by_return_through_a_progress_bar])
 def test_an_early_end_is_stored_and_holds_for_the_rest_of_the_job(tmp_path, monkeypatch, restart, end):
     options = {"checkpoint": tmp_path, "steps": 6, "snapshot_every": 1 if end is by_break_before_the_update else 2}
     monkeypatch.setenv("FLEXOR_JOB_UID", "a job")
@@ -118,27 +105,29 @@ def test_an_exception_is_not_taken_for_a_break(tmp_path):
     assert flexor.Checkpointer(tmp_path).peek().step == 1
 
 
+def raising_after_two(steps):
+    for index, step in enumerate(steps):
+        print(1 / (2 - index))
+        yield step
+
+
 @pytest.mark.usefixtures("keeper")
-def test_an_exception_of_another_iterator_is_not_taken_for_its_end(tmp_path):
-    toy = Toy(checkpoint=tmp_path, snapshot_every=1)
-    with pytest.raises(ZeroDivisionError):
-        for _, step in zip((1 / (2 - index) for index in range(3)), toy.loop, strict=True):
-            toy.take(step)
-    assert flexor.Checkpointer(tmp_path).peek().step == 1
-
-
 @pytest.mark.parametrize(
-    ("ending", "stored", "words"),
-    [
-        ("pass", [3], "step 3 is stored"),
-        ("torch.distributed.destroy_process_group()", [2], "end with `loop.stop()`"),
-        ("raise SystemExit(1)", [2], "exited with code 1"),
-    ],
+    "wrap", [raising_after_two, lambda loop: itertools.islice(map(lambda it: [it][it.index // 2], loop), 3)]
 )
-def test_a_break_is_seen_though_a_variable_holds_the_iterator(tmp_path, ending, stored, words):
+def test_an_exception_in_what_wraps_the_loop_is_not_taken_for_its_end(tmp_path, monkeypatch, restart, wrap):
+    monkeypatch.setenv("FLEXOR_JOB_UID", "a job")
+    toy = Toy(checkpoint=tmp_path, snapshot_every=1)
+    with pytest.raises((ZeroDivisionError, IndexError)):
+        for step in wrap(toy.loop):
+            toy.take(step)
+    restart()
+    assert Toy(checkpoint=tmp_path).train() == [2]
+
+
+def test_an_end_that_the_loop_cannot_see_is_named_with_its_cure(tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import flexor, torch
-flexor.init()
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters())
 options = dict(global_batch=2, micro_batch=1, steps=9, snapshot_every=2, checkpoint={str(tmp_path / "saved")!r})
@@ -148,10 +137,10 @@ for index, step in steps:
     optimizer.step()
     if index == 2:
         break
-{ending}
 """)
-    result = harness.flexor("run", "--nproc-per-node=2", "--max-restarts=0", script)
-    assert words in result.stderr and steps_in(tmp_path / "saved") == stored, result.stderr
+    log = harness.flexor("run", script).stderr
+    assert "left its loop in step 2" in log and "`loop.stop()`" in log and "Error" not in log, log
+    assert steps_in(tmp_path / "saved") == [2]
 
 
 def test_the_end_waits_for_storage_however_long_it_fails(tmp_path, outage):

@@ -48,7 +48,7 @@ def test_each_call_of_torchrun_in_a_command_has_a_run_of_its_own_unless_it_train
     assert call(3) == [0, 1, 2]
     with pytest.raises(Crash):
         call(4, crash=2)
-    assert call(4) == [2]
+    assert call(5) == [2], "an edit of the command may move a call that is under way"
     assert [steps_in(tmp_path / name)[-1] for name in ("", "run-2", "run-3")] == [4, 3, 3]
 
 

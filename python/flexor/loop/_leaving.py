@@ -1,75 +1,58 @@
 """Tells a `break` from an exception. A generator gets the same GeneratorExit for both."""
 
+import atexit
 import dis
-import gc
 import inspect
-import os
-import threading
+import logging
 import weakref
 from collections.abc import Generator
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
-
-def _opcodes(*names: str) -> set[int]:
-    return {dis.opmap[name] for name in names if name in dis.opmap}
-
+from . import _collectives as collectives
+from ._runs import Run
 
 #: The instructions with which `break` and `return` drop a loop's iterator. Neither can raise.
-_DROPS = _opcodes("POP_TOP", "POP_ITER", "END_FOR")
-#: Here `islice` or `zip` drops it at its own end, but another iterator may also have raised.
-_ADVANCES = _opcodes("FOR_ITER")
-_RETURNS = _opcodes("RETURN_VALUE", "RETURN_CONST")
+_DROPS = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
+_RETURNS = {dis.opmap[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in dis.opmap}
 
-_Steps = Generator[Any, None, None]
+_log = logging.getLogger("flexor")
 
 
 def is_deliberate(frame: FrameType | None) -> bool:
-    """Whether the generator that `frame` is closing was dropped by the script's choice.
+    """Whether the generator that `frame` is closing was dropped by `break` or `return`.
 
     Generators that pass the steps on, such as a progress bar's, are being closed themselves, and are looked past.
     """
     while frame is not None:
-        if _opcode(frame) in _DROPS or frame.f_code is _close_deliberately.__code__:
+        if frame.f_code.co_code[frame.f_lasti] in _DROPS:
             return True
-        if _opcode(frame) in _ADVANCES:
-            return not _is_raising(frame)
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:
             return False
         frame = frame.f_back
     return False
 
 
-def close_at_exit(steps: "weakref.ref[_Steps]") -> None:
-    """A variable may hold the iterator through a `break`, as `bar = tqdm(enumerate(loop))` does."""
-    if threading.current_thread() is not threading.main_thread() or (script := inspect.currentframe()) is None:
+def check_at_exit(steps: "weakref.ref[Generator[Any, None, None]]", run: Run) -> None:
+    """Say so if the script ends well and its last loop never did.
+
+    Nothing is saved then. `islice` drops a loop alike at its end and on an error, a variable that holds the iterator
+    hides a `break`, and the script may have changed the model since.
+    """
+    if (script := inspect.currentframe()) is None:
         return
     while script.f_back is not None:
         script = script.f_back
-    pid = os.getpid()
+    is_first = collectives.rank() == 0
 
-    def close() -> None:
-        if os.getpid() != pid:
-            return
-        if _opcode(script) in _RETURNS:
-            _close_deliberately(steps)
-        elif (generator := steps()) is not None:
+    def check() -> None:
+        if (generator := steps()) is not None and not generator.gi_running:  # type: ignore[attr-defined]
             generator.close()
+        if is_first and run.is_left_unstored and script.f_code.co_code[script.f_lasti] in _RETURNS:
+            _log.error(
+                "flexor: the script left its loop in step %d by an exception or in a way that the loop cannot see, so "
+                "%s lacks the steps since the last snapshot. To end early, call `loop.stop()`",
+                *(run.finished_steps, run.path),
+            )
 
-    # Unlike those of `atexit`, it runs while a save can still start its threads.
-    vars(threading)["_register_atexit"](close)
-
-
-def _close_deliberately(steps: "weakref.ref[_Steps]") -> None:
-    if (generator := steps()) is not None:
-        generator.close()
-
-
-def _opcode(frame: FrameType) -> int:
-    return frame.f_code.co_code[frame.f_lasti]
-
-
-def _is_raising(frame: FrameType) -> bool:
-    """An exception gets its traceback before the frame lets go of anything."""
-    traces = (each for each in gc.get_referrers(frame) if isinstance(each, TracebackType))
-    return any(each.tb_frame is frame and each.tb_lasti == frame.f_lasti for each in traces)
+    atexit.register(check)

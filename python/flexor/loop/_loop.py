@@ -119,7 +119,6 @@ class Loop:
         self._optimizers: OptimizerGuard | None = None
         self._has_new_optimizer = False
         self._has_left_snapshot_out = False
-        self._had_group = dist.is_initialized()
 
         run.choose_path(checkpoint, MEMORY if has_agent() else None, self._sample_data)
         if not (checkpoint or default_path()) and collectives.rank() == 0:
@@ -143,7 +142,7 @@ class Loop:
 
     def __iter__(self) -> Iterator[Step]:
         steps = self._iterate()
-        _leaving.close_at_exit(weakref.ref(steps))
+        _leaving.check_at_exit(weakref.ref(steps), self._run)
         return steps
 
     def _iterate(self) -> Generator[Step, None, None]:
@@ -197,11 +196,6 @@ class Loop:
 
     def _break_out(self, step: Step) -> None:
         """After the optimizer's step, `break` is `stop`. Before it, the step does not count."""
-        if self._had_group and not dist.is_initialized():
-            raise RuntimeError(
-                f"the script left its loop in step {step.index} and destroyed the process group while a variable still "
-                "held the loop's iterator, so the steps since the last snapshot are not stored: end with `loop.stop()`"
-            )
         self.stop()
         if self._has_updated:
             self._end_step(step._outcome("the loop was left"))

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-import torch.distributed as dist
 from torch import nn
 
 from ..checkpoint.state import module_key, unwrapped
-from . import _collectives as collectives
+from ._poll import gather
 
 
 class Modes:
@@ -44,11 +43,8 @@ class Modes:
             return
         self._seen = self._current()
         mine = {name: (module.training, self._initial[name]) for name, module in self._modules.items()}
-        everyones = [mine] * collectives.size()
-        if len(everyones) > 1:
-            dist.all_gather_object(everyones, mine)
         modes: dict[str, set[tuple[bool, bool]]] = {}
-        for theirs in everyones:
+        for theirs in gather(mine):
             for name, pair in theirs.items():
                 modes.setdefault(name, set()).add(pair)
         agreed = {name: pairs.pop() for name, pairs in modes.items() if len(pairs) == 1}

@@ -3,7 +3,7 @@
 import enum
 import functools
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from .._gloo import lazy_connections
 from ..world import inherit_timeouts
 from . import _collectives as collectives
+
+T = TypeVar("T")
 
 #: Gloo's all-reduce goes round a ring, so its time grows with the ranks. Beyond so many, they talk in pairs.
 RING_RANKS = 8
@@ -52,6 +54,14 @@ def poll(mine: Signal, timeout: timedelta | None = None) -> Signal:
         raise
     finally:
         backend._set_default_timeout(usual)
+
+
+def gather(mine: T) -> list[T]:
+    """Each rank's object, by way of the host whatever the default group's backend is."""
+    everyones = [mine] * collectives.size()
+    if len(everyones) > 1:
+        dist.all_gather_object(everyones, mine, _group(dist.group.WORLD))
+    return everyones
 
 
 def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:

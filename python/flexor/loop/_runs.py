@@ -97,6 +97,11 @@ class Run:
         """Whether it goes on from where an earlier run of its owner ended, until it has a checkpoint of its own."""
         return self._continued is not None
 
+    @property
+    def is_left_unstored(self) -> bool:
+        """Whether it is the script's last, and has ended with no final checkpoint."""
+        return self.phase is Phase.RAISED and self.path not in (None, MEMORY) and _runs[-1:] == [self]
+
     def choose_path(
         self, named: str | os.PathLike[str] | None, fallback: str | None, sample_data: Callable[[], str]
     ) -> None:
@@ -274,7 +279,8 @@ class Run:
         """A script that skips its finished runs after a restart comes to their paths with a later run."""
         if not (self._is_numbered and _is_this_job(saved.get("job"))):
             return self._number
-        if saved.get("launch", _launch()) < _launch() and not (self._matches(saved) and self._limit > saved["limit"]):
+        trains_on = self._matches(saved) and (not saved["is_final"] or self._limit > saved["limit"])
+        if saved.get("launch", _launch()) < _launch() and not trains_on:
             if collectives.rank() == 0:
                 _log.warning("flexor: %s is an earlier torchrun's of this command, so this run passes it by", self.path)
             return self._number + 1
