@@ -20,7 +20,7 @@ class Epilogue {
   int first_row, column;
   i64 offset;               // of this lane's next elements, in a matrix n wide
   float row_weight;         // lane r holds row r's
-  Vector<T, 8> gates, ups;  // backward: the next row's, fetched a piece ahead
+  Vector<T, 8> ahead[2];    // forward: this lane's biases. Backward: the next row's preactivations
 
  public:
   static constexpr int PIECES = 16 / PIECE_ROWS;
@@ -38,12 +38,18 @@ class Epilogue {
     offset = ((FORM == WEIGHTS ? i64(tile.expert) * p.m : 0) + row + lane * 8 / TILE_N) * p.n + column;
 
     if (FORM == SWIGLU || FORM == SWIGLU_BACKWARD) row_weight = __ldg(p.row_weights + row + lane % 16);
+    if (BIAS && column < p.n) {
+      const T* bias = p.bias + i64(tile.expert) * 2 * p.n + first_piece(column);
+      ahead[0] = load<8>(bias);
+      ahead[1] = load<8>(bias + distance());
+    }
     if (FORM == SWIGLU_BACKWARD) {
       fetch(offset);
-      const T* half = p.preactivation + (i64(row) * 2 + lane) * p.n;  // 16 rows of two halves
+      // Two lanes share each of the 16 rows.
+      const T* from = p.preactivation + i64(row + lane / 2) * 2 * p.n + lane % 2 * piece_distance<64>(p.n);
 #pragma unroll
       for (int line = 0; line < TILE_N; line += 64)
-        if (tile.n + line < p.n) prefetch(half + tile.n + line);
+        if (tile.n + line + (INTERLEAVED ? lane % 2 * 32 : 0) < p.n) prefetch(from + first_piece(tile.n + line));
     }
   }
 
@@ -66,8 +72,17 @@ class Epilogue {
  private:
   u32 place(u32 row, int chunk) const { return patch + swizzled(row % 8, chunk, PATCH_ROW_BYTES); }
 
-  // Where the gate at `offset` is, in a matrix of gates and ups.
-  i64 gate_at(i64 offset) const { return 2 * offset - column; }
+  // Where the preactivation has the first piece for the activations at `offset`, and how much later the second.
+  i64 first_at(i64 offset) const { return INTERLEAVED ? 2 * offset : 2 * offset - column; }
+  int distance() const { return piece_distance<8>(p.n); }
+
+  static Vector<T, 8> biased(Vector<T, 8> values, Vector<T, 8> bias) {
+    if (!BIAS) return values;
+    Floats<8> sums = values.widen();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += bias.widen()[i];
+    return Vector<T, 8>::narrow(sums);
+  }
 
   void spill() {
     __syncwarp();
@@ -88,29 +103,31 @@ class Epilogue {
 
   void activate_piece() {
     const int row = done + lane / 16;
-    const auto gate = load_shared(place(row, lane % 16)), up = load_shared(place(row, lane % 16 + 16));
+    const int chunk = first_piece(lane % 16);
+    const auto first = biased(load_shared(place(row, chunk)), ahead[0]);
+    const auto second = biased(load_shared(place(row, chunk + piece_distance<1>(16))), ahead[1]);
     const float weight = __shfl_sync(ALL_LANES, row_weight, row);
     if (column >= p.n) return;
-    store_streaming(p.out + gate_at(offset), gate);
-    store_streaming(p.out + gate_at(offset) + p.n, up);
-    store_streaming(p.activation + offset, Vector<T, 8>::narrow(activate(gate.widen(), up.widen(), weight)));
+    store_streaming(p.out + first_at(offset), first);
+    store_streaming(p.out + first_at(offset) + distance(), second);
+    store_streaming(p.activation + offset, Vector<T, 8>::narrow(activate(first.widen(), second.widen(), weight)));
   }
 
   void fetch(i64 offset) {
     if (column >= p.n) return;
-    gates = load_streaming(p.preactivation + gate_at(offset));
-    ups = load_streaming(p.preactivation + gate_at(offset) + p.n);
+    ahead[0] = load_streaming(p.preactivation + first_at(offset));
+    ahead[1] = load_streaming(p.preactivation + first_at(offset) + distance());
   }
 
   void differentiate_piece() {
     const float weight = __shfl_sync(ALL_LANES, row_weight, done);
-    const SwigluGradients<8> grads(load_shared(place(done, lane)).widen(), gates.widen(), ups.widen(), weight);
+    const SwigluGradients<8> grads(load_shared(place(done, lane)).widen(), ahead[0].widen(), ahead[1].widen(), weight);
     if (done < 15) fetch(offset + p.n);
     // The lane's share of the weight's gradient takes the place of what it just read.
     store_shared(place(done, lane), column < p.n ? grads.weight : 0.f);
     if (column >= p.n) return;
-    store_streaming(p.out + gate_at(offset), Vector<T, 8>::narrow(grads.gate));
-    store_streaming(p.out + gate_at(offset) + p.n, Vector<T, 8>::narrow(grads.up));
+    store_streaming(p.out + first_at(offset), Vector<T, 8>::narrow(grads.first));
+    store_streaming(p.out + first_at(offset) + distance(), Vector<T, 8>::narrow(grads.second));
     store_streaming(p.activation + offset, Vector<T, 8>::narrow(grads.output));
   }
 

@@ -25,6 +25,7 @@ struct Problem {
   const int* offsets;
   const float* row_weights;
   const T* preactivation;
+  const T* bias;
   T* out;
   T* activation;
   float* grad_weights;

@@ -1,6 +1,7 @@
 // Hopper's grouped GEMM. A block stays resident and works through tiles of 128 x 256: one warpgroup loads, and two
 // multiply 64 rows each. Operands come by bulk tensor copies, except the gathered one, whose rows the loading
-// warpgroup fetches straight from the tokens. Defines: T, FORM, B_MAJOR, GATHER, TOP_K, SHARED_BYTES.
+// warpgroup fetches straight from the tokens. Defines: T, FORM, B_MAJOR, GATHER, TOP_K, BIAS,
+// SHARED_BYTES, and those of swiglu.cuh.
 #include "gemm_epilogue.cuh"
 
 constexpr Major A_MAJOR = FORM == WEIGHTS ? MN_MAJOR : K_MAJOR;
@@ -66,7 +67,7 @@ inline void produce(Shared& shared, const TensorMap& a, const TensorMap& b, cons
   constexpr int BULK_BYTES = ((GATHER == SIDE_A ? 0 : A_BOXES) + (GATHER == SIDE_B ? 0 : B_BOXES)) * BOX_BYTES;
   const int box = uniform(threadIdx.x / 32);
   const bool leader = threadIdx.x == WARPGROUP - 1;
-  const int b_offset = FORM == SWIGLU ? box / 2 * p.n + box % 2 * BOX : box * BOX;
+  const int b_offset = FORM == SWIGLU && !INTERLEAVED ? box / 2 * p.n + box % 2 * BOX : box * BOX;
   Schedule schedule(p);
   Ring<STAGES> ring;
   Gather gather;
@@ -91,10 +92,10 @@ inline void produce(Shared& shared, const TensorMap& a, const TensorMap& b, cons
 
       auto& stage = shared.stages[ring.stage()];
       Barrier& full = shared.full[ring.stage()];
-      const int k = tile.k + step * BOX;
+      const int k = tile.k + step * BOX, n = FORM == SWIGLU ? first_piece(tile.n) : tile.n;
       shared.empty[ring.stage()].wait(!ring.parity());
       if (GATHER != SIDE_B && elect())
-        load_operand<B_MAJOR>(stage.b[box], b, full, tile.n + b_offset, k, FORM == WEIGHTS ? 0 : tile.expert);
+        load_operand<B_MAJOR>(stage.b[box], b, full, n + b_offset, k, FORM == WEIGHTS ? 0 : tile.expert);
       if (GATHER != SIDE_A && box < A_BOXES && elect())
         load_operand<A_MAJOR>(stage.a[box], a, full, tile.m + box * BOX, k, 0);
       if (GATHER == SIDE_A) gather.copy(p, shared_address(stage.a), FORM == WEIGHTS ? tile.m : k);

@@ -135,11 +135,22 @@ inline void store_bytes(float* to, u32 from, int bytes) {
                ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
 
-// Waits until the `add_bytes` and `store_bytes` of this warp's lanes have read their sources.
-inline void wait_for_adds() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+// Stores one box of a tensor in the background, but for what lies outside it. L2 is told not to keep it.
+inline void store_box(const TensorMap& map, u32 from, int x, int y, int z) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "  cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+               "  [%0, {%2, %3, %4}], [%1], policy; cp.async.bulk.commit_group; }"
+               ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
+// Waits until all but a lane's last PENDING `store_box`es have read their sources, in each lane of this warp.
+template <int PENDING> void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
   __syncwarp();
 }
+
+// Waits until the `add_bytes` and `store_bytes` of this warp's lanes have read their sources.
+inline void wait_for_adds() { wait_for_stores<0>(); }
 
 // Threads of different blocks take turns at some global memory, which they write by `add_bytes` or `store_bytes`.
 inline void await_turn(const int* counter, int turn) {

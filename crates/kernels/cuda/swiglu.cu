@@ -1,5 +1,5 @@
-// up * silu(gate), times the row's weight if given. The gate starts at column `gate`, 0 or `width`.
-// Defines: T, PER_LANE.
+// The activation, times the row's weight if given. With `gate` at `width` and not 0, the halves change places.
+// Defines: T, PER_LANE, and those of swiglu.cuh.
 #include "rows.cuh"
 #include "swiglu.cuh"
 
@@ -7,7 +7,7 @@ extern "C" __global__ void swiglu(const T* __restrict__ x, const float* __restri
                                   int rows, int width, int gate) {
   const Segment<PER_LANE> at(rows, width);
   if (!at.inside) return;
-  const T* in = x + at.row * 2 * width + at.column;
-  const auto gates = load<PER_LANE>(in + gate), ups = load<PER_LANE>(in + width - gate);
-  store(out + at.row * width + at.column, activate(gates.widen(), ups.widen(), weights ? weights[at.row] : 1.f));
+  const T* in = x + at.row * 2 * width + first_piece(at.column);
+  const auto first = load<PER_LANE>(in + gate), second = load<PER_LANE>(in + piece_distance<PER_LANE>(width) - gate);
+  store(out + at.row * width + at.column, activate(first.widen(), second.widen(), weights ? weights[at.row] : 1.f));
 }

@@ -88,6 +88,13 @@ DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 
+// The same on E4M3, whose slices have 32 elements in the same bytes.
+inline void wgmma_fp8(float (&d)[64], Operand<K_MAJOR> a, Operand<K_MAJOR> b, int i, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+               "  wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" NAMES_64 "}, %64, %65, add, 1, 1; }"
+               : SUMS_64(0) : "l"(a.slice(i)), "l"(b.slice(i)), "r"(int(add)));
+}
+
 // An `a` that serves many products. Its first HELD columns are kept in registers, which spares shared memory the reads.
 template <int HELD> struct HeldOperand {
   Operand<K_MAJOR> whole;

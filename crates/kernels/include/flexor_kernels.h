@@ -13,6 +13,7 @@
 
 enum { FLEXOR_BF16, FLEXOR_F16, FLEXOR_F32, FLEXOR_E4M3, FLEXOR_I32, FLEXOR_U8 };
 enum { FLEXOR_LINEAR, FLEXOR_R128C4, FLEXOR_R8C4, FLEXOR_R8C16 };
+enum { FLEXOR_SILU, FLEXOR_GELU, FLEXOR_GELU_TANH };
 
 typedef struct {
   void* handle;        /* a CUstream or cudaStream_t of the device's primary context */
@@ -31,6 +32,23 @@ typedef struct {
 } FlexorTensor;
 
 typedef FlexorTensor FlexorOptionalTensor; /* a pointer to it may be null */
+
+typedef struct {
+  FlexorTensor data;
+  FlexorTensor scales;
+} FlexorPanels;
+
+typedef FlexorPanels FlexorOptionalPanels; /* a pointer to it may be null */
+
+/* A null pointer to it means SwiGLU. */
+typedef struct {
+  int32_t activation;
+  float alpha;
+  float limit; /* INFINITY for none */
+  float up_offset;
+  int32_t interleaved;
+  int32_t transposed;
+} FlexorExpertForm;
 
 /* This thread's last failure. The text lasts until its next one. */
 FLEXOR_API const char* flexor_last_error(void);
@@ -117,11 +135,19 @@ FLEXOR_API int flexor_swiglu_backward(
     int64_t gate_first,
     const FlexorTensor* grad_x);
 
+FLEXOR_API int flexor_weighted_swiglu(
+    const FlexorStream* stream,
+    const FlexorTensor* x,
+    const FlexorTensor* row_weights,
+    const FlexorExpertForm* form,
+    const FlexorTensor* out);
+
 FLEXOR_API int flexor_weighted_swiglu_backward(
     const FlexorStream* stream,
     const FlexorTensor* grad,
     const FlexorTensor* x,
     const FlexorTensor* row_weights,
+    const FlexorExpertForm* form,
     const FlexorTensor* grad_x,
     const FlexorTensor* activation,
     const FlexorTensor* shares);
@@ -177,11 +203,13 @@ FLEXOR_API int flexor_grouped_swiglu(
     const FlexorStream* stream,
     const FlexorTensor* tokens,
     const FlexorTensor* gate_up,
+    const FlexorOptionalTensor* bias,
     const FlexorTensor* row_slots,
     const FlexorTensor* offsets,
     const FlexorTensor* scratch,
     const FlexorTensor* row_weights,
     int64_t top_k,
+    const FlexorExpertForm* form,
     const FlexorTensor* preactivation,
     const FlexorTensor* activation);
 
@@ -195,6 +223,7 @@ FLEXOR_API int flexor_grouped_swiglu_backward(
     const FlexorTensor* scratch,
     const FlexorTensor* row_weights,
     int64_t top_k,
+    const FlexorExpertForm* form,
     const FlexorTensor* grad_preactivation,
     const FlexorTensor* activation,
     const FlexorTensor* shares);
@@ -208,6 +237,61 @@ FLEXOR_API int flexor_grouped_weight_gradient(
     const FlexorTensor* scratch,
     int64_t top_k,
     int64_t tokens_first,
+    const FlexorTensor* out);
+
+FLEXOR_API int flexor_weight_panels(
+    const FlexorStream* stream,
+    const FlexorTensor* stack,
+    const FlexorOptionalPanels* by_rows,
+    const FlexorOptionalPanels* by_columns);
+
+FLEXOR_API int flexor_sorted_panels(
+    const FlexorStream* stream,
+    const FlexorTensor* x,
+    const FlexorOptionalTensor* row_slots,
+    const FlexorTensor* offsets,
+    int64_t top_k,
+    int64_t in_blocks,
+    const FlexorOptionalPanels* by_rows,
+    const FlexorOptionalPanels* by_columns);
+
+FLEXOR_API int flexor_swiglu_panels(
+    const FlexorStream* stream,
+    const FlexorTensor* x,
+    const FlexorTensor* row_weights,
+    const FlexorTensor* offsets,
+    const FlexorExpertForm* form,
+    const FlexorPanels* by_rows);
+
+FLEXOR_API int flexor_swiglu_backward_panels(
+    const FlexorStream* stream,
+    const FlexorTensor* grad,
+    const FlexorTensor* x,
+    const FlexorTensor* row_weights,
+    const FlexorTensor* offsets,
+    const FlexorExpertForm* form,
+    const FlexorPanels* by_rows,
+    const FlexorPanels* by_columns,
+    const FlexorPanels* activation,
+    const FlexorTensor* shares);
+
+FLEXOR_API int flexor_grouped_gemm_fp8(
+    const FlexorStream* stream,
+    const FlexorPanels* x,
+    const FlexorPanels* weights,
+    const FlexorOptionalTensor* bias,
+    const FlexorTensor* offsets,
+    const FlexorTensor* scratch,
+    const FlexorTensor* out);
+
+FLEXOR_API int flexor_grouped_weight_gradient_fp8(
+    const FlexorStream* stream,
+    const FlexorPanels* left,
+    const FlexorPanels* right,
+    const FlexorTensor* offsets,
+    const FlexorTensor* scratch,
+    int64_t rows,
+    int64_t right_in_blocks,
     const FlexorTensor* out);
 
 FLEXOR_API int flexor_attention(

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::error::require;
-use crate::ops::{self, ScaleLayout};
+use crate::ops::{self, Activation, ExpertForm, ScaleLayout};
 use crate::tensor::MAX_RANK;
 use crate::{Capability, DType, Error, Result, Stream, Tensor};
 
@@ -25,6 +25,22 @@ pub struct FlexorTensor {
     rank: i64,
     shape: [i64; MAX_RANK],
     strides: [i64; MAX_RANK],
+}
+
+#[repr(C)]
+pub struct FlexorPanels {
+    data: FlexorTensor,
+    scales: FlexorTensor,
+}
+
+#[repr(C)]
+pub struct FlexorExpertForm {
+    activation: i32,
+    alpha: f32,
+    limit: f32,
+    up_offset: f32,
+    interleaved: i32,
+    transposed: i32,
 }
 
 thread_local! {
@@ -119,6 +135,75 @@ impl Parameter for Required {
     }
 }
 
+type Panels = ops::Panels<'static>;
+type OptionalPanels = Option<Panels>;
+
+impl Parameter for OptionalPanels {
+    type Raw = *const FlexorPanels;
+    type Passed<'a> = Option<&'a Panels>;
+    #[cfg(test)]
+    const C_TYPE: &str = "const FlexorOptionalPanels*";
+
+    unsafe fn convert(name: &'static str, raw: Self::Raw) -> Result<Self> {
+        if raw.is_null() {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise, which covers both tensors.
+        unsafe {
+            let FlexorPanels { data, scales } = raw.read_unaligned();
+            Ok(Some(Panels { data: Required::convert(name, &data)?, scales: Required::convert(name, &scales)? }))
+        }
+    }
+
+    fn pass(&self) -> Option<&Panels> {
+        self.as_ref()
+    }
+}
+
+impl Parameter for Panels {
+    type Raw = *const FlexorPanels;
+    type Passed<'a> = &'a Self;
+    #[cfg(test)]
+    const C_TYPE: &str = "const FlexorPanels*";
+
+    unsafe fn convert(name: &'static str, raw: Self::Raw) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { OptionalPanels::convert(name, raw) }?
+            .ok_or_else(|| Error::Argument { name, problem: "is null".into() })
+    }
+
+    fn pass(&self) -> &Self {
+        self
+    }
+}
+
+impl Parameter for ExpertForm {
+    type Raw = *const FlexorExpertForm;
+    type Passed<'a> = Self;
+    #[cfg(test)]
+    const C_TYPE: &str = "const FlexorExpertForm*";
+
+    unsafe fn convert(name: &'static str, raw: Self::Raw) -> Result<Self> {
+        if raw.is_null() {
+            return Ok(Self::SWIGLU);
+        }
+        // SAFETY: the caller's promise.
+        let raw = unsafe { raw.read_unaligned() };
+        Ok(Self {
+            activation: variant(name, raw.activation.into(), &Activation::ALL)?,
+            alpha: raw.alpha,
+            limit: raw.limit,
+            up_offset: raw.up_offset,
+            interleaved: raw.interleaved != 0,
+            transposed: raw.transposed != 0,
+        })
+    }
+
+    fn pass(&self) -> Self {
+        *self
+    }
+}
+
 macro_rules! scalars {
     ($($rust:ty: $raw:ty, $c:literal, |$name:pat_param, $value:ident| $convert:expr;)*) => {$(
         impl Parameter for $rust {
@@ -205,8 +290,10 @@ export! {
     );
     swiglu(x: Required, row_weights: Optional, gate_first: bool, out: Required);
     swiglu_backward(grad: Required, x: Required, gate_first: bool, grad_x: Required);
+    weighted_swiglu(x: Required, row_weights: Required, form: ExpertForm, out: Required);
     weighted_swiglu_backward(
-        grad: Required, x: Required, row_weights: Required, grad_x: Required, activation: Required, shares: Required,
+        grad: Required, x: Required, row_weights: Required, form: ExpertForm, grad_x: Required, activation: Required,
+        shares: Required,
     );
     quantize(x: Required, out: Required, out_scales: Required);
     dequantize(x: Required, scales: Required, out: Required);
@@ -219,15 +306,31 @@ export! {
     );
     grouped_gemm(x: Required, weights: Required, offsets: Required, scratch: Required, transposed: bool, out: Required);
     grouped_swiglu(
-        tokens: Required, gate_up: Required, row_slots: Required, offsets: Required, scratch: Required, row_weights: Required,
-        top_k: usize, preactivation: Required, activation: Required,
+        tokens: Required, gate_up: Required, bias: Optional, row_slots: Required, offsets: Required, scratch: Required,
+        row_weights: Required, top_k: usize, form: ExpertForm, preactivation: Required, activation: Required,
     );
     grouped_swiglu_backward(
         tokens: Required, down: Required, preactivation: Required, row_slots: Required, offsets: Required, scratch: Required,
-        row_weights: Required, top_k: usize, grad_preactivation: Required, activation: Required, shares: Required,
+        row_weights: Required, top_k: usize, form: ExpertForm, grad_preactivation: Required, activation: Required,
+        shares: Required,
     );
     grouped_weight_gradient(
         tokens: Required, sorted: Required, row_slots: Required, offsets: Required, scratch: Required, top_k: usize, tokens_first: bool,
+        out: Required,
+    );
+    weight_panels(stack: Required, by_rows: OptionalPanels, by_columns: OptionalPanels);
+    sorted_panels(
+        x: Required, row_slots: Optional, offsets: Required, top_k: usize, in_blocks: bool, by_rows: OptionalPanels,
+        by_columns: OptionalPanels,
+    );
+    swiglu_panels(x: Required, row_weights: Required, offsets: Required, form: ExpertForm, by_rows: Panels);
+    swiglu_backward_panels(
+        grad: Required, x: Required, row_weights: Required, offsets: Required, form: ExpertForm, by_rows: Panels,
+        by_columns: Panels, activation: Panels, shares: Required,
+    );
+    grouped_gemm_fp8(x: Panels, weights: Panels, bias: Optional, offsets: Required, scratch: Required, out: Required);
+    grouped_weight_gradient_fp8(
+        left: Panels, right: Panels, offsets: Required, scratch: Required, rows: usize, right_in_blocks: bool,
         out: Required,
     );
     attention(

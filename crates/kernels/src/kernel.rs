@@ -28,6 +28,8 @@ const HEADERS: &[Source] = headers![
     "gemm_epilogue.cuh",
     "gemm_schedule.cuh",
     "numeric.cuh",
+    "panel_tiles.cuh",
+    "panels.cuh",
     "pipeline.cuh",
     "rows.cuh",
     "scores.cuh",

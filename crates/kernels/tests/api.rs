@@ -1,7 +1,7 @@
 //! The Rust API. What the kernels compute is tested through Python, against PyTorch.
 
 use flexor_kernels::DType::{Bf16, E4m3, F16, F32, I32, U8};
-use flexor_kernels::ops::{self, ScaleLayout};
+use flexor_kernels::ops::{self, Activation, ExpertForm, Panels, ScaleLayout};
 use flexor_kernels::{Buffer, Capability, DType, Error, Result, Stream, Tensor};
 
 fn view(address: u64, device: i32, dtype: DType, shape: &[usize], strides: &[usize]) -> Tensor<'static> {
@@ -159,6 +159,31 @@ fn sorted_rows_is_the_most_that_any_choice_needs() {
         let most = splits.map(|counts| counts.iter().map(|count: &usize| count.next_multiple_of(align)).sum()).max();
         assert_eq!(Some(ops::sorted_rows(slots, 3, align)), most);
     }
+}
+
+#[test]
+fn a_form_is_checked() {
+    let (x, weights, out) = (tensor(Bf16, &[2, 16]), tensor(F32, &[2]), tensor(Bf16, &[2, 8]));
+    let plain = ExpertForm::SWIGLU;
+    for (form, cause) in [
+        (ExpertForm { limit: f32::NAN, ..plain }, "limit"),
+        (ExpertForm { limit: 0.0, ..plain }, "limit"),
+        (ExpertForm { up_offset: f32::INFINITY, ..plain }, "up_offset"),
+        (ExpertForm { activation: Activation::Gelu, alpha: 2.0, ..plain }, "only SiLU"),
+    ] {
+        assert_refused(ops::weighted_swiglu(&hopper(), &x, &weights, form, &out), "form", cause);
+    }
+}
+
+#[test]
+fn fp8_operands_must_have_a_panel_for_each_step() {
+    let panels =
+        |count, lines| Panels { data: tensor(E4m3, &[count, lines, 128]), scales: tensor(F32, &[count, lines]) };
+    let (offsets, scratch, out) = (tensor(I32, &[4]), tensor(I32, &[1]), tensor(Bf16, &[64, 8]));
+    let result = ops::grouped_gemm_fp8(&hopper(), &panels(2, 64), &panels(3, 8), None, &offsets, &scratch, &out);
+    assert_refused(result, "weights", "[6, 8, 128]");
+    let result = ops::sorted_panels(&hopper(), &out, None, &offsets, 1, false, None, Some(&panels(1, 8)));
+    assert_refused(result, "by_columns", "[2, 8, 128]");
 }
 
 #[test]

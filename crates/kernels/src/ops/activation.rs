@@ -1,6 +1,6 @@
-//! SwiGLU on its own.
+//! The experts' activation on its own.
 
-use super::{lane_width, segments};
+use super::{ExpertForm, lane_width, segments};
 use crate::DType::F32;
 use crate::error::require;
 use crate::kernel::kernel;
@@ -13,19 +13,18 @@ pub const COLUMNS_PER_SHARE: usize = 256;
 /// `up * silu(gate)` from `x` `[rows, 2 * width]` into `out` `[rows, width]`, times `row_weights`, f32 `[rows]`, if
 /// given. The gate is the first half of each row, or else the second.
 pub fn swiglu(stream: &Stream, x: &Tensor, row_weights: Option<&Tensor>, gate_first: bool, out: &Tensor) -> Result<()> {
-    let [rows, width] = halved(stream, "x", x, DType::HALVES)?;
-    stream.expect("row_weights", row_weights, F32, [rows])?;
-    stream.expect("out", out, x.dtype, [rows, width])?;
-    let (lane, gate) = (lane_width(width, &[x, out]), gate_column(gate_first, width));
-    let grid = Grid::of_warps("x", segments(rows, width, lane));
-    // SAFETY: the shapes are checked above.
-    unsafe {
-        stream.launch(
-            kernel!("swiglu", T = x.dtype, PER_LANE = lane),
-            grid,
-            arguments![x, row_weights, out, rows, width, gate],
-        )
-    }
+    activate(stream, x, row_weights, ExpertForm::SWIGLU, gate_first, out)
+}
+
+/// [`swiglu`] with weights, in any form.
+pub fn weighted_swiglu(
+    stream: &Stream,
+    x: &Tensor,
+    row_weights: &Tensor,
+    form: ExpertForm,
+    out: &Tensor,
+) -> Result<()> {
+    activate(stream, x, Some(row_weights), form, true, out)
 }
 
 /// The gradient of [`swiglu`] without weights.
@@ -38,14 +37,16 @@ pub fn swiglu_backward(stream: &Stream, grad: &Tensor, x: &Tensor, gate_first: b
     unsafe { stream.launch(kernel, grid, arguments![grad, x, None, grad_x, None, None, rows, width, gate]) }
 }
 
-/// The gradients of [`swiglu`] with weights and the gate first, and its result again in `activation`.
+/// The gradients of [`weighted_swiglu`], and its result again in `activation`.
 ///
 /// `width` must be a multiple of 8. `shares` is f32 `[rows, ceil(width / COLUMNS_PER_SHARE)]`.
+#[expect(clippy::too_many_arguments)]
 pub fn weighted_swiglu_backward(
     stream: &Stream,
     grad: &Tensor,
     x: &Tensor,
     row_weights: &Tensor,
+    form: ExpertForm,
     grad_x: &Tensor,
     activation: &Tensor,
     shares: &Tensor,
@@ -57,7 +58,7 @@ pub fn weighted_swiglu_backward(
     for (name, tensor) in [("grad", grad), ("x", x), ("grad_x", grad_x), ("activation", activation)] {
         super::require_vector_rows(name, tensor)?;
     }
-    let kernel = kernel!("swiglu_backward", T = x.dtype, PER_LANE = 8, WEIGHTED = true);
+    let kernel = form.apply(kernel!("swiglu_backward", T = x.dtype, PER_LANE = 8, WEIGHTED = true))?;
     let grid = Grid::of_warps("x", shares.elements());
     // SAFETY: the shapes and alignments are checked above.
     unsafe {
@@ -74,6 +75,24 @@ pub(super) fn halved(stream: &Stream, name: &'static str, x: &Tensor, dtypes: &[
 
 pub(super) fn gate_column(gate_first: bool, width: usize) -> usize {
     if gate_first { 0 } else { width }
+}
+
+fn activate(
+    stream: &Stream,
+    x: &Tensor,
+    row_weights: Option<&Tensor>,
+    form: ExpertForm,
+    gate_first: bool,
+    out: &Tensor,
+) -> Result<()> {
+    let [rows, width] = halved(stream, "x", x, DType::HALVES)?;
+    stream.expect("row_weights", row_weights, F32, [rows])?;
+    stream.expect("out", out, x.dtype, [rows, width])?;
+    let (lane, gate) = (lane_width(width, &[x, out]), gate_column(gate_first, width));
+    let kernel = form.apply(kernel!("swiglu", T = x.dtype, PER_LANE = lane))?;
+    let grid = Grid::of_warps("x", segments(rows, width, lane));
+    // SAFETY: the shapes are checked above.
+    unsafe { stream.launch(kernel, grid, arguments![x, row_weights, out, rows, width, gate]) }
 }
 
 fn backward_shape(stream: &Stream, grad: &Tensor, x: &Tensor, grad_x: &Tensor) -> Result<[usize; 2]> {

@@ -6,7 +6,7 @@
 //! `scratch`, i32 `[1]`, is overwritten, and must not be in use on another stream.
 
 use super::activation::halved;
-use super::{COLUMNS_PER_SHARE, MAX_TOP_K, Named, require_vector_rows};
+use super::{COLUMNS_PER_SHARE, ExpertForm, MAX_TOP_K, Named, require_vector_rows};
 use crate::DType::{F32, I32};
 use crate::error::require;
 use crate::kernel::kernel;
@@ -35,32 +35,36 @@ pub fn grouped_gemm(
     gemm.run(("x", x), ("weights", weights), transposed, ("out", out))
 }
 
-/// `preactivation[rows] = tokens[rows] @ gate_up[expert].T`, with `gate_up` `[experts, 2 * inner, width]`, gate
-/// first, and `activation` `[rows, inner]` as [`swiglu`](super::swiglu) would make of it with `row_weights`.
+/// `preactivation[rows] = tokens[rows] @ gate_up[expert].T + bias[expert]`, and `activation` `[rows, inner]` as
+/// [`weighted_swiglu`](super::weighted_swiglu) would make of it. `gate_up` is `[experts, 2 * inner, width]` unless the
+/// form is transposed, and `bias` `[experts, 2 * inner]`.
 #[expect(clippy::too_many_arguments)]
 pub fn grouped_swiglu(
     stream: &Stream,
     tokens: &Tensor,
     gate_up: &Tensor,
+    bias: Option<&Tensor>,
     row_slots: &Tensor,
     offsets: &Tensor,
     scratch: &Tensor,
     row_weights: &Tensor,
     top_k: usize,
+    form: ExpertForm,
     preactivation: &Tensor,
     activation: &Tensor,
 ) -> Result<()> {
     let [_, width] = stream.shape("tokens", tokens, DType::HALVES)?;
     let [rows, inner] = halved(stream, "preactivation", preactivation, &[tokens.dtype])?;
     let mut gemm = Gemm::new(stream, Form::Swiglu, offsets, scratch, rows, [0, inner, width])?;
-    stream.expect("gate_up", gate_up, tokens.dtype, [gemm.problem.experts as usize, 2 * inner, width])?;
+    stream.expect("gate_up", gate_up, tokens.dtype, form.stack(gemm.problem.experts as usize, 2 * inner, width))?;
+    gemm.problem.add_bias(stream, bias, tokens.dtype, 2 * inner)?;
     gemm.gather(Side::A, tokens, row_slots, top_k)?;
-    gemm.activate(row_weights, activation, tokens.dtype)?;
-    gemm.run(("tokens", tokens), ("gate_up", gate_up), true, ("preactivation", preactivation))
+    gemm.activate(form, row_weights, activation, tokens.dtype)?;
+    gemm.run(("tokens", tokens), ("gate_up", gate_up), !form.transposed, ("preactivation", preactivation))
 }
 
 /// [`weighted_swiglu_backward`](super::weighted_swiglu_backward) of the gradient `tokens[rows] @ down[expert]`, with
-/// `down` `[experts, width, inner]`.
+/// `down` `[experts, width, inner]` unless the form is transposed.
 #[expect(clippy::too_many_arguments)]
 pub fn grouped_swiglu_backward(
     stream: &Stream,
@@ -72,6 +76,7 @@ pub fn grouped_swiglu_backward(
     scratch: &Tensor,
     row_weights: &Tensor,
     top_k: usize,
+    form: ExpertForm,
     grad_preactivation: &Tensor,
     activation: &Tensor,
     shares: &Tensor,
@@ -80,14 +85,14 @@ pub fn grouped_swiglu_backward(
     let [rows, inner] = halved(stream, "preactivation", preactivation, &[tokens.dtype])?;
     preactivation.require_aligned("preactivation")?;
     let mut gemm = Gemm::new(stream, Form::SwigluBackward, offsets, scratch, rows, [0, inner, width])?;
-    stream.expect("down", down, tokens.dtype, [gemm.problem.experts as usize, width, inner])?;
+    stream.expect("down", down, tokens.dtype, form.stack(gemm.problem.experts as usize, width, inner))?;
     stream.expect("grad_preactivation", grad_preactivation, tokens.dtype, [rows, 2 * inner])?;
     stream.expect("shares", shares, F32, [rows, inner.div_ceil(COLUMNS_PER_SHARE)])?;
     gemm.gather(Side::A, tokens, row_slots, top_k)?;
-    gemm.activate(row_weights, activation, tokens.dtype)?;
+    gemm.activate(form, row_weights, activation, tokens.dtype)?;
     gemm.problem.preactivation = preactivation.address;
     gemm.problem.grad_weights = shares.address;
-    gemm.run(("tokens", tokens), ("down", down), false, ("grad_preactivation", grad_preactivation))
+    gemm.run(("tokens", tokens), ("down", down), form.transposed, ("grad_preactivation", grad_preactivation))
 }
 
 /// `out[expert] = tokens[rows].T @ sorted[rows]` if `tokens_first`, else `sorted[rows].T @ tokens[rows]`.
@@ -117,13 +122,28 @@ pub fn grouped_weight_gradient(
     if rows == 0 { stream.clear(out) } else { gemm.run(a, b, false, ("out", out)) }
 }
 
+/// The experts that `offsets` bounds in a sorted buffer of that many rows, on a stream that can run these ops.
+pub(super) fn expert_count(stream: &Stream, offsets: &Tensor, rows: usize) -> Result<usize> {
+    stream.require_hopper()?;
+    let [bounds] = stream.shape("offsets", offsets, &[I32])?;
+    require!(bounds > 1, "offsets", "has {bounds} entries, and must have one more than there are experts");
+    require!(rows.is_multiple_of(GEMM_ALIGN), "offsets", "is for {rows} rows: sort with an `align` of {GEMM_ALIGN}");
+    Ok(bounds - 1)
+}
+
 // These three mirror `gemm_schedule.cuh`.
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
+pub(super) enum Form {
     Rows,
     Swiglu,
     SwigluBackward,
     Weights,
+}
+
+impl Form {
+    pub fn name(self) -> &'static str {
+        ["ROWS", "SWIGLU", "SWIGLU_BACKWARD", "WEIGHTS"][self as usize]
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,18 +155,19 @@ enum Side {
 
 #[derive(Default)]
 #[repr(C)]
-struct Problem {
+pub(super) struct Problem {
     gathered: u64,
     row_slots: u64,
     offsets: u64,
     row_weights: u64,
     preactivation: u64,
-    out: u64,
+    pub bias: u64,
+    pub out: u64,
     activation: u64,
     grad_weights: u64,
     tickets: u64,
-    experts: i32,
-    rows: i32,
+    pub experts: i32,
+    pub rows: i32,
     tokens: i32,
     m: i32,
     n: i32,
@@ -155,10 +176,29 @@ struct Problem {
 
 pass_by_value!(Problem);
 
+impl Problem {
+    pub fn new(stream: &Stream, offsets: &Tensor, scratch: &Tensor, rows: usize, sizes: [usize; 3]) -> Result<Self> {
+        let experts = expert_count(stream, offsets, rows)?.raw();
+        stream.expect("scratch", scratch, I32, [1])?;
+        let [m, n, k] = sizes.map(Argument::raw);
+        let rows = rows.raw();
+        Ok(Self { offsets: offsets.address, tickets: scratch.address, experts, rows, m, n, k, ..Self::default() })
+    }
+
+    pub fn add_bias(&mut self, stream: &Stream, bias: Option<&Tensor>, dtype: DType, width: usize) -> Result<()> {
+        let Some(bias) = bias else { return Ok(()) };
+        stream.expect("bias", bias, dtype, [self.experts as usize, width])?;
+        bias.require_aligned("bias")?;
+        self.bias = bias.address;
+        Ok(())
+    }
+}
+
 struct Gemm<'a> {
     stream: &'a Stream,
     scratch: &'a Tensor<'a>,
     form: Form,
+    expert_form: ExpertForm,
     gather: Side,
     top_k: usize,
     problem: Problem,
@@ -173,28 +213,8 @@ impl<'a> Gemm<'a> {
         rows: usize,
         sizes: [usize; 3],
     ) -> Result<Self> {
-        stream.require_hopper()?;
-        let [bounds] = stream.shape("offsets", offsets, &[I32])?;
-        require!(bounds > 1, "offsets", "has {bounds} entries, and must have one more than there are experts");
-        require!(
-            rows.is_multiple_of(GEMM_ALIGN),
-            "offsets",
-            "is for {rows} rows: sort with an `align` of {GEMM_ALIGN}"
-        );
-        stream.expect("scratch", scratch, I32, [1])?;
-        let [m, n, k] = sizes.map(Argument::raw);
-        let (experts, rows) = ((bounds - 1).raw(), rows.raw());
-        let problem = Problem {
-            offsets: offsets.address,
-            tickets: scratch.address,
-            experts,
-            rows,
-            m,
-            n,
-            k,
-            ..Problem::default()
-        };
-        Ok(Self { stream, scratch, form, gather: Side::Neither, top_k: 1, problem })
+        let problem = Problem::new(stream, offsets, scratch, rows, sizes)?;
+        Ok(Self { stream, scratch, form, expert_form: ExpertForm::SWIGLU, gather: Side::Neither, top_k: 1, problem })
     }
 
     fn gather(&mut self, side: Side, tokens: &Tensor, row_slots: &Tensor, top_k: usize) -> Result<()> {
@@ -209,11 +229,12 @@ impl<'a> Gemm<'a> {
         Ok(())
     }
 
-    fn activate(&mut self, row_weights: &Tensor, activation: &Tensor, dtype: DType) -> Result<()> {
+    fn activate(&mut self, form: ExpertForm, row_weights: &Tensor, activation: &Tensor, dtype: DType) -> Result<()> {
         let (rows, inner) = (self.problem.rows as usize, self.problem.n as usize);
         self.stream.expect("row_weights", row_weights, F32, [rows])?;
         self.stream.expect("activation", activation, dtype, [rows, inner])?;
         require_vector_rows("activation", activation)?;
+        self.expert_form = form;
         self.problem.row_weights = row_weights.address;
         self.problem.activation = activation.address;
         Ok(())
@@ -231,11 +252,13 @@ impl<'a> Gemm<'a> {
         let kernel = kernel!(
             "grouped_gemm",
             T = out.1.dtype,
-            FORM = ["ROWS", "SWIGLU", "SWIGLU_BACKWARD", "WEIGHTS"][self.form as usize],
+            FORM = self.form.name(),
             B_MAJOR = if b_is_k_major { "K_MAJOR" } else { "MN_MAJOR" },
             GATHER = ["NEITHER", "SIDE_A", "SIDE_B"][self.gather as usize],
             TOP_K = self.top_k,
+            BIAS = self.problem.bias != 0,
         );
+        let kernel = self.expert_form.apply(kernel)?;
         let grid = Grid { blocks: self.stream.multiprocessors(), threads: 384, argument: "stream" };
         self.stream.clear(self.scratch)?;
         // SAFETY: each public op checks its shapes against the sizes in `problem`.

@@ -8,16 +8,22 @@
 
 mod activation;
 mod attention;
+mod form;
 mod fp8;
+mod fp8_gemm;
 mod gemm;
 mod movement;
+mod panels;
 mod routing;
 
 pub use activation::*;
 pub use attention::*;
+pub use form::*;
 pub use fp8::*;
+pub use fp8_gemm::*;
 pub use gemm::*;
 pub use movement::*;
+pub use panels::*;
 pub use routing::*;
 
 use crate::error::require;
