@@ -21,16 +21,17 @@ sanitize-kernels: $(if $(HOST),kernels,$(KERNELS_LIBRARY)) ## Run every GPU test
 bench-kernels: kernels $(PYTHON_ENV) ## Measure the kernels' error and speed beside their peers (needs a GPU)
 	$(VENV)/bin/python benchmarks/kernels/moe.py
 	$(VENV)/bin/python benchmarks/kernels/expert_forms.py
+	$(VENV)/bin/python benchmarks/kernels/fp8.py
 	$(VENV)/bin/python benchmarks/kernels/attention.py
 	$(VENV)/bin/python benchmarks/kernels/attention_options.py
 
 # Without Rust, this takes the machine's own PyTorch, and the library and dist/flexor that `make setup` built elsewhere.
 EXPERTS_PYTHON = PYTHONPATH=$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH} $(if $(HOST),$(VENV)/bin/python,python3)
-EXPERTS_TESTS := $(patsubst %,tests/kernels/test_%.py,forms families fp8_layer layer swap)
+EXPERTS_TESTS := $(patsubst %,tests/kernels/test_%.py,forms families fp8_layer fp8_products layer swap)
 EXPERTS_AT_ONCE ?= 6
 
 # A part that fails does not stop the others. Each can also be made alone.
-verify-experts: ## Test every form of experts, also divided on NCCL, and time the unfused ones (needs a GPU)
+verify-experts: ## Test every form of experts, also divided on NCCL, and time them (needs a GPU)
 	$(MAKE) --keep-going experts-tests experts-large experts-nccl experts-bench
 
 experts-gpu: $(if $(HOST),setup,$(KERNELS_LIBRARY))
@@ -40,7 +41,7 @@ experts-tests: experts-gpu
 	OMP_NUM_THREADS=1 $(EXPERTS_PYTHON) -m pytest --numprocesses=$(EXPERTS_AT_ONCE) -m "not large" $(EXPERTS_TESTS)
 
 experts-large: experts-gpu
-	$(EXPERTS_PYTHON) -m pytest -m large tests/kernels/test_forms.py
+	$(EXPERTS_PYTHON) -m pytest -m large tests/kernels/test_forms.py tests/kernels/test_fp8_layer.py
 
 experts-nccl: experts-gpu
 	$(if $(HOST),,FLEXOR_TEST_EXECUTABLE=$${FLEXOR_TEST_EXECUTABLE:-$(CURDIR)/dist/flexor}) \
@@ -48,3 +49,4 @@ experts-nccl: experts-gpu
 
 experts-bench: experts-gpu
 	$(EXPERTS_PYTHON) benchmarks/kernels/expert_forms.py
+	$(EXPERTS_PYTHON) benchmarks/kernels/fp8.py

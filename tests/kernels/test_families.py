@@ -46,13 +46,13 @@ FAMILIES = {
         **LINEAR,
     },
 }
-#: The layers whose attention is taken, and those with fused and with unfused experts.
+#: The layers whose attention is taken, and those whose experts are.
 TAKEN = {
-    "gpt_oss": ([0, 1], [], [0, 1]),
-    "gemma3_text": ([0, 1], [], []),
-    "gemma4_text": ([0, 1], [], [0, 1]),
-    "deepseek_v3": ([0, 1], [1], []),
-    "qwen3_5_moe_text": ([1], [0, 1], []),
+    "gpt_oss": ([0, 1], [0, 1]),
+    "gemma3_text": ([0, 1], []),
+    "gemma4_text": ([0, 1], [0, 1]),
+    "deepseek_v3": ([0, 1], [1]),
+    "qwen3_5_moe_text": ([1], [0, 1]),
 }
 EXPERTS = [
     ("gpt_oss", "GptOssExperts", "silu"),
@@ -175,6 +175,19 @@ def test_a_small_model_trains_to_the_same_loss_with_and_without_the_swap(target,
         assert kernels.last_path("attention").name == ("hopper" if target.path == "hopper" else "torch")
 
 
+@pytest.mark.filterwarnings("ignore:.*slower than 16 bits")
+def test_a_small_model_trains_to_nearly_the_same_loss_in_fp8(target: Target) -> None:
+    theirs = small_model("gpt_oss", 4).to(target.device)
+    ours = torch.nn.ModuleList([copy.deepcopy(theirs), kernels.MoE(8, 8, 2, 1)])
+    assert len(kernels.swap_in(ours, ["moe_fp8"]).experts) == 2
+    assert ours[1].precision == "fp8"
+    batches = (3 + (torch.randint(8, (STEPS, 2, 1)) + torch.arange(32)) % 8).to(target.device)
+    expected, losses = (loss_curve(model, batches, target.device == "cuda") for model in (theirs, ours[0]))
+    assert losses == pytest.approx(expected, rel=2e-2)
+    path = kernels.last_path("moe_backward")
+    assert path.name == "hopper" if target.path == "hopper" else "simulates the FP8" in path.reason
+
+
 def test_gpt_oss_experts_compile_to_one_graph(target):
     torch.compiler.reset()
     experts = experts_of("gpt_oss", "GptOssExperts").to(target.device)
@@ -273,7 +286,7 @@ def test_custom_experts_are_not_taken_from_a_forward_pass_of_their_own() -> None
         kernels.swap_in(experts, ["moe"])
     assert experts.config._experts_implementation == "eager"
     experts.config._experts_implementation = "grouped_mm"
-    assert kernels.swap_in(experts, ["moe"]).fused_experts == [""]
+    assert kernels.swap_in(experts, ["moe"]).experts == [""]
 
 
 def test_an_activation_that_works_in_place_or_only_on_a_gpu_is_taken():
@@ -287,7 +300,7 @@ def test_an_activation_that_works_in_place_or_only_on_a_gpu_is_taken():
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts .* its gating function does not compute"):
         kernels.swap_in(model, ["moe"])
     second.act_fn.forward = hub_kernel
-    assert len(kernels.swap_in(model, ["moe"]).fused_experts) == 2
+    assert len(kernels.swap_in(model, ["moe"]).experts) == 2
     assert second.act_fn.forward is hub_kernel
 
 

@@ -85,6 +85,13 @@ def test_a_width_of_2880_matches_float64(target, hidden, inner):
     target.assert_ran("moe", "moe_backward", best="hopper")
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "geglu", "transposed"])
+def test_many_ragged_tiles_match_float64(gpu: Target, name: str) -> None:
+    inputs = form_inputs(gpu, name, 3000, 584, 840, 5)
+    check_against_float64(name, inputs, run(name, inputs))
+    gpu.assert_ran("moe", "moe_backward", best="hopper")
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("name", "shape"), [("gpt-oss", (8192, 2880, 2880, 32, 4)), ("geglu by tanh", (8192, 2816, 704, 128, 8))], ids=str
@@ -182,13 +189,15 @@ def test_a_forward_mode_derivative_is_refused(name: str, moving: str) -> None:
         torch.func.jvp(lambda tensor: run(name, inputs | {moving: tensor}), (inputs[moving],), (inputs[moving],))
 
 
-def test_the_ops_pass_opcheck(target):
+@pytest.mark.filterwarnings("ignore:.*slower than 16 bits")
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_the_ops_pass_opcheck(target, precision):
     inputs = form_inputs(target, "gpt-oss", 20, 24, 16, 4)
     with Calls() as calls:
-        with_gradients(run("gpt-oss", inputs), inputs)
-    calls.arguments = {op: values for op, values in calls.arguments.items() if "::experts_" in op.name()}
-    assert len(calls.arguments) == 3
-    opcheck_calls(calls, set())
+        with_gradients(run("gpt-oss", inputs, precision=precision), inputs)
+    calls.arguments = {op: values for op, values in calls.arguments.items() if "::experts" in op.name()}
+    assert len(calls.arguments) == 2
+    opcheck_calls(calls, {"experts", "experts_fp8"})
 
 
 def test_one_compiled_graph_serves_any_number_of_tokens(target):
@@ -201,15 +210,26 @@ def test_one_compiled_graph_serves_any_number_of_tokens(target):
         check_against_float64("gpt-oss", inputs, out)
 
 
+def test_one_compiled_function_serves_forms_that_differ_in_their_numbers(target: Target) -> None:
+    """From the second on, torch.compile takes them for variables."""
+    torch.compiler.reset()
+    inputs = form_inputs(target, "clamped", 20, 16, 8, 4)
+    compiled = torch.compile(kernels.moe, fullgraph=True, backend="aot_eager")
+    for limit in (0.5, 0.75, 1.0):
+        form = ExpertForm(alpha=2 * limit, limit=limit)
+        assert_same(*(with_gradients(layer(**inputs, top_k=2, form=form), inputs) for layer in (compiled, kernels.moe)))
+
+
 @pytest.mark.graph
-def test_a_cuda_graph_follows_new_routes(hopper):
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_a_cuda_graph_follows_new_routes(hopper, precision):
     """Capture also fails on any wait for the device."""
     torch.use_deterministic_algorithms(False)  # which gives PyTorch's scatter other kernels
     inputs, fresh = (form_inputs(hopper, "gpt-oss", 300, 256, 64, 4) for _ in range(2))
-    expected = with_gradients(run("gpt-oss", fresh), fresh)
+    expected = with_gradients(run("gpt-oss", fresh, precision=precision), fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = with_gradients(run("gpt-oss", inputs), inputs)
+        results = with_gradients(run("gpt-oss", inputs, precision=precision), inputs)
     for key, tensor in inputs.items():
         tensor.data.copy_(fresh[key])
     graph.replay()

@@ -7,9 +7,10 @@ import itertools
 import pytest
 import torch
 from flexor import kernels
-from flexor.kernels import _fp8_products
+from flexor.kernels._fp8_products import from_panels, to_panels
 
 from . import reference
+from .conftest import Target
 from .test_forms import FORMS, form_inputs, run, with_gradients
 from .test_pytorch import assert_same
 
@@ -27,7 +28,7 @@ def rounded(matrix, height, width):
 
 
 class Product(torch.autograd.Function):
-    """``rows @ matrix`` as in DeepSeek-V3's report."""
+    """``rows @ matrix`` as in DeepSeek-V3's report, but that the matrix's gradient takes ``rows`` in square blocks."""
 
     @staticmethod
     def forward(ctx, rows, matrix):
@@ -37,7 +38,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         rows, matrix = ctx.saved_tensors
-        return rounded(grad, 1, 128) @ rounded(matrix, 128, 128).T, rounded(rows, 128, 1).T @ rounded(grad, 128, 1)
+        return rounded(grad, 1, 128) @ rounded(matrix, 128, 128).T, rounded(rows, 128, 128).T @ rounded(grad, 128, 1)
 
 
 def exact_layer(form, experts, x, router_logits, gate_up, down, gate_up_bias=None, down_bias=None):
@@ -63,7 +64,8 @@ def test_all_six_products_are_block_scaled(target, name):
     grad = torch.randn_like(inputs["x"])
     actual = with_gradients(run(name, inputs, precision="fp8"), inputs, grad)
     for op in ("moe", "moe_backward"):
-        assert kernels.last_path(op) == ("torch", "there is no kernel for FP8 products, so PyTorch simulates them")
+        assert kernels.last_path(op).name == "torch"
+        assert kernels.last_path(op).reason.endswith("so PyTorch simulates the FP8 products")
 
     experts = kernels.route(inputs["router_logits"], 2).experts.cpu()
     doubles = {key: tensor.detach().cpu().double().requires_grad_() for key, tensor in inputs.items()}
@@ -84,9 +86,67 @@ def test_a_limit_takes_some_gradients_further_from_the_unrounded_ones(target, na
         assert distance < (0.2 if key in ("x", "gate_up", "gate_up_bias") else 0.1), key
 
 
+def check_against_the_simulation(name: str, inputs: dict[str, torch.Tensor], top_k: int) -> None:
+    """The kernels' sums differ in their last bits, which sends a few values to the next of E4M3's."""
+    grad = torch.randn_like(inputs["x"])
+    actual = with_gradients(run(name, inputs, top_k, precision="fp8"), inputs, grad)
+    assert [kernels.last_path(op).name for op in ("moe", "moe_backward")] == ["hopper"] * 2
+    with kernels.limit_path("cuda"):
+        expected = with_gradients(run(name, inputs, top_k, precision="fp8"), inputs, grad)
+    for key, ours, theirs in zip(["out", *inputs], actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        limit = 0.04 if FORMS[name][0].limit else 0.015  # a value may also cross the limit
+        assert (ours - theirs).float().norm() <= limit * theirs.float().norm(), key
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(257, 136, 144, 5, 3), (33, 50, 21, 30, 2), (900, 384, 256, 3, 2)], ids=str)
+@pytest.mark.parametrize("name", FORMS)
+def test_the_kernels_follow_the_simulation(
+    hopper: Target, name: str, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
+    check_against_the_simulation(name, form_inputs(hopper, name, *shape[:4], dtype), shape[4])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("model", ["qwen", "mixtral"])
+def test_the_kernels_follow_the_simulation_at_model_shapes(hopper: Target, model: str) -> None:
+    *sizes, top_k = reference.MODEL_SHAPES[model]
+    check_against_the_simulation("down bias", form_inputs(hopper, "down bias", *sizes), top_k)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "down bias"])
+def test_frozen_inputs_and_recomputing_change_no_bit(target: Target, name: str) -> None:
+    inputs = form_inputs(target, name, 200, 24, 128, 3)
+    out, *expected = with_gradients(run(name, inputs, precision="fp8"), inputs)
+    assert_same(with_gradients(run(name, inputs, precision="fp8", recompute=0.5), inputs), [out, *expected])
+    for (live, tensor), wanted in zip(inputs.items(), expected, strict=True):
+        frozen = {key: each if key == live else each.detach() for key, each in inputs.items()}
+        assert torch.equal(torch.autograd.grad(run(name, frozen, precision="fp8"), tensor, out.detach())[0], wanted)
+
+
+def test_a_nan_token_spoils_only_its_own_result_and_experts(target: Target) -> None:
+    inputs = form_inputs(target, "clamped", 200, 64, 128, 6)
+    inputs["x"].data[0] = torch.nan
+    out, *_, grad_down = with_gradients(run("clamped", inputs, precision="fp8"), inputs, torch.ones_like(inputs["x"]))
+    assert out.isnan().any(1).nonzero().tolist() == [[0]]
+    spoiled = grad_down.isnan().flatten(1).any(1).nonzero().flatten().tolist()
+    assert spoiled == sorted(kernels.route(inputs["router_logits"], 2).experts[0].tolist())
+
+
+def test_an_outlying_channel_leaves_its_neighbours_their_gradients(target: Target) -> None:
+    """They share its scale in the weights' gradient. Its own weights are zero, so that only the scale differs."""
+    inputs = form_inputs(target, "down bias", 200, 128, 64, 3)
+    inputs["x"].data[:, 0] *= 4096
+    inputs["gate_up"].data[..., 0] = 0
+    grad = torch.randn_like(inputs["x"])
+    ours, plain = (with_gradients(run("down bias", inputs, precision=each), inputs, grad)[3] for each in ("fp8", None))
+    assert ((ours - plain).float().norm(dim=1) < 0.12 * plain.float().norm(dim=1)).all()
+
+
 def test_rows_are_rounded_as_quantize_does():
     x = torch.randn(5, 256) * torch.logspace(-30, 30, 5)[:, None]
-    assert_same(_fp8_products._rounded(x, 1), kernels.dequantize(kernels.quantize(x), torch.float32))
+    assert_same(from_panels(to_panels(x, 1), slice(None)), kernels.dequantize(kernels.quantize(x), torch.float32))
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -119,7 +179,7 @@ def test_compiling_and_recomputing_change_nothing(target):
     assert_same(*(with_gradients(out, inputs) for out in outs))
 
 
-def test_the_module_learns_as_in_16_bits_and_a_gpu_is_told_that_it_is_slower(target):
+def test_the_module_learns_as_in_16_bits_and_a_gpu_is_told_if_it_is_slower(target):
     layer = kernels.MoE(32, 32, 4, 2, precision="fp8", device=target.device)
     plain = copy.deepcopy(layer)
     plain.precision = None
@@ -135,7 +195,7 @@ def test_the_module_learns_as_in_16_bits_and_a_gpu_is_told_that_it_is_slower(tar
             optimizer.step()
             yield error.item()
 
-    with pytest.warns(match="slower than 16 bits") if target.path != "torch" else contextlib.nullcontext():
+    with pytest.warns(match="slower than 16 bits") if target.path == "cuda" else contextlib.nullcontext():
         ours = list(errors(layer))
     theirs = list(errors(plain))
     assert ours[-1] < 0.7 * ours[0]

@@ -11,12 +11,12 @@ from flexor import kernels
 from flexor.kernels import _library, _paths
 
 from .conftest import Target
-from .test_forms import FORMS, form_inputs, run
+from .test_forms import form_inputs, run
 from .test_layer import layer_inputs
 from .test_pytorch import every_op, step
 
 CRATE = pathlib.Path(__file__).parents[2] / "crates/kernels"
-HOPPER_ONLY = {"grouped_gemm", *(source.stem for source in CRATE.glob("cuda/attention*.cu"))}
+HOPPER_ONLY = {path.stem for name in ("grouped_*", "*_panels", "attention*") for path in CRATE.glob(f"cuda/{name}.cu")}
 
 
 def compile_for(capability, monkeypatch):
@@ -30,10 +30,12 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
     compile_for(capability, monkeypatch)
     monkeypatch.setenv("FLEXOR_KERNEL_CACHE", str(tmp_path))
     # Nothing runs, so the offsets that PyTorch's share of the layer would read are never written.
-    monkeypatch.setattr(kernels._products.TorchProducts, "_spans", lambda self: [slice(0)] * (len(self.offsets) - 1))
+    monkeypatch.setattr(kernels._products.TorchProducts, "spans", lambda self: [slice(0)] * (len(self.offsets) - 1))
     cpu = Target("cpu", "cuda")
 
     step(every_op, layer_inputs(cpu, 20, 256, 16, 4, dtype))
+    if capability == 90:
+        kernels.moe(*layer_inputs(cpu, 20, 16, 128, 4, dtype), 2, precision="fp8").sum().backward()
     kernels.route(cpu.randn(4, 256, dtype=torch.float32), 8, groups=8, top_groups=4)
     kernels.swiglu(cpu.randn(4, 6, dtype=dtype))
     for dim, causal in itertools.product([64, 128], [False, True]):
@@ -51,21 +53,19 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("capability", "path"), [(80, "cuda"), (90, "hopper")])
-def test_other_experts_launch_only_the_kernels_that_swiglu_does(capability, path, monkeypatch, tmp_path):
-    """The library accepts each launch, and compiles nothing more."""
+@pytest.mark.parametrize(
+    ("capability", "name", "precision"),
+    [(80, "gpt-oss", None), (80, "geglu", None), (90, "gpt-oss", None), (90, "gpt-oss", "fp8")],
+)
+def test_the_library_accepts_each_launch_of_other_experts(capability, name, precision, monkeypatch, tmp_path, capfd):
     compile_for(capability, monkeypatch)
     monkeypatch.setenv("FLEXOR_KERNEL_CACHE", str(tmp_path))
     monkeypatch.setattr(kernels._routing, "choose", lambda *_, **__: "torch")  # PyTorch's share reads the maps
-    cpu = Target("cpu", path)
-    kernels.moe(*layer_inputs(cpu, 20, 256, 16, 4), 2).sum().backward()
-    compiled = set(tmp_path.iterdir())
-
-    for name, shape, recompute in itertools.product(FORMS, [(90, 72, 24, 4), (9, 50, 21, 4), (0, 8, 8, 4)], [0, 0.5]):
-        run(name, form_inputs(cpu, name, *shape), recompute=recompute).sum().backward()
+    cpu = Target("cpu", "hopper" if capability == 90 else "cuda")
+    for shape, recompute in itertools.product([(90, 72, 24, 4), (9, 50, 21, 4), (0, 8, 8, 4)], [0, 0.5]):
+        run(name, form_inputs(cpu, name, *shape), precision=precision, recompute=recompute).sum().backward()
         cpu.assert_ran("moe", "moe_backward", best="hopper")
-        assert ("PyTorch applies the activation" in kernels.last_path("moe").reason) == (name != "down bias")
-    assert set(tmp_path.iterdir()) == compiled
+    assert capfd.readouterr().err == ""
 
 
 def test_a_missing_nvrtc_warns_and_runs_as_pytorch(monkeypatch, tmp_path):

@@ -1,12 +1,14 @@
-"""The GPU paths of the unfused layer, on a CPU. Stand-ins do what the crate documents for each launch, and no more.
+"""The GPU paths of the layer, on a CPU. Stand-ins do what the crate documents for each launch, and no more.
 
 So rows that a kernel leaves unwritten keep their NaN. `test_library.py` checks that the library accepts the launches.
 """
 
 import itertools
+from typing import Any
 
 import pytest
-from flexor.kernels import _movement, _paths, _products, _routing
+import torch
+from flexor.kernels import ExpertForm, _form, _movement, _paths, _products, _routing
 from torch import Tensor
 
 from .conftest import Target
@@ -21,6 +23,36 @@ def permute(x: Tensor, index_map: Tensor, row_slots: Tensor, out: Tensor) -> Non
 
 def finalize(x: Tensor, index_map: Tensor, weights: None, out: Tensor) -> None:
     out.copy_(x[index_map].float().where(index_map[..., None] >= 0, 0).sum(1))
+
+
+def gather_scales(scales: Tensor, index: Tensor, divisor: int, out: Tensor) -> None:
+    out.copy_(scales[:, index // divisor].where(index >= 0, 0))
+
+
+def weighted_swiglu(x: Tensor, row_weights: Tensor, form: ExpertForm, out: Tensor) -> None:
+    out.copy_(_form.activate(form, x.float()) * row_weights[:, None])
+
+
+def weighted_swiglu_backward(grad: Tensor, x: Tensor, row_weights: Tensor, form: ExpertForm, *out: Tensor) -> None:
+    plain, gradient = _form.differentiate(form, x.float(), grad * row_weights[:, None])
+    out[0].copy_(gradient)
+    out[1].copy_(plain * row_weights[:, None])
+    out[2].copy_((grad * plain).sum(1, keepdim=True))
+
+
+def grouped_swiglu(tokens: Tensor, gate_up: Tensor, bias: Tensor | None, *rest: Any) -> None:
+    row_slots, offsets, scratch, row_weights, top_k, form, preactivation, activation = rest
+    grouped_gemm(gather(tokens, row_slots, top_k), gate_up, offsets, scratch, not form.transposed, preactivation)
+    for expert, rows in enumerate(spans(offsets)):
+        preactivation[rows] += 0 if bias is None else bias[expert]
+        weighted_swiglu(preactivation[rows], row_weights[rows], form, activation[rows])
+
+
+def grouped_swiglu_backward(tokens: Tensor, down: Tensor, preactivation: Tensor, *rest: Any) -> None:
+    row_slots, offsets, scratch, row_weights, top_k, form, *out = rest
+    grad = torch.empty_like(out[1])
+    grouped_gemm(gather(tokens, row_slots, top_k), down, offsets, scratch, form.transposed, grad)
+    weighted_swiglu_backward(grad, preactivation, row_weights, form, *out)
 
 
 def grouped_gemm(x: Tensor, weights: Tensor, offsets: Tensor, scratch: Tensor, transposed: bool, out: Tensor) -> None:
@@ -38,9 +70,13 @@ def grouped_weight_gradient(
     tokens_first: bool,
     out: Tensor,
 ) -> None:
-    gathered = tokens[row_slots // top_k].float().where(row_slots[:, None] >= 0, 0)
+    gathered = gather(tokens, row_slots, top_k)
     for rows, matrix in zip(spans(offsets), out if tokens_first else out.mT, strict=True):
         matrix.copy_(gathered[rows].T @ other[rows].float())
+
+
+def gather(tokens: Tensor, row_slots: Tensor, top_k: int) -> Tensor:
+    return tokens[row_slots // top_k].float().where(row_slots[:, None] >= 0, 0)
 
 
 def spans(offsets: Tensor) -> list[slice]:
@@ -51,10 +87,7 @@ def spans(offsets: Tensor) -> list[slice]:
 def launch(op: str, *arguments: object) -> None:
     for tensor in arguments:
         assert not isinstance(tensor, Tensor) or tensor.is_contiguous()
-    STAND_INS[op](*arguments)
-
-
-STAND_INS = {each.__name__: each for each in (permute, finalize, grouped_gemm, grouped_weight_gradient)}
+    globals()[op](*arguments)
 
 
 @pytest.fixture(params=["cuda", "hopper"])
@@ -65,6 +98,7 @@ def card(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Tar
         monkeypatch.setattr(module, "capability_of", lambda device: capability)
     for module in (_movement, _products):
         monkeypatch.setattr(module, "launch", launch)
+    monkeypatch.setattr(_products, "encode", lambda form: form)
     monkeypatch.setattr(_paths, "_missing_tools", lambda capability: None)
     monkeypatch.setattr(_routing, "choose", lambda *_, **__: "torch")
     return Target("cpu", request.param)

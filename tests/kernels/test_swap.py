@@ -201,7 +201,7 @@ def test_a_model_on_the_meta_device_is_found_inside_another_module():
 
 
 def test_our_own_layer_needs_no_swap():
-    assert kernels.swap_in(torch.nn.Sequential(kernels.MoE(8, 8, 2, 1)), ["moe"]) == ([], [], [])
+    assert kernels.swap_in(torch.nn.Sequential(kernels.MoE(8, 8, 2, 1)), ["moe"]) == ([], [])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A layer of gated experts: its arguments, and the choice between the fused layer and the unfused one."""
+"""A layer of gated experts: its arguments, and what comes before and after its op."""
 
 from typing import Literal
 
@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from ._arguments import FLOATS, autocast, check, check_share, wide
 from ._form import SWIGLU, ExpertForm, check_form
-from ._fused import fused_experts
+from ._fp8_layer import fp8_layer
+from ._layer import layer
 from ._products import GEMM_ALIGN, WHOLE
 from ._routing import Routing, check_routing, route
-from ._unfused import unfused_experts
 
 Precision = Literal["fp8"] | None
 
@@ -70,7 +70,7 @@ def apply_experts(
     ``last_path("moe")`` tells how it ran.
 
     With ``precision="fp8"``, the operands of all six products are rounded to block-scaled E4M3, and the weights may
-    have another type than ``x``. No kernel does this: PyTorch simulates it, which is slower than 16 bits.
+    have another type than ``x``. Off Hopper, PyTorch simulates this, which is slower than 16 bits.
 
     ``recompute``, from 0 to 1, is the share of the preactivation that the backward pass computes again, and that is
     not kept for it. With True, only the inputs are kept.
@@ -97,6 +97,7 @@ def apply_experts(
         raise ValueError(f"`down` has shape {list(down.shape)}, and no size in it may be zero")
     if gate_up_bias is not None:
         check("gate_up_bias", gate_up_bias, (experts, 2 * inner), beside=x)
+        gate_up_bias = gate_up_bias.to(x.dtype)
     if down_bias is not None:
         check("down_bias", down_bias, (experts, hidden), beside=x)
 
@@ -111,10 +112,7 @@ def apply_experts(
             gate_up_bias = _pad_halves(form, gate_up_bias, 1, more_inner)
     weights = routing.weights.to(wide(x.dtype))
     keep = int((1 - recompute) * WHOLE)
-    if is_fused(form, gate_up_bias is not None, precision):
-        out = fused_experts(x, weights, gate_up, down, routing, keep)
-    else:
-        out = unfused_experts(x, weights, gate_up, down, gate_up_bias, routing, form, keep, precision == "fp8")
+    out = (fp8_layer if precision else layer)(x, weights, gate_up, down, gate_up_bias, routing, form, keep)
     if more_hidden:
         out = out[:, :hidden].contiguous()
     if down_bias is not None:
@@ -125,11 +123,6 @@ def apply_experts(
 def check_precision(precision: Precision) -> None:
     if precision is not None and precision != "fp8":
         raise ValueError(f"`precision` is {precision!r}, and must be 'fp8', or None for the inputs' own type")
-
-
-def is_fused(form: ExpertForm, has_gate_up_bias: bool, precision: Precision) -> bool:
-    """Whether our kernels can apply this layer's activation."""
-    return form == SWIGLU and not has_gate_up_bias and precision is None
 
 
 def _stack_shape(form: ExpertForm, experts: int | str, outputs: int | str, inputs: int | str) -> tuple[int | str, ...]:

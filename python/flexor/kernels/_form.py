@@ -1,6 +1,7 @@
 """What an expert computes between its two products, and how its weights are laid out."""
 
 import math
+import struct
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -9,13 +10,14 @@ from torch.nn.functional import gelu, silu
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
-_ACTIVATIONS = get_args(Activation)
+_ACTIVATIONS = get_args(Activation)  # in the order of the C ABI
+_ENCODED = struct.Struct("ifffii")
 
 
 class ExpertForm(NamedTuple):
     """An expert's activation is ``f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)``.
 
-    The default is SwiGLU. Every field is a constant of the layer, so a kernel can be compiled for it.
+    The default is SwiGLU. Every field is a constant of the layer, and its kernels are compiled for it.
     """
 
     activation: Activation = "silu"
@@ -47,6 +49,26 @@ def check_form(form: ExpertForm) -> None:
     for name, flag in (("interleaved", form.interleaved), ("transposed", form.transposed)):
         if not isinstance(flag, bool):
             raise TypeError(f"`form.{name}` is a {type(flag).__name__}, and must be a bool")
+
+
+def to_numbers(form: ExpertForm) -> list[float]:
+    """As one argument of an op, whose cost on the host grows with the square of their count."""
+    fields = _ACTIVATIONS.index(form.activation), form.alpha, form.limit or 0, *form[3:]
+    return [float(field) for field in fields]
+
+
+def from_numbers(numbers: list[float]) -> ExpertForm:
+    activation, alpha, limit, up_offset, interleaved, transposed = numbers
+    return ExpertForm(
+        _ACTIVATIONS[int(activation)], alpha, limit or None, up_offset, bool(interleaved), bool(transposed)
+    )
+
+
+def encode(form: ExpertForm) -> bytes:
+    """As a ``FlexorExpertForm``."""
+    limit = math.inf if form.limit is None else form.limit
+    activation = _ACTIVATIONS.index(form.activation)
+    return _ENCODED.pack(activation, form.alpha, limit, form.up_offset, form.interleaved, form.transposed)
 
 
 def activate(form: ExpertForm, preactivation: Tensor) -> Tensor:

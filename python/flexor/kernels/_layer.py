@@ -1,4 +1,4 @@
-"""A layer of SwiGLU experts as one op, whose kernels apply the activation.
+"""A layer of experts as one op, whose kernels apply the activation.
 
 The router's weight is applied to the activation, not to the experts' outputs. Its gradient then follows from the
 activation's, so the backward pass needs only the tokens and the preactivation: no permuted copy, and no outputs.
@@ -8,26 +8,73 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 
+from ._form import ExpertForm, from_numbers, to_numbers
 from ._library import aligned
 from ._movement import finalize_op, gather_scales
-from ._paths import choose
+from ._paths import PathName, choose
 from ._products import PRODUCTS, CudaProducts, RowGradients, TorchProducts, kept_rows
 from ._routing import Routing, too_many
 
+# A layer's op takes this many tensors that may have gradients, then three maps, the form's numbers and `keep`.
+_DIFFERENTIABLE = 5
+_TENSORS = _DIFFERENTIABLE + 3
 
-def fused_experts(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, routing: Routing, keep: int) -> Tensor:
+
+def layer(
+    x: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    form: ExpertForm,
+    keep: int,
+) -> Tensor:
     """Widths are multiples of 8. ``keep`` is that of :func:`kept_rows`."""
-    out: Tensor = _experts(x, weights, gate_up, down, routing.index_map, routing.row_slots, routing.offsets, keep)[0]
+    maps = routing.index_map, routing.row_slots, routing.offsets
+    out: Tensor = _experts(x, weights, gate_up, down, bias, *maps, to_numbers(form), keep)[0]
     return out
 
 
-def _products(
-    op: str, x: Tensor, weights: Tensor, index_map: Tensor, row_slots: Tensor, offsets: Tensor
+def products_on(
+    path: PathName, weights: Tensor, index_map: Tensor, row_slots: Tensor, offsets: Tensor, form: ExpertForm
 ) -> TorchProducts:
-    path = choose(op, x, obstacle=too_many(index_map.shape[1]), has_hopper=True)
     row_weights = gather_scales(weights.reshape(1, -1), row_slots, 1, native=path != "torch")[0]
-    return PRODUCTS[path](index_map.contiguous(), row_slots.contiguous(), offsets.contiguous(), row_weights)
+    return PRODUCTS[path](index_map.contiguous(), row_slots.contiguous(), offsets.contiguous(), row_weights, form)
+
+
+def sum_shares(products: TorchProducts, shares: Tensor) -> Tensor:
+    """The gradient of the router's weights."""
+    index_map = products.index_map
+    native = isinstance(products, CudaProducts)
+    return gather_scales(shares.sum(1)[None], index_map.flatten(), 1, native=native).view(index_map.shape)
+
+
+def needed_like(grad: Tensor, needs: list[bool], kept: list[Tensor], *inputs: Any) -> list[Tensor]:
+    """The shapes of a backward op's results."""
+    return [tensor.new_empty(tensor.shape) for tensor, needed in zip(inputs, needs, strict=False) if needed]
+
+
+def differentiate_layer(forward: CustomOpDef, backward: CustomOpDef) -> None:
+    """``forward`` gives the result and what to keep. ``backward`` takes that, and the same inputs but for ``keep``."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*inputs[:_TENSORS], *output[1:])
+        ctx.form = inputs[_TENSORS]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        needs = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+        grads = iter(backward(grad, needs, list(saved[_TENSORS:]), *saved[:_TENSORS], ctx.form))
+        return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+
+    forward.register_autograd(differentiate, setup_context=save)
 
 
 @torch.library.custom_op("flexor::experts", mutates_args=())
@@ -36,21 +83,27 @@ def _experts(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    bias: Tensor | None,
     index_map: Tensor,
     row_slots: Tensor,
     offsets: Tensor,
+    numbers: list[float],
     keep: int,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the first rows of the preactivation."""
-    products = _products("moe", x, weights, index_map, row_slots, offsets)
+    form = from_numbers(numbers)
+    path = choose("moe", x, obstacle=too_many(index_map.shape[1]), has_hopper=True)
+    products = products_on(path, weights, index_map, row_slots, offsets, form)
     x, gate_up = aligned(x), aligned(gate_up)
+    bias = None if bias is None else aligned(bias)
     rows, kept = len(row_slots), kept_rows(row_slots, keep)
-    activation, preactivation = x.new_empty(rows, down.shape[2]), x.new_empty(0, gate_up.shape[1])
+    inner = down.shape[1 if form.transposed else 2]
+    activated, preactivation = x.new_empty(rows, inner), x.new_empty(0, 2 * inner)
     if kept < rows:
-        products.within(kept, rows).activate(x, gate_up, activation[kept:])
+        products.within(kept, rows).activate(x, gate_up, bias, activated[kept:])
     if kept:
-        preactivation = products.within(0, kept).activate(x, gate_up, activation[:kept])
-    results = products.project(activation, aligned(down), transposed=True)
+        preactivation = products.within(0, kept).activate(x, gate_up, bias, activated[:kept])
+    results = products.project(activated, aligned(down), transposed=not form.transposed)
     return finalize_op(results, index_map, row_slots, None), preactivation
 
 
@@ -60,75 +113,74 @@ def _(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    bias: Tensor | None,
     index_map: Tensor,
     row_slots: Tensor,
     offsets: Tensor,
+    numbers: list[float],
     keep: int,
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(kept_rows(row_slots, keep), gate_up.shape[1])
+    form = from_numbers(numbers)
+    return x.new_empty(x.shape), x.new_empty(kept_rows(row_slots, keep), gate_up.shape[2 if form.transposed else 1])
 
 
 @torch.library.custom_op("flexor::experts_backward", mutates_args=())
 def _experts_backward(
     grad: Tensor,
     needs: list[bool],
-    preactivation: Tensor,
+    kept: list[Tensor],
     x: Tensor,
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    bias: Tensor | None,
     index_map: Tensor,
     row_slots: Tensor,
     offsets: Tensor,
+    numbers: list[float],
 ) -> list[Tensor]:
-    """The gradients of those of ``x``, ``weights``, ``gate_up`` and ``down`` that ``needs`` asks for."""
-    products = _products("moe_backward", x, weights, index_map, row_slots, offsets)
-    grad, x, gate_up, down, preactivation = map(aligned, (grad, x, gate_up, down, preactivation))
-    grad_preactivation, activation, shares = _row_gradients(products, grad, preactivation, x, gate_up, down)
+    """The gradients of those of ``x``, ``weights``, ``gate_up``, ``down`` and ``bias`` that ``needs`` asks for."""
+    form = from_numbers(numbers)
+    path = choose("moe_backward", x, obstacle=too_many(index_map.shape[1]), has_hopper=True)
+    products = products_on(path, weights, index_map, row_slots, offsets, form)
+    grad, x, gate_up, down, preactivation = map(aligned, (grad, x, gate_up, down, *kept))
+    bias = None if bias is None else aligned(bias)
+    grad_preactivation, activated, shares = _row_gradients(products, grad, preactivation, x, gate_up, down, bias)
     grads = {}
     if needs[3]:
-        grads[3] = products.weight_gradient(grad, activation, tokens_first=True)
-    del activation
+        grads[3] = products.weight_gradient(grad, activated, tokens_first=not form.transposed)
+    del activated
     if needs[2]:
-        grads[2] = products.weight_gradient(x, grad_preactivation, tokens_first=False)
+        grads[2] = products.weight_gradient(x, grad_preactivation, tokens_first=form.transposed)
+    if needs[4]:
+        grads[4] = products.bias_gradient(grad_preactivation)
     if needs[1]:
-        native = isinstance(products, CudaProducts)
-        grads[1] = gather_scales(shares.sum(1)[None], index_map.flatten(), 1, native=native).view(weights.shape)
+        grads[1] = sum_shares(products, shares)
     if needs[0]:
-        rows = products.project(grad_preactivation, gate_up, transposed=False)
+        rows = products.project(grad_preactivation, gate_up, transposed=form.transposed)
         grads[0] = finalize_op(rows, index_map, row_slots, None)
     return [grads[place] for place in sorted(grads)]
 
 
 def _row_gradients(
-    products: TorchProducts, grad: Tensor, preactivation: Tensor, x: Tensor, gate_up: Tensor, down: Tensor
+    products: TorchProducts,
+    grad: Tensor,
+    preactivation: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
 ) -> RowGradients:
     """The rows that ``preactivation`` lacks are computed again."""
-    gradient, activation, shares = products.new_gradients(down)
+    gradient, activation, shares = products.new_gradients(x, preactivation.shape[1] // 2)
     rows, kept = len(gradient), len(preactivation)
     for start, stop in ((0, kept), (kept, rows)):
         if start < stop:
             part, out = products.within(start, stop), (gradient[start:stop], activation[start:stop], shares[start:stop])
-            part.differentiate(grad, down, preactivation if start < kept else part.activate(x, gate_up, out[1]), out)
+            own = preactivation if start < kept else part.activate(x, gate_up, bias, out[1])
+            part.differentiate(grad, down, own, out)
     return gradient, activation, shares
 
 
-@_experts_backward.register_fake
-def _(grad: Tensor, needs: list[bool], preactivation: Tensor, *inputs: Tensor) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, needed in zip(inputs, needs, strict=False) if needed]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:-1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    grads = iter(_experts_backward(grad, list(ctx.needs_input_grad[:4]), *ctx.saved_tensors))
-    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
-
-
-_experts.register_autograd(_differentiate, setup_context=_save)
+_experts_backward.register_fake(needed_like)
+differentiate_layer(_experts, _experts_backward)

@@ -5,6 +5,7 @@ import functools
 import pathlib
 import struct
 import sys
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +24,22 @@ _TENSORS = [struct.Struct(f"Qiiq{rank}q{32 - 8 * rank}x{rank}q{32 - 8 * rank}x")
 _BAD_ARGUMENT = 1
 
 
-def launch(op: str, first: Tensor, *rest: Tensor | float | None) -> None:
+class Panels(NamedTuple):
+    """An operand of the FP8 products: E4M3 [panels, lines, 128], and float32 [panels, lines]."""
+
+    data: Tensor
+    scales: Tensor
+
+
+#: Bytes are a struct of the header's.
+_Argument = Tensor | Panels | bytes | float | None
+
+
+def launch(op: str, first: Tensor | Panels, *rest: _Argument) -> None:
     """Queues ``flexor_OP`` on the current stream of its first argument's device."""
     library = load()
-    status = getattr(library, f"flexor_{op}")(_STREAM.pack(*stream_of(first)), _encode(first), *map(_encode, rest))
+    stream = stream_of(first if isinstance(first, Tensor) else first.data)
+    status = getattr(library, f"flexor_{op}")(_STREAM.pack(*stream), _encode(first), *map(_encode, rest))
     if status:
         error = ValueError if status == _BAD_ARGUMENT else RuntimeError
         raise error(f"{op}: {library.flexor_last_error().decode()}")
@@ -72,11 +85,15 @@ def compile_error(capability: tuple[int, int]) -> str | None:
     return message
 
 
-def _encode(value: Tensor | float | None) -> object:
+def _encode(value: _Argument) -> Any:
     if value is None:
         return None
     if isinstance(value, Tensor):
         rank = value.dim()
         header = value.data_ptr(), value.get_device(), _DTYPES[value.dtype], rank
         return _TENSORS[rank].pack(*header, *value.shape, *value.stride())
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return value if isinstance(value, bytes) else _encode(value.data) + _encode(value.scales)

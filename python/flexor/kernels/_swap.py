@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ._experts import is_fused
 from ._module import MoE
 from ._transformers import register_with_transformers, takes_padding_mask
-from ._transformers_experts import form_of, is_experts, obstacle_in_experts, obstacle_in_gating
+from ._transformers_experts import is_experts, obstacle_in_experts, obstacle_in_gating
 
 
 class Swapped(NamedTuple):
@@ -21,14 +20,14 @@ class Swapped(NamedTuple):
 
     attention: list[str]
     """They call :func:`attention` or :func:`packed_attention` where their mask allows."""
-    fused_experts: list[str]
-    """SwiGLU experts, whose activation our kernels apply too."""
-    unfused_experts: list[str]
-    """Other experts: our routing and products, with PyTorch's activation and biases between them."""
+    experts: list[str]
+    """They call :func:`apply_experts`."""
 
 
 def swap_in(model: nn.Module, kernels: Collection[str]) -> Swapped:
     """Makes the transformers layers in ``model`` use our ``"attention"``, our ``"moe"`` experts, or both.
+
+    ``"moe_fp8"`` is ``"moe"`` with ``precision="fp8"``, which it also sets in each :class:`MoE`.
 
     Only the model's configuration changes, so its parameters, routers and auxiliary loss stay, and other models that
     share the configuration object change with it. If a kernel cannot compute a layer, or finds none to compute, this
@@ -39,10 +38,11 @@ def swap_in(model: nn.Module, kernels: Collection[str]) -> Swapped:
     if isinstance(kernels, str) or not isinstance(kernels, Collection):
         raise TypeError(f'`kernels` is a {type(kernels).__name__}, and must be a collection, such as ["attention"]')
     for name in kernels:
-        if name not in ("attention", "moe"):
-            raise ValueError(f'`kernels` has {name!r}, and may have only "attention" and "moe"')
+        if name not in ("attention", "moe", "moe_fp8"):
+            raise ValueError(f'`kernels` has {name!r}, and may have only "attention", "moe" and "moe_fp8"')
+    fp8 = "moe_fp8" in kernels
     attention = _attention_layers(model) if "attention" in kernels else {}
-    experts = _experts_layers(model) if "moe" in kernels else {}
+    experts = _experts_layers(model, "moe_fp8" if fp8 else "moe") if fp8 or "moe" in kernels else {}
     if attention or experts:
         register_with_transformers()
     # The model's own setters judge by the source file of its class, and do nothing for a subclass from elsewhere.
@@ -50,9 +50,11 @@ def swap_in(model: nn.Module, kernels: Collection[str]) -> Swapped:
     for layer in attention.values():
         layer.config._attn_implementation = {"": "flexor"}
     for layer in experts.values():
-        layer.config._experts_implementation = {"": "flexor"}
-    fused = [name for name, layer in experts.items() if is_fused(form_of(layer), layer.has_bias, None)]
-    return Swapped(list(attention), fused, [name for name in experts if name not in fused])
+        layer.config._experts_implementation = {"": "flexor_fp8" if fp8 else "flexor"}
+    for module in model.modules():
+        if fp8 and isinstance(module, MoE):
+            module.precision = "fp8"
+    return Swapped(list(attention), list(experts))
 
 
 def _attention_layers(model: nn.Module) -> dict[str, Any]:
@@ -76,19 +78,19 @@ def _attention_layers(model: nn.Module) -> dict[str, Any]:
     return layers
 
 
-def _experts_layers(model: nn.Module) -> dict[str, Any]:
+def _experts_layers(model: nn.Module, kernel: str) -> dict[str, Any]:
     layers = {name: module for name, module in model.named_modules() if is_experts(module)}
     if not layers and not any(isinstance(module, MoE) for module in model.modules()):
         raise ValueError(
-            f'`kernels` has "moe", but no layer of {type(model).__name__} uses transformers\' experts interface:'
+            f'`kernels` has "{kernel}", but no layer of {type(model).__name__} uses transformers\' experts interface:'
             " leave it out, or build the model's experts from flexor.kernels.MoE"
         )
     for name, layer in layers.items():
         if reason := obstacle_in_experts(layer) or obstacle_in_gating(layer):
-            raise _refusal("moe", name, layer, reason)
+            raise _refusal(kernel, name, layer, reason)
         if _runs_custom_forward(layer):
             raise _refusal(
-                "moe",
+                kernel,
                 name,
                 layer,
                 "it is custom code that runs a `forward` of its own, which may do more than its class declares",

@@ -14,11 +14,13 @@ from ._attention import attention, packed_attention
 from ._attention_op import HEAD_SIZES
 from ._attention_torch import causal_mask
 from ._paths import capability_of
-from ._transformers_experts import run_experts
+from ._transformers_experts import run_experts, run_experts_in_fp8
 
 
 def register_with_transformers() -> None:
     """Makes ``attn_implementation="flexor"`` and ``experts_implementation="flexor"`` available to transformers 5.
+
+    ``experts_implementation="flexor_fp8"`` is the same with ``precision="fp8"``.
 
     Causal, sliding-window and bidirectional attention, padded or not, go to :func:`attention`, and packed causal
     batches to :func:`packed_attention`. Any other mask, such as that of a cache of earlier tokens, goes to
@@ -30,6 +32,7 @@ def register_with_transformers() -> None:
     AttentionInterface.register("flexor", _attend)
     AttentionMaskInterface.register("flexor", _make_mask)
     ExpertsInterface.register("flexor", run_experts)
+    ExpertsInterface.register("flexor_fp8", run_experts_in_fp8)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ._arguments import FLOATS, autocast
-from ._experts import apply_experts
+from ._experts import Precision, apply_experts
 from ._form import Activation, ExpertForm, activate
 from ._routing import sort_slots
 
@@ -40,7 +40,9 @@ _ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations"
 _TRIED = "_flexor_tried_forward"
 
 
-def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, precision: Precision = None
+) -> Tensor:
     """The forward pass of an experts module. An index past its experts, or below zero, is another rank's."""
     reason = obstacle_in_experts(module)
     if reason is None and _has_untried_activation(module):
@@ -51,17 +53,22 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
             ' use "grouped_mm"'
         )
     # Not `get_parameter`: parallel layers put plain tensors in the parameters' place.
-    gate_up = autocast(module.gate_up_proj)
+    gate_up = module.gate_up_proj
     out = apply_experts(
-        hidden_states.to(gate_up.dtype),
+        hidden_states.to(autocast(gate_up.new_empty(0)).dtype),
         sort_slots(top_k_weights, top_k_index, int(gate_up.shape[0])),
         gate_up,
         module.down_proj,
         form=form_of(module),
         gate_up_bias=module.gate_up_proj_bias if module.has_bias else None,
         down_bias=module.down_proj_bias if module.has_bias else None,
+        precision=precision,
     )
     return out.to(hidden_states.dtype)
+
+
+def run_experts_in_fp8(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    return run_experts(module, hidden_states, top_k_index, top_k_weights, "fp8")
 
 
 def is_experts(module: nn.Module) -> bool:
