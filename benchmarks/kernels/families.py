@@ -48,7 +48,7 @@ FAMILIES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=["qwen3_moe", "deepseek_v3"])
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU of 80 GB")
