@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -10,8 +10,8 @@ use std::{
 
 use tokio::time::sleep;
 
-use super::{Shared, persist, shelf::Shelf};
-use crate::{Error, Journal};
+use super::{Shared, lock, persist, shelf::Shelf};
+use crate::{Error, Journal, Stamp};
 
 const POLL: Duration = Duration::from_millis(500);
 /// Together they last longer than a persist's pause between two tries, each of which asks what this keeper holds.
@@ -22,13 +22,27 @@ const QUIET_POLLS: u32 = 24;
 pub struct Demand {
     requests: AtomicU64,
     open: Arc<()>,
+    /// The epochs of the last two rounds that have asked while this keeper sat them out, the later one last.
+    missed: Mutex<[Stamp; 2]>,
 }
 
 impl Demand {
-    /// Counts a request, which is open for as long as the result lives.
+    /// Counts a request of a persist's, which is open for as long as the result lives.
     pub fn note(&self) -> Arc<()> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         self.open.clone()
+    }
+
+    pub fn note_round(&self, epoch: Stamp) {
+        let mut missed = lock(&self.missed);
+        if epoch > missed[1] {
+            *missed = [missed[1], epoch];
+        }
+    }
+
+    /// Two, since the later may be the round that is asking.
+    pub fn missed_rounds(&self) -> [Stamp; 2] {
+        *lock(&self.missed)
     }
 
     fn has_been_since(&self, seen: &mut u64) -> bool {
@@ -37,13 +51,15 @@ impl Demand {
     }
 }
 
-/// [`persist::now`]. If a later round has shut this keeper out, it waits for that round's persist instead.
+/// [`persist::now`]. After a later round has begun that is not enough: only its keepers know where all parts are,
+/// and only they may write. So this one then waits for their persist.
 pub async fn persist_before_leaving(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), Error> {
-    match persist::now(keeper.clone(), shelf.clone()).await {
-        Err(Error::Superseded) => {}
-        result => return result.map(drop),
-    }
+    let result = persist::now(keeper.clone(), shelf.clone()).await.map(drop);
     let session = shelf.session();
+    let sits_out = shelf.demand.missed_rounds()[1] > session.epoch;
+    if !sits_out && !matches!(result, Err(Error::Superseded)) {
+        return result;
+    }
     let held = shelf.read(|state| state.parts.last_key_value().map(|((stamp, _), _)| *stamp));
     let mut seen = 0;
     let mut quiet_polls = 0;
@@ -55,7 +71,7 @@ pub async fn persist_before_leaving(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) ->
         quiet_polls = if shelf.demand.has_been_since(&mut seen) { 0 } else { quiet_polls + 1 };
         sleep(POLL).await;
     }
-    Err(Error::Superseded)
+    result
 }
 
 /// The other end: a keeper that holds nothing itself may be the one that drives that persist.

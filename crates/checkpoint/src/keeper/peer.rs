@@ -3,7 +3,7 @@
 //! Parts are always pulled, a block to a request, so that one part can use several connections and cores.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     io,
     net::SocketAddr,
     ops::Range,
@@ -27,7 +27,7 @@ use super::{
     Shared, lock,
     mirror::Fingerprint,
     persist, prefetch, replicate,
-    shelf::{Gap, Label, Member, Shelf, State},
+    shelf::{Gap, Label, Member, Session, Shelf, State},
     tls::{self, Tls},
     wire,
 };
@@ -48,6 +48,8 @@ pub const FAN_OUT: usize = 64;
 pub enum Request {
     /// What do you hold, once your workers of a world of this size are through with this snapshot?
     Holdings(Stamp, u32),
+    /// What do you hold? You are not in the round of `epoch`. If it `insists`, it asks until its persist has ended.
+    Leftovers { epoch: Stamp, insists: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: Label, is_replica: bool, from: SocketAddr },
     /// Send these bytes, unless they are the ones that the caller has.
@@ -85,6 +87,7 @@ pub struct Holdings {
     /// Each part, and whether it is in memory.
     parts: Vec<(Label, bool)>,
     stored: Stamp,
+    missed: [Stamp; 2],
     gap: Option<Gap>,
     is_leaving: bool,
 }
@@ -95,6 +98,8 @@ pub struct Survey {
     pub snapshots: BTreeMap<Stamp, Held>,
     /// The latest checkpoint that any of them knows to be in storage.
     pub stored: Stamp,
+    /// The epochs of rounds that some of them sat out.
+    pub missed: BTreeSet<Stamp>,
     /// Why snapshots lack a part: the latest case at each keeper.
     pub gaps: BTreeMap<Stamp, String>,
     /// The keepers that answered, and are not leaving.
@@ -222,6 +227,7 @@ impl Peers {
 impl Survey {
     fn add(&mut self, address: SocketAddr, holdings: Holdings) {
         self.stored = self.stored.max(holdings.stored);
+        self.missed.extend(holdings.missed);
         self.gaps.extend(holdings.gap.map(|gap| (gap.stamp, gap.why)));
         self.stayers.extend((!holdings.is_leaving).then_some(address));
         for (Label { snapshot, rank, bytes, is_common }, is_in_memory) in holdings.parts {
@@ -281,12 +287,27 @@ impl Line {
 }
 
 /// [`Peers::survey`] of a round's keepers, and with them of those that are not in it.
-pub async fn survey_all(keeper: &Shared, path: &str, members: &[Member], after: Stamp, parts: u32) -> Survey {
+pub async fn survey_all(
+    keeper: &Shared,
+    path: &str,
+    session: &Session,
+    after: Stamp,
+    parts: u32,
+    insists: bool,
+) -> Survey {
+    let members = &session.members;
     let mut outsiders = lock(&keeper.outsiders).clone();
     outsiders.retain(|outsider| members.iter().all(|member| member.address != *outsider));
     let mut survey = keeper.peers.survey(path, members, after, parts).await;
     let ask = |to| async move {
-        (to, timeout(OUTSIDER_PATIENCE, keeper.peers.call(to, path, Request::Holdings(Stamp::default(), 0))).await)
+        (
+            to,
+            timeout(
+                OUTSIDER_PATIENCE,
+                keeper.peers.call(to, path, Request::Leftovers { epoch: session.epoch, insists }),
+            )
+            .await,
+        )
     };
     let mut answers = stream::iter(outsiders).map(ask).buffer_unordered(FAN_OUT);
     while let Some((address, answer)) = answers.next().await {
@@ -336,17 +357,18 @@ async fn converse(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream
 }
 
 async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Result<(Reply, Bytes), Error> {
-    let _open = shelf.demand.note();
+    let is_needed = matches!(request, Request::Leftovers { insists: true, .. } | Request::Write { .. });
+    let _open = is_needed.then(|| shelf.demand.note());
     let gone = |rank| Error::Incomplete(format!("part {rank} is no longer in memory"));
     let reply = match request {
         Request::Holdings(after, parts) => {
             shelf.until(|state| state.is_through_with(after, parts)).await;
-            Reply::Holdings(shelf.read(|state| Holdings {
-                parts: state.parts.values().map(|part| (part.label.clone(), part.lease().is_some())).collect(),
-                stored: state.stored.0,
-                gap: state.gap.clone(),
-                is_leaving: keeper.is_leaving(),
-            }))
+            Reply::Holdings(holdings(&keeper, &shelf))
+        }
+        Request::Leftovers { epoch, .. } => {
+            shelf.demand.note_round(epoch);
+            shelf.until(|state| state.is_through_with(Stamp::default(), 0)).await;
+            Reply::Holdings(holdings(&keeper, &shelf))
         }
         Request::Keep { label, is_replica, from } => {
             replicate::accept(&keeper, &shelf, label, is_replica, from).await?;
@@ -376,6 +398,16 @@ async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Res
         }
     };
     Ok((reply, Bytes::new()))
+}
+
+fn holdings(keeper: &Shared, shelf: &Shelf) -> Holdings {
+    shelf.read(|state| Holdings {
+        parts: state.parts.values().map(|part| (part.label.clone(), part.lease().is_some())).collect(),
+        stored: state.stored.0,
+        missed: shelf.demand.missed_rounds(),
+        gap: state.gap.clone(),
+        is_leaving: keeper.is_leaving(),
+    })
 }
 
 async fn within<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {

@@ -341,7 +341,8 @@ async fn attempt(
         Wanted::Exactly(_) => (target, target),
         Wanted::Latest(_) => (Stamp::default(), shelf.read(|state| state.whole.min(target))),
     };
-    let survey = peer::survey_all(keeper, &shelf.path, &session.members, target, session.parts).await;
+    let insists = matches!(wanted, Wanted::Exactly(_));
+    let survey = peer::survey_all(keeper, &shelf.path, session, target, session.parts, insists).await;
     let found = survey.snapshots.range(least..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
 
     let journal = Journal::read(storage).await?;

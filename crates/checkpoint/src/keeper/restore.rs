@@ -60,13 +60,15 @@ pub struct Run {
 /// What could be loaded, the best first. With `step`, only that.
 pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Option<u64>) -> Result<Vec<Origin>, Error> {
     let latest = shelf.read(|state| state.latest);
-    let survey = peer::survey_all(keeper, &shelf.path, &session.members, latest, 0).await;
+    let survey = peer::survey_all(keeper, &shelf.path, session, latest, 0, false).await;
     if let Some(silence) = survey.silence {
         return Err(silence);
     }
     // A snapshot that went straight to storage may have been committed with no keeper the wiser.
     let streamed = survey.snapshots.iter().rfind(|(_, held)| !held.is_in_memory && held.is_whole());
-    let stored = streamed.map_or(survey.stored, |(stamp, _)| survey.stored.max(*stamp));
+    // So may any of a round that the holders sat out.
+    let missed = survey.missed.range(..session.epoch).next_back();
+    let stored = streamed.map(|(stamp, _)| stamp).into_iter().chain(missed).copied().fold(survey.stored, Stamp::max);
     let in_memory = survey.snapshots.into_iter().filter(|(_, held)| held.is_in_memory && held.is_whole());
     let origin = |held: Held| Origin { snapshot: held.snapshot.clone(), held: Some(held), folder: None };
     let mut origins: BTreeMap<Stamp, Origin> = in_memory.map(|(stamp, held)| (stamp, origin(held))).collect();

@@ -89,6 +89,17 @@ fn a_new_first_pod_waits_for_frozen_storage_when_another_pod_knows_of_a_later_st
 #[test]
 fn a_pod_that_sits_out_stays_until_the_snapshot_that_was_resumed_from_it_is_stored() {
     play(2543);
+    play(7970);
+}
+
+#[test]
+fn a_pod_that_sits_out_with_parts_that_nobody_needs_leaves() {
+    play(1226);
+}
+
+#[test]
+fn what_pods_hold_from_before_a_round_that_they_sat_out_does_not_stand_in_for_frozen_storage() {
+    play(8463);
 }
 
 fn play(seed: u64) {
