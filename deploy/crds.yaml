@@ -4312,6 +4312,7 @@ spec:
                             enum:
                             - attention
                             - moe
+                            - moe_fp8
                             type: string
                           maxItems: 2
                           nullable: true
@@ -4458,6 +4459,7 @@ spec:
                       enum:
                       - attention
                       - moe
+                      - moe_fp8
                       type: string
                     maxItems: 2
                     nullable: true

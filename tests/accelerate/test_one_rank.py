@@ -153,3 +153,10 @@ def test_dealt_experts_add_nothing_for_a_choice_that_names_no_expert(nowhere: in
         return [out, *torch.autograd.grad(out.square().sum(), [tokens, weights])]
 
     torch.testing.assert_close(results(dealt), results(whole))
+
+
+def test_a_strategy_can_ask_for_fp8_experts():
+    document = {"version": 1, "kernels": ["moe_fp8"]}
+    flexor.init()
+    model, _ = flexor.auto_accelerate(build("routed"), make_optimizer, load_strategy=document)
+    assert [each.precision for each in model.modules() if isinstance(each, kernels.MoE)] == ["fp8"] * 2

@@ -23,8 +23,8 @@ STRATEGIES = {
 }
 #: Only in 16 bits do the experts run on our kernels.
 IN_BF16 = {
-    "fused": ("fused", {"mesh": {"expert": 2}, "precision": "bf16"}),
-    "unfused": ("unfused", {"mesh": {"expert": 2}, "precision": "bf16", "sharding": "fsdp"}),
+    "swiglu": ("swiglu", {"mesh": {"expert": 2}, "precision": "bf16"}),
+    "clamped": ("clamped", {"mesh": {"expert": 2}, "precision": "bf16", "sharding": "fsdp"}),
 }
 
 

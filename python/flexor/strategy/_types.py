@@ -43,7 +43,7 @@ class Strategy:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     activation_checkpointing: bool = False
     compile: bool = False
-    kernels: tuple[Literal["attention", "moe"], ...] = ()
+    kernels: tuple[Literal["attention", "moe", "moe_fp8"], ...] = ()
     #: How many layers the model is said to have.
     layers: int | None = None
     #: The layers of each stage. None leaves it to the speed of the devices.

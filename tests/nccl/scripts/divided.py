@@ -24,8 +24,8 @@ GPT_OSS = {"alpha": 1.702, "limit": 0.5, "up_offset": 1.0, "interleaved": True, 
 #: and carry values across a limit. So each token takes every expert, and the limit is out of reach.
 ROUTED = {
     "routed": {"form": GPT_OSS, "expert_bias": True},
-    "fused": {"top_k": 4},
-    "unfused": {"top_k": 4, "form": {**GPT_OSS, "limit": 7.0}, "expert_bias": True},
+    "swiglu": {"top_k": 4},
+    "clamped": {"top_k": 4, "form": {**GPT_OSS, "limit": 7.0}, "expert_bias": True},
 }
 
 

@@ -168,6 +168,8 @@ pub enum Precision {
 pub enum Kernel {
     Attention,
     Moe,
+    #[serde(rename = "moe_fp8")]
+    MoeFp8,
 }
 
 impl Strategy {
