@@ -16,8 +16,9 @@ BYTES = 8
 _WIDTH = 509
 #: Fewer bytes are hashed as they are.
 _LEAST_FOLDED_BYTES = 32 << 10
-#: Tensors under the first size are joined up to the second, since each fold takes several calls and a wait for a GPU.
-_SMALL_BYTES, _BATCH_BYTES = 1 << 20, 16 << 20
+#: Smaller tensors are joined into batches, since each fold takes several calls and a wait for a GPU.
+_SMALL_BYTES = 1 << 20
+_BATCH_BYTES = 16 << 20
 #: The neighbouring elements that a sample takes together.
 _RUN = 256
 

@@ -23,7 +23,7 @@ _FIRST_SEARCH, _SEARCH_EVERY = 4, 1000
 #: The steps for which tensors are watched after a search. Some averages move only in every tenth.
 _WATCH = 32
 #: An average that gets a new tensor at each update takes a search each time. This many may follow the first.
-_MOST_SEARCHES_FOR_HEIRS = 4
+_MOST_REPEATED_SEARCHES = 4
 #: Of the tensors that are gone by then, those nearest to the weights are followed.
 _MOST_FOLLOWED = 4
 #: The elements that are compared.
@@ -48,7 +48,7 @@ class AverageGuard:
         #: The parameter's samples since the last search.
         self._history: list[Tensor] = []
         self._suspects: list[_Suspect] = []
-        self._searches_for_heirs = 0
+        self._repeated_searches = 0
 
     def observe(self) -> None:
         """Call it after each step."""
@@ -77,20 +77,20 @@ class AverageGuard:
         self._parameter = max(reversed(trained), key=lambda each: each.ndim > 1)
         self._suspects = [_Suspect(weakref.ref(each)) for each in self._lookalikes()]
         self._history = []
-        self._searches_for_heirs = 0
+        self._repeated_searches = 0
 
     def _follow_replacements(self, weights: Tensor) -> None:
         """Where a suspect is gone, the new tensor that is nearest to it may have taken its place."""
         gone = [(each, each.sample) for each in self._suspects if each.sample is not None and each.tensor() is None]
-        if not gone or self._searches_for_heirs == _MOST_SEARCHES_FOR_HEIRS:
+        if not gone or self._repeated_searches == _MOST_REPEATED_SEARCHES:
             return
-        self._searches_for_heirs += 1
+        self._repeated_searches += 1
         watched = {id(each.tensor()) for each in self._suspects}
         new = [(each, _sample(each)) for each in self._lookalikes() if id(each) not in watched]
         gone.sort(key=lambda it: _distance(it[1], weights))
         for suspect, before in gone[:_MOST_FOLLOWED] if new else ():
-            heir, _ = min(new, key=lambda it: _distance(it[1], before))
-            suspect.tensor = weakref.ref(heir)
+            nearest, _ = min(new, key=lambda it: _distance(it[1], before))
+            suspect.tensor = weakref.ref(nearest)
 
     def _lookalikes(self) -> list[Tensor]:
         """All tensors with the parameter's shape, but for the model's and the optimizer's."""

@@ -165,9 +165,7 @@ class Progress:
         self._cadence.record(began, time.monotonic())
 
     def _load_late_entries(self, store: Checkpointer, loaded: "_Loaded") -> None:
-        found = self._run.found
-        if found is None or found.step != self.finished_steps:
-            found = store.peek(step=self.finished_steps)
+        found = self._run.found_at(store, self.finished_steps)
         assert found is not None
         stored = {key.partition("/")[0] for key in (*found.contents.values, *found.contents.tensors)}
         late = {key: item for key, item in self.state().items() if key not in loaded.keys}

@@ -137,6 +137,10 @@ class Run:
             self._number = number
             self.path = self._path_at(number)
 
+    def found_at(self, store: Checkpointer, step: int) -> Found | None:
+        """The checkpoint that was loaded. It is the one that `open` saw, unless that has turned out to be damaged."""
+        return self.found if self.found and self.found.step == step else store.peek(step=step)
+
     def resume(self, saved: Record, finished_steps: int) -> None:
         self.finished_steps = finished_steps
         self._ending = saved.get("ending")
@@ -282,7 +286,9 @@ class Run:
         trains_on = self._matches(saved) and (not saved["is_final"] or self._limit > saved["limit"])
         if saved.get("launch", _launch()) < _launch() and not trains_on:
             if collectives.rank() == 0:
-                _log.warning("flexor: %s is an earlier torchrun's of this command, so this run passes it by", self.path)
+                _log.warning(
+                    "flexor: %s is the path of an earlier call of torchrun, so this run takes the next", self.path
+                )
             return self._number + 1
         if self._matches(saved):
             return self._number

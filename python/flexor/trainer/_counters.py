@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from ._record import named_callbacks
+
 
 class _Other(NamedTuple):
     """An attribute that is not kept, with a count that changes when it is changed in place."""
@@ -76,13 +78,13 @@ class Counters:
         return not keys
 
     def _callbacks(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each is named by its class and its place among those of that class."""
-        seen: collections.Counter[str] = collections.Counter()
-        for callback in self._trainer.callback_handler.callbacks:
-            kind = type(callback)
-            if not (isinstance(callback, ExportableState) or kind.__module__.startswith(("transformers.", "flexor."))):
-                seen[kind.__name__] += 1
-                yield f"{kind.__name__} {seen[kind.__name__]}", getattr(callback, "__dict__", {})
+        return ((name, getattr(it, "__dict__", {})) for name, it in named_callbacks(self._trainer, _is_scripts_own))
+
+
+def _is_scripts_own(callback: object) -> bool:
+    """One that exports its state is saved through that."""
+    is_built_in = type(callback).__module__.startswith(("transformers.", "flexor."))
+    return not (is_built_in or isinstance(callback, ExportableState))
 
 
 def _numbers_in(attributes: dict[str, Any]) -> dict[str, Any]:

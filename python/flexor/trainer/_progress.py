@@ -141,9 +141,7 @@ class Progress:
             self.uses_count = record.get("uses_count")
 
     def _resume_counters(self, step: int) -> None:
-        found = self._run.found
-        if found is None or found.step != step:
-            found = self._store.peek(step=step)
+        found = self._run.found_at(self._store, step)
         if found and (saved := found.contents.values.get("counters")):
             self._counters.resume(values.decode(saved))
 

@@ -3,7 +3,7 @@
 import collections
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import Trainer
@@ -58,10 +58,13 @@ def restore_loss(trainer: Trainer, record: Record) -> None:
     trainer._tr_loss.fill_(loss["unlogged"])
 
 
-def _exportable(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    """Each callback that has state, named by its class and its place among those of that class."""
+def named_callbacks(trainer: Trainer, is_wanted: Callable[[object], bool]) -> Iterator[tuple[str, Any]]:
+    """Each is named by its class and its place among the wanted ones of that class."""
     seen: collections.Counter[str] = collections.Counter()
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, ExportableState):
-            seen[kind := type(callback).__name__] += 1
-            yield f"{kind} {seen[kind]}", callback
+    for callback in filter(is_wanted, trainer.callback_handler.callbacks):
+        seen[kind := type(callback).__name__] += 1
+        yield f"{kind} {seen[kind]}", callback
+
+
+def _exportable(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+    return named_callbacks(trainer, lambda callback: isinstance(callback, ExportableState))
