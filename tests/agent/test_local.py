@@ -64,10 +64,12 @@ def test_a_resize_goes_ahead_at_its_deadline_and_says_what_it_lost(local, trail)
 
 
 def test_a_pod_that_is_told_to_stop_waits_for_the_save_of_another(local, trail):
-    job = local(manifest(["python", TRAINER, "--write-seconds=1"], replicas=2, pool={"minReplicas": 1}))
+    job = local(manifest(["python", TRAINER, "--write-seconds=1"], replicas=2, pool={"minReplicas": 1}), gated=True)
     first = trail.round(2)
-    os.kill(job.pods[first[1]["pod"]], signal.SIGTERM)
-    trail.round(2, after=trail.round(1, after=first))
+    with job.newcomers_held():
+        os.kill(job.pods[first[1]["pod"]], signal.SIGTERM)
+        second = trail.round(1, after=first)
+    trail.round(2, after=second)
     trail.finish()
 
     assert job.code() == 0 and reasons(job.status) == ["PodLeft"]

@@ -24,7 +24,8 @@ def saved(trail):
 def job(local, saved):
     def start(replicas, *arguments, least=1, spec=None, **checkpoint):
         spec = {"checkpoint": {"path": str(saved), **checkpoint}, **(spec or {})}
-        return local(manifest(["python", SAVER, *arguments], replicas=replicas, pool={"minReplicas": least}, spec=spec))
+        document = manifest(["python", SAVER, *arguments], replicas=replicas, pool={"minReplicas": least}, spec=spec)
+        return local(document, gated=True)
 
     return start
 
@@ -71,18 +72,21 @@ def test_a_lost_pods_part_comes_from_a_peer_and_else_from_storage(job, trail, sa
     first = trail.round(3)
     trail.steps_pass(first, 5)
     assert steps_in(saved) == []
-    signal_tree(training.pods[first[0]["pod"]], signal.SIGKILL)
-    second = trail.round(2, after=first)
+    with training.newcomers_held():
+        signal_tree(training.pods[first[0]["pod"]], signal.SIGKILL)
+        second = trail.round(2, after=first)
     assert reached(trail, first) - 2 <= resumed_at(trail, second)
 
     # A part and its replica go together.
     third = trail.round(3, after=second)
     stored = persist(trail, training, third)
     trail.steps_pass(third, 5)
-    for how in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in [pid for pod, pid in training.pods.items() if pod != third[2]["pod"]]:
-            signal_tree(pid, how)
-    assert resumed_at(trail, trail.round(1, after=third)) == stored
+    pids = training.pods
+    with training.newcomers_held():
+        for how in (signal.SIGSTOP, signal.SIGKILL):
+            for worker in third[:2]:
+                signal_tree(pids[worker["pod"]], how)
+        assert resumed_at(trail, trail.round(1, after=third)) == stored
     finish(trail, training, saved)
 
 
@@ -114,10 +118,11 @@ def test_pods_that_come_back_from_a_partition_commit_nothing_of_their_old_round(
     abandoned = trail.events("saved", persist=True, rank=0)[1]["step"]
     trail.steps_pass(first, 5)
     cut_off = [training.pods[first[rank]["pod"]] for rank in (0, 2)]
-    for pid in cut_off:
-        signal_tree(pid, signal.SIGSTOP)
-    link.release()
-    second = trail.round(2, after=first)
+    with training.newcomers_held():
+        for pid in cut_off:
+            signal_tree(pid, signal.SIGSTOP)
+        link.release()
+        second = trail.round(2, after=first)
     resumed = resumed_at(trail, second)
     wait_for(lambda: resumed in steps_in(bucket), "the survivors' checkpoint")
     assert resumed > abandoned

@@ -41,7 +41,8 @@ def job(local, storage):
     def start(replicas, least=1, **spec):
         spec["checkpoint"] = {"path": str(storage.path)}
         pod = {"terminationGracePeriodSeconds": GRACE}
-        return local(manifest(["python", SAVER], replicas=replicas, pool={"minReplicas": least}, spec=spec, pod=pod))
+        document = manifest(["python", SAVER], replicas=replicas, pool={"minReplicas": least}, spec=spec, pod=pod)
+        return local(document, gated=True)
 
     return start
 
@@ -185,18 +186,20 @@ def test_a_pod_that_sits_out_serves_its_replica_and_a_true_loss_is_counted_with_
 
     # Each pod's replica is with the next, and of three survivors the last sits out.
     trail.steps_pass(first, 10)
-    signal_tree(training.pods[first[2]["pod"]], signal.SIGKILL)
-    second = trail.round(2, after=first)
+    with training.newcomers_held():
+        signal_tree(training.pods[first[2]["pod"]], signal.SIGKILL)
+        second = trail.round(2, after=first)
     resume = resume_of(training, second)
     assert resume["source"] == "Memory" and resume["step"] >= reached(trail, first) - 1
 
     third = trail.round(4, after=second)
     trail.steps_pass(third, 20)
     both = [third[1]["pod"], third[2]["pod"]]
-    for how in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in [pid for pod, pid in training.pods.items() if pod in both]:
-            signal_tree(pid, how)
-    fourth = trail.round(2, after=third)
+    with training.newcomers_held():
+        for how in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in [pid for pod, pid in training.pods.items() if pod in both]:
+                signal_tree(pid, how)
+        fourth = trail.round(2, after=third)
     resume = resume_of(training, fourth)
     [resumed] = {each["step"] for each in trail.events("loaded", round=fourth[0]["round"])}
     lost = max(each["step"] for each in trail.events("step", round=third[0]["round"])) - resumed

@@ -21,7 +21,7 @@ def nodes(operator):
         operator.advertise(name, INTEL, None)
 
 
-def test_two_pools_with_their_own_variables_and_folders_train_as_one_and_go_on_without_a_pod(job, trail):
+def test_two_pools_with_their_own_variables_and_folders_train_as_one_and_go_on_without_a_pod(operator, job, trail):
     def pool(name, **fields):
         (folder := trail.folder / name).mkdir()
         (folder / "start.py").write_text(
@@ -44,8 +44,9 @@ def test_two_pools_with_their_own_variables_and_folders_train_as_one_and_go_on_w
     assert told == [("fast", "fast", "A800"), *[("slow", "slow", "slow")] * 2]
 
     trail.steps_pass(workers, 5)
-    mixed.namespace.kubectl("delete", "pod", workers[1]["pod"], "--grace-period=0", "--force")
-    survivors = trail.round(2, after=workers)
+    with operator.newcomers_held():
+        mixed.namespace.kubectl("delete", "pod", workers[1]["pod"], "--grace-period=0", "--force")
+        survivors = trail.round(2, after=workers)
     assert [it["pod"] for it in survivors] == [workers[0]["pod"], workers[2]["pod"]]
     trail.steps_pass(trail.round(3, after=survivors), 5)
     trail.finish()

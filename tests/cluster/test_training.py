@@ -76,7 +76,7 @@ def loss_of(state, trail):
     return torch.nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).item()
 
 
-def test_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, trail):
+def test_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(operator, job, trail):
     line = (
         "! python -c 'import dlrover' && dlrover-run --network-check --nnodes=2:$NODE_NUM --max_restarts=0 trainer.py"
     )
@@ -84,8 +84,9 @@ def test_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, trai
     first = trail.round(3)
     survivors = {worker["pod"] for worker in first[1:]}
 
-    training.namespace.kubectl("delete", "pod", first[0]["pod"])
-    second = trail.round(2, after=first)
+    with operator.newcomers_held():
+        training.namespace.kubectl("delete", "pod", first[0]["pod"])
+        second = trail.round(2, after=first)
     third = trail.round(3, after=second)
     trail.finish()
 
@@ -93,7 +94,8 @@ def test_a_dlrover_run_job_with_no_dlrover_loses_a_pod_as_one_incident(job, trai
     assert {worker["pod"] for worker in second} == survivors and third[2]["pod"] == "job-edljob-worker-3"
     assert reasons(status) == ["PodLeft"] and status["round"] == 3
     wait_for(lambda: "Succeeded" in training.events(), "the last event")
-    rounds = [reason for reason in training.events() if reason not in ("SettingsIgnored", "TrainingResumed")]
+    asides = ("SettingsIgnored", "TrainingResumed", "Unschedulable")
+    rounds = [reason for reason in training.events() if reason not in asides]
     assert rounds == ["RoundStarted", "PodLeft", "RoundStarted", "Resized", "RoundStarted", "Succeeded"]
     assert "restartPolicy" in condition(status, "SettingsIgnored")["message"]
     assert all("passed a health check" in training.namespace.kubectl("logs", it["pod"]).stdout for it in third)

@@ -54,8 +54,8 @@ def node(run):
 def local(trail, started):
     """Start `flexor local` on a manifest."""
 
-    def start(manifest):
-        started.append(LocalJob(trail, manifest))
+    def start(manifest, gated=False):
+        started.append(LocalJob(trail, manifest, gated))
         return started[-1]
 
     return start

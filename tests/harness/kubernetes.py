@@ -1,5 +1,6 @@
 """kubectl and Helm, as a user would run them."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -59,6 +60,17 @@ class Operator(Namespace):
 
     def schedulable_nodes(self):
         return [node["metadata"]["name"] for node in self.get("nodes") if not node["spec"].get("taints")]
+
+    @contextlib.contextmanager
+    def newcomers_held(self):
+        """No new pod finds a node meanwhile. A round that has taken no step would give way to one at once."""
+        nodes = self.schedulable_nodes()
+        try:
+            self.kubectl("cordon", *nodes)
+            yield
+        finally:
+            self.kubectl("uncordon", *nodes)
+            wait_for(lambda: set(nodes) <= set(self.schedulable_nodes()), "the nodes to lose their taints")
 
     def advertise(self, node, resource, count):
         """Give a node some of an extended resource, on paper. None takes it away."""

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 import psutil
 
@@ -62,10 +63,24 @@ class Process(subprocess.Popen):
 
 
 class LocalJob(Process):
-    def __init__(self, trail, manifest):
+    def __init__(self, trail, manifest, gated=False):
         self.manifest, self._folder = manifest, trail.folder
+        self._is_gated = gated
         self.save()
-        super().__init__(trail, "local", ["local", "job.json", "--status-file", "status.json"])
+        python_path = filter(None, [str(Path(__file__).with_name("gate")), os.environ.get("PYTHONPATH")])
+        env = {"PYTHONPATH": os.pathsep.join(python_path)} if gated else None
+        super().__init__(trail, "local", ["local", "job.json", "--status-file", "status.json"], env)
+
+    @contextlib.contextmanager
+    def newcomers_held(self):
+        """No new pod joins meanwhile. A round that has taken no step would give way to one at once."""
+        assert self._is_gated, "start the job with `gated=True`"
+        (self._folder / "admitted.new").write_text(" ".join(self.pods))
+        admitted = (self._folder / "admitted.new").replace(self._folder / "admitted")
+        try:
+            yield
+        finally:
+            admitted.unlink()
 
     def save(self):
         (self._folder / "job.new").write_text(json.dumps(self.manifest))

@@ -39,7 +39,8 @@ def test_each_pool_gets_its_mesh_its_devices_and_a_hostfile_that_follows_the_rou
     }
     meshes = {"a": {"mesh": {"tensor": 2}, "layerSplit": [7]}, "b": {"layerSplit": [5]}}
     chip = {"resource": "example.com/chip", "device": "chip", "backend": "cccl", "visibleDevices": "CHIPS"}
-    job = local(job_of({"strategy": {"version": 1, "layers": 12, "pools": meshes}, "accelerators": [chip]}, **pools))
+    spec = {"strategy": {"version": 1, "layers": 12, "pools": meshes}, "accelerators": [chip]}
+    job = local(job_of(spec, **pools), gated=True)
 
     first = trail.round(4)
     assert [told(it, "DEVICE_TYPE", "DEVICE", "TENSOR_PARALLEL_SIZE", "DATA_PARALLEL_SIZE") for it in first[1:3]] == [
@@ -51,8 +52,9 @@ def test_each_pool_gets_its_mesh_its_devices_and_a_hostfile_that_follows_the_rou
     assert [it["env"]["CHIPS"] for it in first[2:]] == ["0", "1"]
     assert first[0]["hostfile"] == "127.0.0.1 slots=2 type=A800\n" + "127.0.0.1 slots=1 type=b\n" * 2
 
-    signal_tree(job.pods[first[2]["pod"]], signal.SIGKILL)
-    second = trail.round(3, after=first)
+    with job.newcomers_held():
+        signal_tree(job.pods[first[2]["pod"]], signal.SIGKILL)
+        second = trail.round(3, after=first)
     assert second[0]["hostfile"].count("type=b") == 1 and told(second[0], "PROCESS_MESHES") == ["2 1 1 1 1 1 1 1 1 1"]
 
 
