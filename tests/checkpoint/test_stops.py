@@ -70,7 +70,7 @@ def outlast_the_grace_period(job, reason, workers):
     assert {each["pod"] for each in workers} <= job.pods.keys()
 
 
-def test_an_edit_a_suspension_and_the_end_each_wait_for_storage_and_lose_nothing(job, trail, storage):
+def test_an_edit_loses_nothing_to_storage_that_fails_and_a_suspension_and_the_end_wait_for_it(job, trail, storage):
     training = job(1)
     first = trail.round(1)
     trail.steps_pass(first, 3)
@@ -78,12 +78,9 @@ def test_an_edit_a_suspension_and_the_end_each_wait_for_storage_and_lose_nothing
     storage.fail()
     pool_of(training.manifest)["template"]["spec"]["containers"][0]["env"] = [{"name": "EDITED", "value": "1"}]
     training.save()
-    outlast_the_grace_period(training, "BeforeResizing", first)
-    storage.mend()
     second = trail.round(1, after=first)
     assert resume_of(training, second)["step"] == reached(trail, first)
 
-    storage.fail()
     training.manifest["spec"]["suspend"] = True
     training.save()
     outlast_the_grace_period(training, "BeforeSuspending", second)
@@ -136,19 +133,6 @@ def test_storage_that_hangs_is_named_and_a_suspension_waits_for_it_and_loses_not
     assert training.code() == 0 and not condition(training.status, "CheckpointsDegraded")
     assert reasons(training.status) == []
     trail.assert_trained_as_if_undisturbed()
-
-
-def test_an_edit_of_a_job_with_no_storage_says_that_its_snapshot_is_lost(local, trail):
-    document = manifest(["python", SAVER], replicas=1)
-    container = pool_of(document)["template"]["spec"]["containers"][0]
-    container["env"] = [{"name": "FLEXOR_CHECKPOINT_PATH", "value": "memory://job"}]
-    training = local(document)
-    first = trail.round(1)
-    trail.steps_pass(first, 3)
-    pool_of(training.manifest)["template"]["spec"]["containers"][0]["env"].append({"name": "EDITED", "value": "1"})
-    training.save()
-    assert resume_of(training, trail.round(1, after=first))["source"] == "Nothing"
-    assert "the job has no storage. Set checkpoint.path" in training.log
 
 
 def test_a_job_that_fails_stores_what_its_pods_hold_before_they_go(job, trail, storage):

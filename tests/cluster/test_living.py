@@ -1,6 +1,6 @@
 """Living with a job: edits, the logs of pods that are gone, the host's network, and memory that runs out."""
 
-from harness import reasons, wait_for
+from harness import condition, reasons, wait_for
 from harness.kubernetes import ONE_TO_A_NODE
 
 
@@ -26,6 +26,28 @@ def test_a_wrong_edit_harms_nothing_and_a_right_one_replaces_the_pods_of_a_full_
     former = {pod["name"]: pod["lastLines"] for pod in status["formerPods"]}
     assert former.keys().isdisjoint(training.pods())
     assert all("round 1: starting ranks" in former[worker["pod"]] for worker in first)
+
+
+def test_an_edit_of_a_job_with_no_storage_waits_for_room_for_one_pod_and_loses_no_step(operator, job, trail, gpu):
+    fields = gpu(maxRestarts=0)
+    [resource] = fields["resources"]["limits"]
+    fields["resources"]["limits"][resource] = 2
+    in_memory = [{"name": "FLEXOR_CHECKPOINT_PATH", "value": "memory://job"}]
+    training = job(["python", "saver.py"], replicas=3, env=in_memory, **fields).apply()
+    first = trail.round(3)
+    trail.steps_pass(first, 5)
+
+    training.pod_spec["containers"][0]["args"] = ["--steps=999999"]
+    assert "Make room" in training.apply().wait_for_reason("Resizing", "WaitingForRoom")
+    trail.steps_pass(first, 30)
+    operator.advertise(operator.schedulable_nodes()[0], resource, "4")
+    second = trail.round(3, after=first)
+    trail.finish()
+
+    status = training.wait_for_phase("Succeeded")
+    assert status["incidents"] == [] and status["round"] == 2 and not condition(status, "Resizing")
+    assert second[0]["step"] == 1 + max(each["step"] for each in trail.events("saved", round=1))
+    trail.assert_trained_as_if_undisturbed()
 
 
 def test_two_jobs_on_the_hosts_network_share_a_node(operator, job, trail):

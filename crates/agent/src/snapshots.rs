@@ -1,14 +1,14 @@
 //! The agent's side of the keeper: when snapshots are handed over and persisted, and what is reported of them.
 
 use std::{
-    env, fs,
+    env, fs, io,
     net::{IpAddr, SocketAddr},
     path::Path,
     pin::pin,
     time::Duration,
 };
 
-use flexor_api::env::{JOB_UID, NODE_NAME};
+use flexor_api::env::{CHECKPOINT_PATH, JOB_UID, NODE_NAME};
 use flexor_checkpoint::{Config, Keeper, News, Resumed};
 use flexor_rendezvous::{Checkpoints, Destination, Directive, Donor, Order, Persisted, Release, Restored, Round, Work};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
@@ -29,6 +29,8 @@ pub struct Snapshots {
     peers: Vec<SocketAddr>,
     round: RoundNews,
     departure: Option<Departure>,
+    /// Whether it has been told, since its last round began, that new pods replace it. That may be called off.
+    has_had_heirs: bool,
     /// The round after which the last hand-over succeeded.
     handed_over: Option<Round>,
     /// The last request to persist, and its answer.
@@ -78,11 +80,16 @@ struct Departure {
 
 impl Snapshots {
     /// Only a pod has a `secret`, and a job.
-    pub fn start(socket: &Path, address: IpAddr, secret: Option<String>) -> Result<Self, Error> {
+    pub async fn start(socket: &Path, address: IpAddr, secret: Option<String>) -> Result<Self, Error> {
         let node = env::var(NODE_NAME).unwrap_or_else(|_| network::host_name());
         let job = secret.as_ref().and_then(|_| env::var(JOB_UID).ok());
-        let config = Config { socket: socket.into(), address, node, secret, replicates: true, job };
+        let is_pod = secret.is_some();
+        let path = env::var(CHECKPOINT_PATH).ok().filter(|path| !path.is_empty());
+        let config = Config { socket: socket.into(), address, node, secret, replicates: true, job, path };
         let keeper = Keeper::start(config).context("listen for snapshots")?;
+        if is_pod {
+            keeper.listen().await.map_err(io::Error::other).context(format!("listen on {address}"))?;
+        }
         Ok(Self {
             news: keeper.news(),
             keeper,
@@ -91,6 +98,7 @@ impl Snapshots {
             peers: Vec::new(),
             round: RoundNews::default(),
             departure: None,
+            has_had_heirs: false,
             handed_over: None,
             request: None,
             persist: JoinSet::new(),
@@ -115,6 +123,8 @@ impl Snapshots {
             self.peers.clone_from(&directive.peers);
             self.keeper.set_peers(directive.peers.clone());
         }
+        self.has_had_heirs |= directive.heirs.is_some();
+        self.keeper.set_heirs(directive.heirs.as_deref().map(Vec::from));
         if let Some(request) = directive.persist.clone().filter(|request| self.request.as_ref() != Some(request)) {
             self.request = Some(request.clone());
             self.persist = JoinSet::new();
@@ -134,6 +144,7 @@ impl Snapshots {
             ..RoundNews::default()
         };
         self.departure = None;
+        self.has_had_heirs = false;
     }
 
     /// Notes what the round has loaded, until it `has_stepped`. A later load, as of a best step, is no restart.
@@ -164,6 +175,11 @@ impl Snapshots {
         let destination = destination.filter(|_| self.keeper.is_used());
         if destination == self.departure.as_ref().map(|departure| departure.destination) {
             return;
+        }
+        // Its heirs are now the ones to go, and give back what they have.
+        if destination.is_none() && self.has_had_heirs {
+            self.handed_over = None;
+            self.keeper.stay();
         }
         self.departure = destination.map(|destination| {
             let mut task = JoinSet::new();
@@ -226,6 +242,11 @@ impl Snapshots {
         work.restored = self.round.restored;
     }
 
+    /// Where the pods that this one replaces reach its keeper.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.keeper.address()
+    }
+
     pub fn report(&self) -> Option<Checkpoints> {
         let News { stored_step, mut troubles, stored_at, unstored_since, .. } = self.news.borrow().clone();
         troubles.extend(self.path_problem.clone().map(|why| ("NotDurable", why)));
@@ -234,6 +255,7 @@ impl Snapshots {
             troubles: troubles.into_iter().map(|(kind, message)| (kind.into(), message)).collect(),
             donor: self.keeper.donor().map(|(keeper, path)| Donor { keeper, path }),
             keeper: self.keeper.address(),
+            has_no_storage: self.keeper.has_no_storage(),
             stored_at_ms: stored_at.map(|time| time.as_millisecond()),
             unstored_since_ms: unstored_since.map(|time| time.as_millisecond()),
             release: self.release().cloned(),
@@ -255,7 +277,8 @@ pub async fn keep_for(mut owner: tokio::net::UnixStream, socket: &Path, peer: &s
 
     let address = network::own_address(peer).await?;
     let node = network::host_name();
-    let config = Config { socket: socket.into(), address, node, secret: None, replicates: false, job: None };
+    let config =
+        Config { socket: socket.into(), address, node, secret: None, replicates: false, job: None, path: None };
     let keeper = Keeper::start(config).context(format!("listen on {}", socket.display()))?;
     if owner.write_all(b"!").await.is_ok() {
         _ = owner.read_u8().await;

@@ -127,7 +127,7 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
     let mut supervisor = Supervisor {
         output: Output::new(&config, scratch.path()).context("make the log folder")?,
         spawner: Spawner::new(&config, constant, scratch.python_path())?,
-        snapshots: Snapshots::start(&keeper_socket, address, token)?,
+        snapshots: Snapshots::start(&keeper_socket, address, token).await?,
         shards,
         strategy: Knowledge::gather(&config).await?,
         link: Link::start(locator, identity(&config, launch))?,
@@ -315,7 +315,8 @@ impl Supervisor {
         let (checkpoints, checked) = (self.snapshots.report(), self.checkup.as_ref().and_then(Checkup::report));
         let leaving = self.member.is_leaving();
         let cold_import = self.spawner.cold_import().cloned();
-        Report { offer, leaving, work, imports, cold_import, checkpoints, checked, strategy, task: None }
+        let heir = self.snapshots.address();
+        Report { offer, leaving, work, imports, cold_import, checkpoints, heir, checked, strategy, task: None }
     }
 
     fn handle_signal(&mut self, signal: Signal) {

@@ -85,9 +85,12 @@ pub struct Report {
     /// The latest import that one of its workers has found to differ from a cold start's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cold_import: Option<ColdImport>,
-    /// Present once a worker has used Flexor's checkpoints.
+    /// Present once a worker has used Flexor's checkpoints, or its keeper has been given snapshots.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoints: Option<Checkpoints>,
+    /// Where its keeper takes the snapshots of the pods that it replaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heir: Option<SocketAddr>,
     /// How its latest health check ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checked: Option<Checked>,
@@ -133,6 +136,9 @@ pub struct Checkpoints {
     /// Where its keeper listens. An agent that says so also answers with a [`Release`] when its pod is to go.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keeper: Option<SocketAddr>,
+    /// Whether it holds snapshots that have no storage to go to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_no_storage: bool,
     /// When it last committed a checkpoint, in milliseconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stored_at_ms: Option<i64>,
@@ -464,6 +470,9 @@ pub struct Directive {
     /// Whether the next round will do without this pod, which must first hand its snapshots to one that stays.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retires: bool,
+    /// For a pod that retires and is replaced: the [`Report::heir`] of each pod that stays. There may be none yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heirs: Option<Arc<[SocketAddr]>>,
     /// Whether all pods are to go, so that the latest snapshot must reach storage once the workers have stopped.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub halted: bool,
@@ -557,6 +566,7 @@ impl Directive {
             heartbeat_timeout,
             fault_grace,
             retires: false,
+            heirs: None,
             halted: false,
             peers: Vec::new(),
             cold_imports: Arc::default(),

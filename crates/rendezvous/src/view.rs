@@ -30,6 +30,8 @@ pub struct View {
     pub checkpoints: Checkpoints,
     /// The pods that are to go, and must stay until their snapshots are safe.
     pub storing: BTreeSet<PodName>,
+    /// Whether pods hold snapshots that have no storage, so that they can go only if another pod runs beside them.
+    pub needs_heirs: bool,
     /// Whether training has succeeded, and no pod has yet said that its last snapshot is in storage.
     pub is_end_unstored: bool,
     /// While nothing moves in the running round: who waits for whom, and where.

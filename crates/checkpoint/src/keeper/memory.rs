@@ -80,6 +80,17 @@ impl Memory {
         }
     }
 
+    /// The most that all else in the cgroup has been seen to use in this round.
+    pub fn training_bytes(&self) -> u64 {
+        lock(&self.pool).peak
+    }
+
+    /// Until the next round, counts on all else in the cgroup to use `bytes`.
+    pub fn leave_room_for(&self, bytes: u64) {
+        let mut pool = lock(&self.pool);
+        pool.peak = pool.peak.max(bytes);
+    }
+
     pub fn add_worker(&self, worker: User) {
         lock(&self.pool).workers.insert(worker);
     }

@@ -5,6 +5,7 @@
 
 pub(crate) mod budget;
 mod demand;
+mod inheritance;
 mod memory;
 mod mirror;
 mod news;
@@ -58,7 +59,7 @@ use crate::{Error, Storage, cores};
 pub struct Config {
     /// The Unix socket to serve workers on.
     pub socket: PathBuf,
-    /// The address at which other keepers reach it. It listens only once a worker has called.
+    /// The address at which other keepers reach it. It listens once a worker has called, or when it is told to.
     pub address: IpAddr,
     /// Its machine. Replicas go to another.
     pub node: String,
@@ -66,6 +67,8 @@ pub struct Config {
     pub secret: Option<String>,
     /// The job's UID, which names its run. With `None`, the keepers of a round agree on a name.
     pub job: Option<String>,
+    /// The job's `checkpoint.path`, as its pod has it.
+    pub path: Option<String>,
     /// Whether it outlives its workers by long enough for replicas to be of use.
     pub replicates: bool,
 }
@@ -94,6 +97,8 @@ struct Shared {
     is_signalled: AtomicBool,
     /// The keepers of the job's pods that are not in the round.
     outsiders: Mutex<Vec<SocketAddr>>,
+    /// While its pod is being replaced: the keepers of the new pods.
+    heirs: Mutex<Option<Vec<SocketAddr>>>,
     news: Reporter,
 }
 
@@ -118,12 +123,24 @@ impl Keeper {
         self.shared.news.subscribe()
     }
 
-    /// Whether any worker has used it.
+    /// Listens before any worker has called, so that the pods that this one replaces can give it their snapshots.
+    pub fn listen(&self) -> impl Future<Output = Result<SocketAddr, Error>> + use<> {
+        let Self { shared, runtime } = self.clone();
+        async move { cores::run_on(&runtime, async move { peer::listen(&shared).await.map_err(Error::keeper) }).await }
+    }
+
+    /// Whether any worker has used it, or it has been given snapshots.
     pub fn is_used(&self) -> bool {
         !self.shared.shelves().is_empty()
     }
 
-    /// Where other keepers reach it, once a worker has used it.
+    /// Whether it holds snapshots of a path with no storage behind it.
+    pub fn has_no_storage(&self) -> bool {
+        let shelves = self.shared.shelves();
+        shelves.iter().any(|shelf| shelf.read(|state| !state.parts.is_empty() && !state.session.storage.is_durable()))
+    }
+
+    /// Where other keepers reach it, once it listens.
     pub fn address(&self) -> Option<SocketAddr> {
         self.shared.peers.address()
     }
@@ -131,6 +148,17 @@ impl Keeper {
     /// Names the keepers of live pods that are not in the round. Their snapshots count as the members' do.
     pub fn set_peers(&self, outsiders: Vec<SocketAddr>) {
         *lock(&self.shared.outsiders) = outsiders;
+    }
+
+    /// Names the keepers of the pods that replace this one, which may be none yet. `None` if no pods will.
+    pub fn set_heirs(&self, heirs: Option<Vec<SocketAddr>>) {
+        *lock(&self.shared.heirs) = heirs;
+    }
+
+    /// Takes parts again after a hand-over, because its pod stays after all.
+    pub fn stay(&self) {
+        self.shared.stay();
+        self.shared.news.set_trouble(Trouble::HandOver, None);
     }
 
     /// Where a pod that is about to join may ask for snapshots, and their path. It needs the job's secret for that.
@@ -161,7 +189,8 @@ impl Keeper {
         async { Ok(results.await?.into_iter().flatten().max().map(|stored| stored.step)) }
     }
 
-    /// Gives what only this keeper holds to keepers that stay, or failing that to storage. The workers must be gone.
+    /// Gives what only this keeper holds to keepers that stay, else to storage, else to its heirs. The workers must
+    /// be gone.
     pub fn hand_over(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         self.shared.leaving.store(true, Ordering::SeqCst);
         let results = self.for_each_shelf(replicate::hand_over);
@@ -204,6 +233,7 @@ impl Shared {
             leaving: AtomicBool::new(false),
             is_signalled: AtomicBool::new(false),
             outsiders: Mutex::default(),
+            heirs: Mutex::default(),
             news: Reporter::default(),
         })
     }
@@ -233,7 +263,7 @@ impl Shared {
         shelves.entry(path.into()).or_insert_with(new).clone()
     }
 
-    /// Calls off a stop, since a new round has begun.
+    /// Calls off a stop.
     fn stay(&self) {
         self.leaving.store(false, Ordering::SeqCst);
         self.set_ending(false);
@@ -306,8 +336,15 @@ mod tests {
     async fn a_new_round_calls_off_an_end_unless_the_pod_was_signalled() {
         let socket = std::env::temp_dir().join(format!("flexor-keeper-{}.sock", std::process::id()));
         let address = [127, 0, 0, 1].into();
-        let config =
-            Config { socket: socket.clone(), address, node: "a".into(), secret: None, replicates: true, job: None };
+        let config = Config {
+            socket: socket.clone(),
+            address,
+            node: "a".into(),
+            secret: None,
+            replicates: true,
+            job: None,
+            path: None,
+        };
         let keeper = Keeper::start(config).unwrap();
         std::fs::remove_file(socket).unwrap();
         let shelf = keeper.shared.open_shelf("memory://", &Storage::open("memory://", []).unwrap());

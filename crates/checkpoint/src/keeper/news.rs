@@ -41,6 +41,7 @@ pub enum Trouble {
     Heartbeat,
     Memory,
     Replica,
+    HandOver,
     NotFinite,
     Damage,
 }
@@ -90,6 +91,12 @@ impl Reporter {
         self.update(|news| news.troubles = troubles.iter().rev().map(|(it, why)| (it.kind(), why.clone())).collect());
     }
 
+    /// [`Self::set_trouble`], for one whose latest cause is the one that matters.
+    pub fn replace_trouble(&self, trouble: Trouble, message: Option<String>) {
+        lock(&self.troubles).retain(|it, shown| *it != trouble || message.as_ref().is_none_or(|new| new == shown));
+        self.set_trouble(trouble, message);
+    }
+
     /// Forgets what was wrong in the last round.
     pub fn start_over(&self) {
         lock(&self.troubles).clear();
@@ -106,6 +113,7 @@ impl Trouble {
             Self::Storage | Self::Heartbeat => "NotPersisted",
             Self::Memory => "OutOfMemory",
             Self::Replica => "NotReplicated",
+            Self::HandOver => "NotHandedOver",
             Self::NotFinite => "NotFinite",
             Self::Damage => "Damaged",
         }

@@ -24,7 +24,9 @@ use tokio::{
 };
 
 use super::{
-    Shared, lock,
+    Shared,
+    inheritance::{self, Estate},
+    lock,
     mirror::Fingerprint,
     persist, prefetch, replicate,
     shelf::{Gap, Label, Member, Session, Shelf, State},
@@ -52,6 +54,10 @@ pub enum Request {
     Leftovers { epoch: Stamp, insists: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: Label, is_replica: bool, from: SocketAddr },
+    /// Become an heir to the caller's shelf.
+    Inherit(Box<Estate>),
+    /// As its heir, fetch this part from the caller, which has it under `old_path`.
+    Bequeath { label: Label, from: SocketAddr, old_path: String },
     /// Send these bytes, unless they are the ones that the caller has.
     Fetch { stamp: Stamp, rank: u32, range: Range<u64>, unless: Option<Fingerprint> },
     /// What could a pod that is about to join fetch ahead?
@@ -72,6 +78,8 @@ pub enum Reply {
         held: Option<Held>,
         max_memory: Option<u64>,
     },
+    /// The heir's path for the shelf.
+    Inherited(String),
     Unchanged,
     /// This many bytes follow.
     Data(u64),
@@ -90,6 +98,8 @@ pub struct Holdings {
     missed: [Stamp; 2],
     gap: Option<Gap>,
     is_leaving: bool,
+    #[serde(default)]
+    has_storage_failed: bool,
 }
 
 /// What the keepers of a round hold.
@@ -104,6 +114,8 @@ pub struct Survey {
     pub gaps: BTreeMap<Stamp, String>,
     /// The keepers that answered, and are not leaving.
     pub stayers: Vec<SocketAddr>,
+    /// Whether the last attempt at storage has failed for any of them.
+    pub has_storage_failed: bool,
     /// Why the first that did not answer did not.
     pub silence: Option<Error>,
 }
@@ -228,6 +240,7 @@ impl Survey {
     fn add(&mut self, address: SocketAddr, holdings: Holdings) {
         self.stored = self.stored.max(holdings.stored);
         self.missed.extend(holdings.missed);
+        self.has_storage_failed |= holdings.has_storage_failed;
         self.gaps.extend(holdings.gap.map(|gap| (gap.stamp, gap.why)));
         self.stayers.extend((!holdings.is_leaving).then_some(address));
         for (Label { snapshot, rank, bytes, is_common }, is_in_memory) in holdings.parts {
@@ -343,12 +356,9 @@ async fn converse(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream
     let mut line = Line(within(keeper.peers.tls()?.accept(TcpStream::from_std(stream)?)).await?);
     loop {
         let (path, request): (String, Request) = wire::receive(&mut line.0).await?;
-        let answer = match keeper.shelf(&path) {
-            Ok(shelf) if matches!(request, Request::Fetch { .. } | Request::FetchLatest { .. }) => {
-                answer(keeper.clone(), shelf, request).await
-            }
-            Ok(shelf) => line.busy_with(cores::run_on(&home, answer(keeper.clone(), shelf, request))).await?,
-            Err(error) => Err(error),
+        let answer = match request {
+            Request::Fetch { .. } | Request::FetchLatest { .. } => answer(keeper.clone(), path, request).await,
+            _ => line.busy_with(cores::run_on(&home, answer(keeper.clone(), path, request))).await?,
         };
         let (reply, data) = answer.unwrap_or_else(|error| (Reply::Failed(error), Bytes::new()));
         line.send(&reply).await?;
@@ -356,7 +366,11 @@ async fn converse(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream
     }
 }
 
-async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Result<(Reply, Bytes), Error> {
+async fn answer(keeper: Arc<Shared>, path: String, request: Request) -> Result<(Reply, Bytes), Error> {
+    let shelf = match &request {
+        Request::Inherit(estate) => inheritance::inherit(&keeper, &path, estate).await?,
+        _ => keeper.shelf(&path)?,
+    };
     let is_needed = matches!(request, Request::Leftovers { insists: true, .. } | Request::Write { .. });
     let _open = is_needed.then(|| shelf.demand.note());
     let gone = |rank| Error::Incomplete(format!("part {rank} is no longer in memory"));
@@ -371,7 +385,12 @@ async fn answer(keeper: Arc<Shared>, shelf: Arc<Shelf>, request: Request) -> Res
             Reply::Holdings(holdings(&keeper, &shelf))
         }
         Request::Keep { label, is_replica, from } => {
-            replicate::accept(&keeper, &shelf, label, is_replica, from).await?;
+            replicate::accept(&keeper, &shelf, label, is_replica, from, &path).await?;
+            Reply::Done
+        }
+        Request::Inherit(_) => Reply::Inherited(shelf.path.clone()),
+        Request::Bequeath { label, from, old_path } => {
+            inheritance::receive(&keeper, &shelf, label, from, &old_path).await?;
             Reply::Done
         }
         Request::Fetch { stamp, rank, range, unless } => {
@@ -407,6 +426,7 @@ fn holdings(keeper: &Shared, shelf: &Shelf) -> Holdings {
         missed: shelf.demand.missed_rounds(),
         gap: state.gap.clone(),
         is_leaving: keeper.is_leaving(),
+        has_storage_failed: state.storage_error.is_some(),
     })
 }
 

@@ -179,6 +179,11 @@ where
     }
 }
 
+/// How long a persist may take before it is late.
+pub fn lateness(session: &Session) -> Duration {
+    LEAST_LATENESS.max(Duration::from_millis(session.settings.persist_every_ms))
+}
+
 /// Writes one part from this keeper's memory.
 pub async fn write(session: &Session, part: &Arc<Part>, folder: &str) -> Result<PartRecord, Error> {
     let (rank, size) = (part.label.rank, part.label.bytes);
@@ -301,7 +306,7 @@ async fn drive(keeper: Arc<Shared>, shelf: Arc<Shelf>, wanted: Wanted) -> Result
     let once = || async {
         loop {
             let session = shelf.session();
-            let limit = LEAST_LATENESS.max(Duration::from_millis(session.settings.persist_every_ms));
+            let limit = lateness(&session);
             let late = format!(
                 "snapshots are not reaching storage: a write to {} has not ended in {limit:?}. \
                  Check the storage, or if it is only slow raise persistEvery",

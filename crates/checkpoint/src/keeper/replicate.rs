@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use futures::future::join_all;
 
 use super::{
-    Shared, Trouble, demand,
+    Shared, Trouble, demand, inheritance,
     memory::{Lease, User},
     mirror,
     peer::Request,
@@ -29,13 +29,14 @@ pub async fn replicate(keeper: &Shared, shelf: &Shelf, part: &Part) {
     }
 }
 
-/// Takes a part from the keeper at `from`.
+/// Takes a part from the keeper at `from`, which has it under `path`.
 pub async fn accept(
     keeper: &Arc<Shared>,
     shelf: &Shelf,
     label: Label,
     is_replica: bool,
     from: SocketAddr,
+    path: &str,
 ) -> Result<(), Error> {
     let leaving = || Error::Refused("the pod that was to keep it is leaving".into());
     if keeper.is_leaving() {
@@ -50,7 +51,7 @@ pub async fn accept(
     let Some(lease) = lease else {
         return Err(Error::Refused("the pod that was to keep it is short of memory; raise its limit".into()));
     };
-    let lease = pull(keeper, from, &shelf.path, &label, lease).await?;
+    let lease = pull(keeper, from, path, &label, lease).await?;
     // It may have begun its own hand-over meanwhile, without this part.
     if keeper.is_leaving() {
         return Err(leaving());
@@ -69,7 +70,7 @@ pub fn shed(keeper: &Shared) {
     }
 }
 
-/// Sees to it that a keeper which stays, or else storage, has each part that a later round could resume from.
+/// Sees to it that a keeper which stays, storage or an heir has each part that a later round could resume from.
 pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Error> {
     shelf.until(|state| state.unfinished.is_empty()).await;
     let parts = shelf.read(|state| {
@@ -77,7 +78,11 @@ pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Err
         Vec::from_iter(recent.filter(|part| part.lease().is_some()).cloned())
     });
     if parts.is_empty() {
-        demand::finish_driving(&shelf).await;
+        tokio::select! {
+            biased;
+            () = demand::finish_driving(&shelf) => {}
+            () = inheritance::until_storage_is_given_up(&keeper, &shelf) => {}
+        }
         return Ok(());
     }
 
@@ -96,12 +101,7 @@ pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Err
         false
     };
     if join_all(parts.iter().map(|part| place(part))).await.contains(&false) {
-        // Whoever sends a signal to a job with no storage has given its snapshots up.
-        if !shelf.session().storage.is_durable() && !keeper.is_signalled() {
-            let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
-            return Err(Error::Refused(why.into()));
-        }
-        demand::persist_before_leaving(&keeper, &shelf).await?;
+        inheritance::store_or_bequeath(&keeper, &shelf, &parts).await?;
     }
     Ok(())
 }

@@ -34,6 +34,8 @@ pub struct Shelf {
     pub securing: tokio::sync::Mutex<()>,
     /// Held while its heartbeat is written or deleted.
     pub beating: tokio::sync::Mutex<()>,
+    /// Held while it takes a part as an heir.
+    pub inheriting: tokio::sync::Mutex<()>,
     pub demand: Demand,
 }
 
@@ -108,7 +110,7 @@ pub struct Member {
     pub run: Run,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Settings {
     pub keep: usize,
     pub persist_every_ms: u64,
@@ -175,6 +177,7 @@ impl Shelf {
             turn: Default::default(),
             securing: Default::default(),
             beating: Default::default(),
+            inheriting: Default::default(),
             demand: Demand::default(),
         }
     }

@@ -35,16 +35,35 @@ pub struct Faulty {
     storage: Storage,
     /// The same files, with no faults.
     pub direct: Storage,
+    files: InMemory,
+    abandoned: Vec<Self>,
 }
 
 impl Faulty {
     pub fn new() -> Self {
-        let files = InMemory::new();
+        Self::over(InMemory::new())
+    }
+
+    /// Leaves those who have opened it with `health`. Whoever opens it from now on has the same files, in order.
+    pub fn abandon(&mut self, health: Health) {
+        self.set(health);
+        let old = std::mem::replace(self, Self::over(self.files.clone()));
+        self.abandoned.push(old);
+    }
+
+    pub fn mend_the_abandoned(&mut self) {
+        for mut old in self.abandoned.drain(..) {
+            old.set(Health::Sound);
+            old.mend_the_abandoned();
+        }
+    }
+
+    fn over(files: InMemory) -> Self {
         let throttle = Arc::new(ThrottledStore::new(files.clone(), ThrottleConfig::default()));
         let over = |store| Storage { name: PATH.into(), store, folder: None, life: Arc::new(i64::MAX.into()) };
         let storage = over(throttle.clone());
         CURRENT.set(Some(storage.clone()));
-        Self { throttle, storage, direct: over(Arc::new(files)) }
+        Self { throttle, storage, direct: over(Arc::new(files.clone())), files, abandoned: Vec::new() }
     }
 
     pub fn set(&self, health: Health) {

@@ -28,6 +28,8 @@ pub struct Fleet<'a> {
     /// Those that have joined with an older spec. They train until the active ones of their pool take over.
     outgoing: Vec<&'a PodView>,
     is_handing_over: bool,
+    /// Whether they would hand over, if any pod that stays were there to take their snapshots.
+    pub lacks_an_heir: bool,
     /// Those that are to leave, and train on while their pool has too few others that are warm.
     stand_ins: Vec<&'a PodView>,
     /// What the replacements of those ask for, by pool and index.
@@ -103,7 +105,10 @@ impl<'a> Fleet<'a> {
             }
             fleet.see_off(leaving.iter().copied().filter(|pod| pod.pool == *name), name, pool.replicas, view);
         }
-        fleet.is_handing_over = fleet.may_hand_over(job, view, limits);
+        let is_due = fleet.may_hand_over(job, view, limits);
+        let has_an_heir = fleet.active.iter().any(|pod| view.pods.contains_key(&pod.name));
+        fleet.lacks_an_heir = is_due && fleet.is_being_renewed() && view.needs_heirs && !has_an_heir;
+        fleet.is_handing_over = is_due && !fleet.lacks_an_heir;
         fleet
     }
 

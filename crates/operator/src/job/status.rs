@@ -161,7 +161,7 @@ impl Recorder<'_> {
     }
 
     /// Sets the phase, and the conditions Running and Resizing, of a job that is neither suspended nor finished.
-    pub fn record_activity(&mut self, view: &View) {
+    pub fn record_activity(&mut self, view: &View, lacks_an_heir: bool) {
         let round = view.round;
         let (running, reason, message) = match &view.activity {
             // Status still says what the last coordinator knew, which stands until this one knows better.
@@ -199,6 +199,15 @@ impl Recorder<'_> {
             self.event(true, reason, message);
         }
 
+        if lacks_an_heir {
+            let why = "the edit waits, and the old pods stay: the job has no checkpoint.path, so only they have its \
+                       state, and no new pod runs beside them to take it. Make room for one new pod, or undo the \
+                       edit. To start again from step 0, delete the old pods";
+            if self.set_while(ConditionType::Resizing, "WaitingForRoom", Some(why)) {
+                self.event(true, "WaitingForRoom", why);
+            }
+            return;
+        }
         let resize = match view.activity {
             Activity::Training { pods, resize_to: Some(to), .. } => {
                 Some(format!("{} after the script's next save, or at resizeDeadline", Cause::Resize { from: pods, to }))

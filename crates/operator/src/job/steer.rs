@@ -165,7 +165,7 @@ impl LiveJob {
             let why = format!("the job ran for longer than its activeDeadlineSeconds of {}", deadline.as_secs());
             recorder.finish(Err(("DeadlineExceeded", why)));
         } else if !is_suspended {
-            recorder.record_activity(view);
+            recorder.record_activity(view, fleet.lacks_an_heir);
             if !has_succeeded && (view.activity != Activity::Reconnecting || recorder.status.phase != Phase::Running) {
                 let queued = self.claimant.gives_way.as_ref().map(|why| Trouble {
                     reason: "Queued",

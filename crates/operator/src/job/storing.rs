@@ -39,7 +39,8 @@ impl Recorder<'_> {
             1 => format!("pod {}", first.name),
             count => format!("{count} pods, such as {}", first.name),
         };
-        let trouble = view.checkpoints.troubles.get("NotPersisted").map(|why| format!(" ({why})")).unwrap_or_default();
+        let troubles = ["NotPersisted", "NotHandedOver"].iter().filter_map(|it| view.checkpoints.troubles.get(*it));
+        let trouble = String::from_iter(troubles.map(|why| format!(" ({why})")));
         let message = format!(
             "{what}, and that is awaited from {pods}{trouble}. \
              To give up the steps that storage lacks, delete the pods or the job"

@@ -101,6 +101,7 @@ impl Coordinator {
         if round.is_stopping() {
             // A closed connection counts as a loss only now that there is a second sign.
             round.find_losses(self, clock);
+            self.call_off_retirements(&mut round);
         }
         for seat in round.taken().filter(|seat| seat.lost.is_some()) {
             if let Some(agent) =
@@ -213,6 +214,15 @@ impl Coordinator {
         let stayers = BTreeSet::from_iter(stayers.into_iter().map(|candidate| candidate.pod));
         for seat in round.seats.iter_mut().flatten() {
             seat.retires = !stayers.contains(&seat.pod);
+            seat.is_unwanted = self.is_unwanted(&seat.pod);
+        }
+    }
+
+    /// A round stays open while its pods hand over, which may be until the edit that they wait for is undone.
+    fn call_off_retirements(&self, round: &mut Current) {
+        let Some(roster) = &self.roster else { return };
+        for seat in round.seats.iter_mut().flatten().filter(|seat| seat.is_unwanted) {
+            seat.retires = roster.standing(&seat.pod) != Standing::Started;
         }
     }
 
@@ -226,8 +236,7 @@ impl Coordinator {
                 && !round.has_vacancies()
                 && !round.is_finishing()
         });
-        let is_superseded =
-            |seat: &Seat| self.roster.as_ref().is_some_and(|it| it.standing(&seat.pod) == Standing::Superseded);
+        let is_superseded = |seat: &Seat| self.is_superseded(&seat.pod);
         let gives_way =
             (is_outgrown || round.taken().any(is_superseded)) && !round.has_vacancies() && !round.is_finishing();
         let Some(size) = chosen.as_ref().map(|chosen| chosen.len() as u32).or(gives_way.then(|| round.size())) else {

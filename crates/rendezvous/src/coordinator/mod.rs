@@ -5,6 +5,7 @@ mod decide;
 mod exam;
 mod hang;
 mod health;
+mod heirs;
 mod measure;
 mod membership;
 mod resize;
@@ -310,6 +311,7 @@ impl Coordinate for Coordinator {
         let lineup = seat.filter(|seat| !seat.has_begun).and_then(|_| self.current.as_ref()?.lineup.clone());
         Directive {
             retires: self.retires(pod),
+            heirs: self.heirs_for(pod),
             halted: self.is_halted() && !self.awaits_the_rounds_end(),
             peers: self.peers_for(seat),
             cold_imports: self.cold_imports.clone(),
@@ -348,6 +350,7 @@ impl Coordinate for Coordinator {
             notes: notes.into_iter().take(MOST_NOTES).cloned().collect(),
             checkpoints: self.checkpoints(),
             storing: self.custody.storing.clone(),
+            needs_heirs: self.needs_heirs(),
             is_end_unstored: self.is_end_unstored(),
             stall: self.current.as_ref().and_then(|round| round.stall.clone()),
             straggler: self.current.as_ref().and_then(|round| Some(round.straggler.as_ref()?.1.clone())),

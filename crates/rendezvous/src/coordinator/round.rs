@@ -59,13 +59,24 @@ pub struct Seat {
     pub given_up: bool,
     /// Whether a planned stop leaves it out of the next round.
     pub retires: bool,
+    /// Whether that is because its owner has asked for it, who may yet call it off.
+    pub is_unwanted: bool,
     pub lost: Option<Sign>,
 }
 
 impl Seat {
     pub fn new(pod: PodName, assignment: Assignment) -> Self {
         let work = Work::new(assignment);
-        Self { pod, work, has_begun: false, leaving: false, given_up: false, retires: false, lost: None }
+        Self {
+            pod,
+            work,
+            has_begun: false,
+            leaving: false,
+            given_up: false,
+            retires: false,
+            is_unwanted: false,
+            lost: None,
+        }
     }
 
     pub fn is_leaving(&self) -> bool {

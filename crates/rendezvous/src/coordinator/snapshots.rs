@@ -10,10 +10,11 @@ use std::{
 
 use super::{
     Agent, Coordinator,
+    heirs::Succession,
     round::{Current, FAILOVER_WAIT, Seat},
 };
 use crate::{
-    Activity, Checkpoints, Donor, Notice, Outcome, Persisted, PodName, Release, Restart, Round, Stage, Standing, Step,
+    Activity, Checkpoints, Donor, Notice, Outcome, Persisted, PodName, Release, Restart, Round, Stage, Step,
     clock::Clock,
 };
 
@@ -23,7 +24,7 @@ const SILENCE: Duration = Duration::from_secs(60);
 /// How many seats are told of the keepers outside their round. The first that lives finds and persists snapshots.
 const SEATS_WITH_PEERS: u32 = 8;
 /// The most keepers that they are told of. With the round's hosts, that many fit a message.
-const MOST_PEERS: usize = 2048;
+pub const MOST_PEERS: usize = 2048;
 /// The most pods that a loss is put down to.
 const MOST_LOST_PODS: usize = 16;
 /// A longer path could make a directive too large to send.
@@ -34,6 +35,7 @@ const MOST_PATH_BYTES: usize = 4096;
 pub struct Custody {
     /// See [`View::storing`](crate::View::storing).
     pub storing: BTreeSet<PodName>,
+    pub succession: Succession,
     /// The keepers of live pods that are not in the round, those that trained last first.
     peers: Vec<SocketAddr>,
     /// The pod that is to answer a user's request to persist.
@@ -47,6 +49,7 @@ pub struct Custody {
 impl Coordinator {
     pub(super) fn review_snapshots(&mut self, clock: &mut Clock) {
         self.custody.storing = self.find_the_storing(clock);
+        self.custody.succession = self.find_the_heirs(clock.now);
         self.review_the_loss();
 
         let holders = self.agents.iter().filter(|(_, agent)| agent.holds_snapshots() && agent.lost_since.is_none());
@@ -59,17 +62,18 @@ impl Coordinator {
 
     /// Whether `pod` must hand its snapshots over, because the job goes on without it.
     pub(super) fn retires(&self, pod: &PodName) -> bool {
-        let standing = self.roster.as_ref().map(|roster| roster.standing(pod));
         match self.seat(pod) {
             _ if self.is_halted() => false,
             Some(seat) => seat.retires,
-            None => matches!(standing, Some(Standing::Retiring | Standing::Superseded)),
+            None => self.is_unwanted(pod),
         }
     }
 
-    /// Whether a pod that has just trained is still handing over. The next round would shut it out of storage.
+    /// Whether a pod that has just trained, or its heir, is still handing over. The next round would shut it out of
+    /// storage, or miss its parts.
     pub(super) fn awaits_a_hand_over(&self, now: Instant) -> bool {
-        self.latest_holders()
+        let heirs = self.agents.iter().filter(|(_, agent)| agent.seat.is_none() && agent.keeper().is_some());
+        (self.latest_holders().chain(heirs))
             .any(|(pod, agent)| agent.release().is_none() && agent.is_heard(&self.settings, now) && self.retires(pod))
     }
 
@@ -200,6 +204,8 @@ impl Coordinator {
         let is_over = self.is_halted() || self.has_failed();
         let patience = if self.is_safe() { self.settings.heartbeat_timeout } else { SILENCE };
 
+        let is_handing_over = self.awaits_a_hand_over(clock.now);
+
         let mut storing = BTreeSet::new();
         for (pod, agent) in &self.agents {
             let is_pending = match agent.release() {
@@ -208,6 +214,8 @@ impl Coordinator {
                 _ if self.is_halted() && !self.has_failed() && self.seat(pod).is_some() => true,
                 None if agent.is_dismissed() => agent.connected,
                 None => is_over || self.is_behind(agent) || self.retires(pod),
+                // Until all are through, the edit may be undone, or storage may be needed after all.
+                Some(Release::HandedOver) if is_handing_over && self.is_superseded(pod) => true,
                 // The pods that it has given them to are going too.
                 Some(Release::HandedOver) => is_over && !agent.report.leaving,
                 Some(Release::Stored | Release::Lost(_)) => false,
@@ -228,7 +236,7 @@ impl Coordinator {
     }
 
     /// The pods of the latest round that have a keeper.
-    fn latest_holders(&self) -> impl Iterator<Item = (&PodName, &Agent)> {
+    pub(super) fn latest_holders(&self) -> impl Iterator<Item = (&PodName, &Agent)> {
         let is_latest = |agent: &Agent| agent.seat.is_some_and(|(round, _)| round == self.latest);
         self.agents.iter().filter(move |(_, agent)| is_latest(agent) && agent.keeper().is_some())
     }
@@ -248,7 +256,7 @@ impl Coordinator {
 }
 
 impl Agent {
-    fn keeper(&self) -> Option<SocketAddr> {
+    pub(super) fn keeper(&self) -> Option<SocketAddr> {
         self.report.checkpoints.as_ref()?.keeper
     }
 

@@ -160,7 +160,7 @@ impl Coordinator {
         stays.then_some((listing.pool, listing.index))
     }
 
-    fn is_wanted(&self, agent: &Agent) -> bool {
+    pub(super) fn is_wanted(&self, agent: &Agent) -> bool {
         !agent.report.leaving && !agent.is_dismissed() && !self.is_behind(agent)
     }
 

@@ -703,6 +703,28 @@ fn a_surplus_pod_that_a_fault_has_unseated_hands_over_before_the_next_round() {
 }
 
 #[test]
+fn replaced_pods_are_told_of_their_heirs_and_stay_until_all_have_handed_over() {
+    let mut job = Job::running(1, "ab");
+    job.use_keepers();
+    job.work('a').outcome = Some(Outcome::Failed(Failure::default()));
+    job.list('a', Standing::Superseded);
+    job.list('b', Standing::Superseded);
+    job.pass(1.0);
+    let heirs = |job: &Job| job.coordinator.directive(&name('a')).heirs.map(|heirs| heirs.to_vec());
+    assert_eq!(heirs(&job), Some(Vec::new()));
+
+    let heir = SocketAddr::from(([10, 0, 0, 2], 1));
+    job.list('c', Standing::Started);
+    job.call('c', Report { offer: Some(offer()), heir: Some(heir), ..Report::default() });
+    job.release('b', Release::HandedOver);
+    job.pass(60.0);
+    assert_eq!((heirs(&job), job.storing().as_str(), job.members().as_str()), (Some(vec![heir]), "ab", ""));
+    job.release('a', Release::HandedOver);
+    job.pass(60.0);
+    assert_eq!((job.storing().as_str(), job.members().as_str()), ("", "c"));
+}
+
+#[test]
 fn a_round_is_told_of_the_keepers_that_sit_out_while_they_live() {
     let mut job = Job::running(2, "abcd");
     job.coordinator.set_settings(Settings { size_unit: Some(2), ..Settings::default() });

@@ -7,8 +7,11 @@
 //! 3. It is no older than what was reported as stored, as handed over, or as replicated before one pod died.
 //! 4. It is the step that the keeper reports, from which status counts the loss.
 //!
+//! `edits.rs` holds jobs whose pods are all replaced against the same.
+//!
 //! A seed decides the faults, but not the order of a pod's tasks that wake at one instant.
 
+mod edits;
 mod script;
 mod world;
 
@@ -27,7 +30,7 @@ use tokio::time::sleep;
 
 use self::{
     script::{Outcome, PART_BYTES, Script, State},
-    world::{PodId, World},
+    world::{NO_STORAGE, PodId, World},
 };
 use super::memory::Memory;
 use crate::{Journal, Keeper, seeds, storage::faulty::Health};
@@ -189,7 +192,7 @@ impl Simulation {
     fn cut_a_start_short(&mut self) {
         self.choose_members();
         let span = self.span(0..=60);
-        let start = start(self.sockets(&self.members), self.settings.clone());
+        let start = start(self.sockets(&self.members), self.world.path, self.settings.clone());
         self.world.run_for(span, pin!(start));
         self.world.note("it is cut short");
         self.is_replicated = false;
@@ -228,7 +231,7 @@ impl Simulation {
     }
 
     fn start(&mut self, pods: &[PodId]) -> Outcome<(Script, Option<State>)> {
-        self.world.run("a round's start", start(self.sockets(pods), self.settings.clone()))
+        self.world.run("a round's start", start(self.sockets(pods), self.world.path, self.settings.clone()))
     }
 
     /// One for each rank.
@@ -248,7 +251,7 @@ impl Simulation {
 
     fn note_training(&mut self, progress: &Progress, failure: Option<Outcome<()>>, began: Duration) {
         self.step = progress.step.get();
-        self.stored = self.stored.max(progress.stored.get());
+        self.stored = self.stored.max(progress.stored.get().filter(|_| self.world.path != NO_STORAGE));
         let Progress { whole, stored, .. } = progress;
         self.world.note(format!("it saves up to {}: {:?} is whole, {:?} stored", self.step, whole.get(), stored.get()));
         if let Some(step) = whole.get() {
@@ -458,8 +461,8 @@ impl Simulation {
     }
 }
 
-async fn start(keepers: Vec<SocketAddr>, settings: Value) -> Outcome<(Script, Option<State>)> {
-    let mut script = Script::start(&keepers, &settings).await?;
+async fn start(keepers: Vec<SocketAddr>, path: &str, settings: Value) -> Outcome<(Script, Option<State>)> {
+    let mut script = Script::start(&keepers, path, &settings).await?;
     let state = script.load().await?;
     Ok((script, state))
 }

@@ -19,10 +19,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{
-    keeper::{protocol::PROTOCOL, wire},
-    storage::faulty::PATH,
-};
+use crate::keeper::{protocol::PROTOCOL, wire};
 
 pub const PART_BYTES: u64 = 256;
 
@@ -58,9 +55,9 @@ struct Rank {
 
 impl Script {
     /// Starts one rank at each of `keepers`.
-    pub async fn start(keepers: &[SocketAddr], settings: &Value) -> Outcome<Self> {
+    pub async fn start(keepers: &[SocketAddr], path: &str, settings: &Value) -> Outcome<Self> {
         let mut ranks = Vec::from_iter((0..).zip(keepers).map(|(number, keeper)| Rank::connect(number, keeper)));
-        let hello = |rank| json!({"version": PROTOCOL, "path": PATH, "options": {}, "rank": rank});
+        let hello = |rank| json!({"version": PROTOCOL, "path": path, "options": {}, "rank": rank});
         let welcomes = try_join_all(ranks.iter_mut().map(|rank| rank.ask(hello(rank.number)))).await?;
         let mut members = Vec::from_iter(welcomes.iter().map(|welcome| &welcome["member"]));
         members.dedup_by_key(|member| member["address"].clone());

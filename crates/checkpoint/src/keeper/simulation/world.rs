@@ -26,7 +26,7 @@ use tokio::{
 use crate::{
     Config, Keeper,
     keeper::{Shared, worker},
-    storage::faulty::{Faulty, Health},
+    storage::faulty::{Faulty, Health, PATH},
 };
 
 /// A message takes about a tick. Ticks grow while a wait goes on, so that long ones cost little.
@@ -35,6 +35,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 /// What has not ended after this long never will.
 const FOREVER: Duration = Duration::from_secs(1200);
 
+pub const NO_STORAGE: &str = "memory://loop";
+
 pub type PodId = u8;
 
 pub struct World {
@@ -42,6 +44,8 @@ pub struct World {
     pub now: Duration,
     pub pods: BTreeMap<PodId, Pod>,
     pub storage: Faulty,
+    /// That of new pods and their scripts.
+    pub path: &'static str,
     /// When storage was last, or will last be, frozen or read-only.
     pub outage_ends: Option<Duration>,
     /// The latest step that any keeper has reported as stored.
@@ -71,6 +75,7 @@ impl World {
             now: Duration::ZERO,
             pods: BTreeMap::new(),
             storage: Faulty::new(),
+            path: PATH,
             outage_ends: None,
             reported_stored: None,
             seed,
@@ -93,6 +98,7 @@ impl World {
             node: format!("node {id}"),
             secret: Some(job.into()),
             job: Some(job.into()),
+            path: (self.path != NO_STORAGE).then(|| self.path.into()),
             replicates: true,
         };
         let name = format!("flexor-simulation-{}-{}-{id}", std::process::id(), self.seed);

@@ -1,0 +1,288 @@
+//! Snapshots pass from pods that are being replaced to their *heirs*: new pods, which may not have run a worker yet.
+//!
+//! Heirs become keepers of the old round, with storage as their own variables describe it. So they can store what they
+//! are given, or pass it on, even if their script never starts.
+
+use std::{
+    cmp::Ordering,
+    collections::BTreeSet,
+    net::SocketAddr,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Shared, Trouble, demand, lock,
+    ownership::Run,
+    peer::{FAN_OUT, Reply, Request},
+    persist, replicate,
+    shelf::{Label, Member, Part, Session, Settings, Shelf, State},
+};
+use crate::{Error, Journal, Stamp, Storage};
+
+/// Where a loop keeps its snapshots in a job with no path. `loop/_runs.py` has the same name.
+const NO_PATH: &str = "memory://loop";
+/// Storage that takes longer to list its journal is taken to hang.
+const STORAGE_SILENCE: Duration = Duration::from_secs(10);
+/// The first keeper that lives drives the persists.
+const LIKELY_DRIVERS: usize = 3;
+const POLL: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// What an heir must know of a shelf, apart from its parts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Estate {
+    /// The rest of the shelf's path, if that begins with the job's. Such a shelf follows an edit of the job's path.
+    below_the_jobs_path: Option<String>,
+    is_durable: bool,
+    heirs: Vec<SocketAddr>,
+    run: Run,
+    epoch: Stamp,
+    parts: u32,
+    settings: Settings,
+    whole: Stamp,
+    /// What says that storage may have a later snapshot than memory.
+    stored: Stamp,
+    missed: [Stamp; 2],
+    seen: Option<Stamp>,
+    /// The memory that training has needed, which an heir must leave for its own workers.
+    training_bytes: u64,
+}
+
+/// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the heirs get `parts` instead.
+pub async fn store_or_bequeath(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, parts: &[Arc<Part>]) -> Result<(), Error> {
+    let result = if shelf.session().storage.is_durable() {
+        tokio::select! {
+            biased;
+            result = demand::persist_before_leaving(keeper, shelf) => result,
+            () = bequeath_once_storage_fails(keeper, shelf, parts) => return Ok(()),
+        }
+    } else if !demand::sits_out(shelf) && insist(keeper, shelf, parts).await {
+        return Ok(());
+    } else if keeper.is_signalled() {
+        // Whoever sends a signal to a job with no storage has given its snapshots up.
+        Ok(())
+    } else {
+        let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
+        Err(Error::Refused(why.into()))
+    };
+    match (result, heirs(keeper)) {
+        (Err(error), Some(heirs)) => bequeath(keeper, shelf, parts, heirs).await.or(Err(error)),
+        (result, _) => result,
+    }
+}
+
+/// Makes this keeper an heir to the caller's shelf at `old_path`, and returns its own shelf for that.
+pub async fn inherit(keeper: &Arc<Shared>, old_path: &str, estate: &Estate) -> Result<Arc<Shelf>, Error> {
+    let path = estate.below_the_jobs_path.as_ref().map_or(old_path.into(), |rest| jobs_path(keeper) + rest);
+    let storage = Storage::from_environment(&path)?;
+    let has_moved = path != old_path;
+    if has_moved && keeper.shelf(&path).is_err() {
+        check_the_move(estate, &storage).await?;
+    }
+
+    let shelf = keeper.open_shelf(&path, &storage);
+    if shelf.session().epoch < estate.epoch {
+        keeper.memory.start_over(estate.settings.max_memory);
+        keeper.memory.leave_room_for(estate.training_bytes);
+    }
+    shelf.update(|state| {
+        join_the_round(state, estate, storage);
+        if !has_moved {
+            state.stored.0 = state.stored.0.max(estate.stored);
+            state.ownership.seen = state.ownership.seen.or(estate.seen);
+        }
+    });
+    estate.missed.into_iter().filter(|_| !has_moved).for_each(|epoch| shelf.demand.note_round(epoch));
+    // The agent must report that this keeper is now in use.
+    keeper.news.update(|_| {});
+    Ok(shelf)
+}
+
+/// Takes a part from the shelf at `old_path` of the keeper at `from`.
+pub async fn receive(
+    keeper: &Arc<Shared>,
+    shelf: &Shelf,
+    label: Label,
+    from: SocketAddr,
+    old_path: &str,
+) -> Result<(), Error> {
+    // A part and its replica are offered at the same time, and there may be no room for both.
+    let _alone = shelf.inheriting.lock().await;
+    let stamp = label.snapshot.stamp;
+    if keeper.is_leaving() || shelf.part(stamp, label.rank).is_none() {
+        // What was fetched ahead only saves time.
+        keeper.release_mirrors().await;
+        replicate::accept(keeper, shelf, label, false, from, old_path).await?;
+    }
+    shelf.update(|state| {
+        if state.writers.is_empty() && stamp >= state.session.epoch {
+            state.latest = state.latest.max(stamp);
+        }
+    });
+    Ok(())
+}
+
+/// Returns once this pod is being replaced, and its storage fails or hangs. One that is only slow is the better place.
+pub async fn until_storage_is_given_up(keeper: &Shared, shelf: &Shelf) {
+    let late = Instant::now() + persist::lateness(&shelf.session());
+    while heirs(keeper).is_none() || (Instant::now() < late && is_storage_in_order(keeper, shelf).await) {
+        sleep(RETRY).await;
+    }
+}
+
+async fn bequeath_once_storage_fails(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>]) {
+    loop {
+        until_storage_is_given_up(keeper, shelf).await;
+        if insist(keeper, shelf, parts).await {
+            return;
+        }
+    }
+}
+
+async fn is_storage_in_order(keeper: &Shared, shelf: &Shelf) -> bool {
+    let session = shelf.session();
+    if shelf.read(|state| state.storage_error.is_some()) {
+        return false;
+    }
+    // While an earlier persist is tried again and again, only the keeper that drives it sees the errors.
+    let drivers = &session.members[..session.members.len().min(LIKELY_DRIVERS)];
+    let survey = keeper.peers.survey(&shelf.path, drivers, Stamp::default(), 0);
+    let (survey, journal) = tokio::join!(survey, timeout(STORAGE_SILENCE, Journal::read(&session.storage)));
+    !survey.has_storage_failed && matches!(journal, Ok(Ok(_)))
+}
+
+/// Tries for as long as this pod is to have heirs, and returns whether they have the parts.
+async fn insist(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>]) -> bool {
+    while let Some(named) = heirs(keeper) {
+        let pause = if named.is_empty() { POLL } else { RETRY };
+        let result = bequeath(keeper, shelf, parts, named).await;
+        let message = result.as_ref().err().map(|why| {
+            format!("the new pods have not taken the latest snapshot: {why}. To train on as before, undo the edit")
+        });
+        keeper.news.replace_trouble(Trouble::HandOver, message);
+        if result.is_ok() {
+            return true;
+        }
+        sleep(pause).await;
+    }
+    false
+}
+
+async fn bequeath(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>], heirs: Vec<SocketAddr>) -> Result<(), Error> {
+    let from = keeper.peers.address().ok_or_else(|| Error::keeper("it does not listen"))?;
+    let heirs = introduce(keeper, shelf, heirs).await?;
+    for Part { label, .. } in parts.iter().map(Arc::as_ref) {
+        let mut result = Err(Error::Refused("none of them is running. Make room for one".into()));
+        // In the order of the ranks, so that most ranks find their own part in their own pod.
+        let first = label.rank as usize * heirs.len() / label.snapshot.parts.max(1) as usize;
+        for (heir, path) in heirs.iter().cycle().skip(first).take(heirs.len()) {
+            let request = Request::Bequeath { label: label.clone(), from, old_path: shelf.path.clone() };
+            result = keeper.peers.call(*heir, path, request).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result?;
+    }
+    Ok(())
+}
+
+/// Tells all heirs of the shelf, since any may come to store it. Returns those in reach, each with its path for it.
+async fn introduce(keeper: &Shared, shelf: &Shelf, heirs: Vec<SocketAddr>) -> Result<Vec<(SocketAddr, String)>, Error> {
+    let estate = &Estate::of(keeper, shelf, heirs.clone());
+    let tell = |heir| async move {
+        (heir, keeper.peers.call(heir, &shelf.path, Request::Inherit(estate.clone().into())).await)
+    };
+    let mut replies = stream::iter(heirs).map(tell).buffered(FAN_OUT);
+    let mut willing = Vec::new();
+    let mut silence = None;
+    while let Some((heir, reply)) = replies.next().await {
+        match reply {
+            Ok(Reply::Inherited(path)) => willing.push((heir, path)),
+            Ok(_) => {}
+            Err(error @ Error::Peer(..)) => silence = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    silence.filter(|_| willing.is_empty()).map_or(Ok(willing), Err)
+}
+
+/// A snapshot moves only to where it displaces no other run's work.
+async fn check_the_move(estate: &Estate, storage: &Storage) -> Result<(), Error> {
+    if estate.is_durable && !storage.is_durable() {
+        return Err(Error::Refused("they have no checkpoint.path. Give the job one that works".into()));
+    }
+    let silence = |_| Err(Error::storage(format!("read {storage}"), "it has not answered in time"));
+    let journal = timeout(STORAGE_SILENCE, Journal::read_with_imports(storage)).await.unwrap_or_else(silence)?;
+    let run = &estate.run.id;
+    if journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
+        return Err(Error::Refused(format!("{storage} belongs to another run. Give the job an empty path")));
+    }
+    Ok(())
+}
+
+/// A keeper that has been in a later round stays in that.
+fn join_the_round(state: &mut State, estate: &Estate, storage: Storage) {
+    let session = &state.session;
+    let (storage, mut members) = match session.epoch.cmp(&estate.epoch) {
+        Ordering::Less => (storage, Vec::new()),
+        Ordering::Equal => (session.storage.clone(), session.members.clone()),
+        Ordering::Greater => return,
+    };
+    state.whole = if members.is_empty() { estate.whole } else { state.whole.max(estate.whole) };
+    let known = BTreeSet::from_iter(members.iter().map(|member| member.address));
+    let others = estate.heirs.iter().filter(|heir| !known.contains(heir));
+    members.extend(others.map(|&address| Member { address, node: String::new(), run: estate.run.clone() }));
+
+    let Estate { run, epoch, parts, settings, .. } = estate.clone();
+    state.ownership.run = run.clone();
+    state.session = Session { storage, run, epoch, members, parts, settings }.into();
+}
+
+fn heirs(keeper: &Shared) -> Option<Vec<SocketAddr>> {
+    lock(&keeper.heirs).clone()
+}
+
+/// The job's path, as `resolved_path` in `checkpointer.py` gives it to a keeper.
+fn jobs_path(keeper: &Shared) -> String {
+    let path = keeper.config.path.as_deref().unwrap_or(NO_PATH);
+    if path.contains("://") {
+        return path.trim_end_matches('/').into();
+    }
+    let home = Path::new(path).strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let folder = home.unwrap_or_else(|| path.into());
+    let mut plain = PathBuf::new();
+    for component in std::path::absolute(&folder).unwrap_or(folder).components() {
+        match component {
+            Component::ParentDir => _ = plain.pop(),
+            component => plain.push(component),
+        }
+    }
+    plain.to_string_lossy().into()
+}
+
+impl Estate {
+    fn of(keeper: &Shared, shelf: &Shelf, heirs: Vec<SocketAddr>) -> Self {
+        let rest = shelf.path.strip_prefix(&jobs_path(keeper)).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        shelf.read(|state| Self {
+            below_the_jobs_path: rest.map(String::from),
+            is_durable: state.session.storage.is_durable(),
+            heirs,
+            run: state.ownership.run.clone(),
+            epoch: state.session.epoch,
+            parts: state.session.parts,
+            settings: state.session.settings.clone(),
+            whole: state.whole,
+            stored: state.stored.0,
+            missed: shelf.demand.missed_rounds(),
+            seen: state.ownership.seen,
+            training_bytes: keeper.memory.training_bytes(),
+        })
+    }
+}

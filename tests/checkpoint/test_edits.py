@@ -1,0 +1,134 @@
+"""Edits that replace every pod, while storage cannot take the latest snapshot."""
+
+import pytest
+from harness import SCRIPTS, condition, flexor, manifest, pool_of, reasons, s3, wait_for
+
+from .stored import break_folder, steps_in
+
+SAVER = SCRIPTS / "saver.py"
+POD = {"terminationGracePeriodSeconds": 2}
+
+
+def saver(path, **fields):
+    return manifest(["python", SAVER], replicas=2, spec={"checkpoint": {"path": str(path)}}, pod=POD, **fields)
+
+
+def set_variables(job, **variables):
+    container = pool_of(job.manifest)["template"]["spec"]["containers"][0]
+    container["env"] = [{"name": name, "value": value} for name, value in variables.items()]
+    job.save()
+
+
+def set_path(job, path):
+    job.manifest["spec"]["checkpoint"] = {"path": str(path)}
+    job.save()
+
+
+def next_round(job, trail, workers):
+    """The round after that of `workers`, which must have resumed their last step from memory."""
+    later = trail.round(len(workers), after=workers)
+    reached = max(each["step"] for each in trail.events("step", round=workers[0]["round"]))
+    [resume] = wait_for(lambda: [it for it in job.status["resumes"] if it["round"] == later[0]["round"]], "the resume")
+    assert resume["source"] == "Memory" and resume["step"] == later[0]["step"] - 1 >= reached - 1
+    return later
+
+
+def replacement(job, trail, workers):
+    later = next_round(job, trail, workers)
+    wait_for(lambda: job.pods.keys().isdisjoint(worker["pod"] for worker in workers), "the old pods to go")
+    return later
+
+
+def finish(job, trail, path):
+    trail.finish()
+    assert job.code() == 0 and reasons(job.status) == []
+    assert steps_in(path)[-1] == trail.wait("done")["step"]
+
+
+def test_a_loop_with_no_path_keeps_its_steps_through_an_edit_and_takes_them_to_its_first_path(local, trail):
+    def train_to(step):
+        (trail.folder / "allowed.new").write_text(str(step))
+        (trail.folder / "allowed.new").replace(trail.folder / "allowed")
+
+    train_to(4)
+    job = local(manifest(["python", SCRIPTS / "gpt.py", "--gated", "--samples=240"], replicas=2, pod=POD))
+    workers = trail.round(2)
+    trail.wait("step", step=4)
+    for edit, goal in [(lambda: set_variables(job, EDITED="1"), 10), (lambda: set_path(job, trail.folder / "new"), 16)]:
+        edit()
+        trail.round(2, after=workers, event="resume")
+        train_to(goal)
+        workers = replacement(job, trail, workers)
+        trail.wait("step", step=goal)
+
+    finish(job, trail, trail.folder / "new")
+    assert [each["step"] for each in trail.events("step", rank=0)] == list(range(1, 31))
+
+
+@pytest.mark.parametrize("fault", ["wrong key", "frozen"])
+def test_an_edit_that_mends_the_way_to_storage_takes_effect(local, trail, bucket, link, s3_server, fault, request):
+    broken = s3.Link(s3_server)
+    request.addfinalizer(broken.close)
+    variables = {**broken.variables, **({"AWS_SECRET_ACCESS_KEY": "wrong"} if fault == "wrong key" else {})}
+    # It cannot read the path, so it must not load until there is a snapshot.
+    source = SAVER.read_text().replace("store.load(state) or 0", "'EDITED' in os.environ and store.load(state) or 0")
+    (trail.folder / "saver.py").write_text(source)
+    variables["PYTHONPATH"] = str(SCRIPTS)
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    job = local(manifest(["python", "saver.py"], replicas=2, spec={"checkpoint": {"path": bucket}}, pod=POD, env=env))
+    first = trail.round(2)
+    trail.steps_pass(first, 3)
+    if fault == "frozen":
+        broken.hold()
+
+    set_variables(job, EDITED="1", PYTHONPATH=str(SCRIPTS))
+    second = replacement(job, trail, first)
+    wait_for(lambda: second[0]["step"] - 1 in steps_in(bucket), "the new pods to store what they were given")
+    finish(job, trail, bucket)
+    trail.assert_trained_as_if_undisturbed()
+
+
+def test_a_snapshot_that_its_path_cannot_take_moves_to_a_new_one_unless_that_is_another_runs(local, trail):
+    old, taken, new = (trail.folder / name for name in ("old", "taken", "new"))
+    (trail.folder / "other").mkdir()
+    variables = {"TRAIL": str(trail.folder / "other"), "FLEXOR_CHECKPOINT_PATH": str(taken)}
+    assert flexor("run", SAVER, "--steps=2", env=variables).returncode == 0
+    job = local(saver(old))
+    first = trail.round(2)
+    trail.steps_pass(first, 5)
+    break_folder(old)
+
+    set_path(job, taken)
+    wait_for(lambda: "another run" in condition(job.status, "Storing").get("message", ""), "the reason for the wait")
+    set_path(job, old)
+    second = next_round(job, trail, first)
+    assert [it["pod"] for it in second] == [it["pod"] for it in first] and steps_in(taken) == [2]
+    trail.steps_pass(second, 3)
+
+    set_path(job, new)
+    replacement(job, trail, second)
+    finish(job, trail, new)
+    trail.assert_trained_as_if_undisturbed()
+
+
+def test_new_pods_whose_script_fails_store_what_they_were_given(local, trail):
+    old, new = trail.folder / "old", trail.folder / "new"
+    job = local(saver(old))
+    first = trail.round(2)
+    trail.steps_pass(first, 5)
+    break_folder(old)
+
+    pool_of(job.manifest)["template"]["spec"]["containers"][0]["args"] = ["--no-such-flag"]
+    set_path(job, new)
+    assert job.code() == 1
+    assert steps_in(new) == [min(max(it["step"] for it in trail.events("saved", rank=rank)) for rank in (0, 1))]
+
+
+def test_with_storage_in_order_a_new_path_is_a_new_start_and_the_old_one_has_the_last_step(local, trail):
+    old, new = trail.folder / "old", trail.folder / "new"
+    job = local(saver(old))
+    first = trail.round(2)
+    trail.steps_pass(first, 5)
+    set_path(job, new)
+    assert trail.round(2, after=first)[0]["step"] == 1
+    assert steps_in(old)[-1] >= max(it["step"] for it in trail.events("step", round=first[0]["round"])) - 1
