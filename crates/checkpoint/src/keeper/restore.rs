@@ -113,6 +113,7 @@ pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Optio
         }
         if origins.is_empty() && journal.checkpoints.is_empty() {
             session.storage.refuse_misnamed().await?;
+            session.storage.refuse_nested_backup().await?;
         }
         if origins.is_empty() && journal.has_replaced(run) {
             return Err(Error::Overtaken(session.storage.to_string()));

@@ -2,6 +2,7 @@
 //!
 //! This file has the few operations that the format needs. Only one of them must be atomic: create-if-absent.
 
+mod backups;
 mod curation;
 #[cfg(test)]
 pub(crate) mod faulty;

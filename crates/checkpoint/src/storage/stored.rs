@@ -22,7 +22,7 @@ pub(super) const MANIFEST: &str = "manifest.json";
 /// S3 takes an object in at most 10,000 uploads.
 const MOST_UPLOADS: u64 = 9_000;
 /// How many folders that are not ours are looked into before a run starts from zero.
-const MOST_STRANGERS: usize = 32;
+pub(super) const MOST_STRANGERS: usize = 32;
 
 /// A checkpoint that is open for reading.
 #[derive(Debug)]

@@ -1,0 +1,66 @@
+//! Finds a backup that was copied one folder too deep, beside which a run would start from zero.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use object_store::path::Path;
+use tokio::time::timeout;
+
+use super::{
+    Storage, journal,
+    stored::{MANIFEST, MOST_STRANGERS},
+};
+use crate::{Error, Snapshot};
+
+/// A folder that takes longer to list holds something else, such as a data set.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A subfolder with checkpoints in it.
+struct Nest<'a> {
+    name: &'a str,
+    /// The folder of its latest checkpoint.
+    latest: String,
+    has_journal: bool,
+}
+
+impl Storage {
+    /// An error if the one subfolder that has checkpoints is clearly a copy that was meant for the path itself.
+    ///
+    /// Users keep other runs in subfolders. But every run has a journal, and none is named like the folder above it.
+    pub(crate) async fn refuse_nested_backup(&self) -> Result<(), Error> {
+        let listed = self.list("").await?.common_prefixes;
+        let names = listed.iter().filter_map(Path::filename).filter(|name| !is_a_later_run(name));
+        let looks = names.take(MOST_STRANGERS).map(|name| timeout(PATIENCE, self.nest(name)));
+        let nests = Vec::from_iter(join_all(looks).await.into_iter().flatten().flatten());
+        let [Nest { name, latest, has_journal }] = &nests[..] else { return Ok(()) };
+        let path = self.name.trim_end_matches('/');
+        if *has_journal && path.rsplit('/').next() != Some(name) {
+            return Ok(());
+        }
+        Err(Error::Refused(format!(
+            "{path} has no checkpoint, but {path}/{name} looks like a backup that is one folder too deep. To resume \
+             from it, run `flexor checkpoint import '{path}' '{path}/{name}/{latest}'`. To start from zero, move it \
+             away or use another path"
+        )))
+    }
+
+    /// `None` also if the folder cannot be read, as `lost+found` cannot.
+    async fn nest<'a>(&self, name: &'a str) -> Option<Nest<'a>> {
+        let listed = self.list(name).await.ok()?.common_prefixes;
+        let folders = || listed.iter().filter_map(Path::filename);
+        let mut checkpoints = Vec::from_iter(folders().filter_map(|it| Some((Snapshot::of_folder(it)?.stamp, it))));
+        checkpoints.sort();
+        for (_, folder) in checkpoints.into_iter().rev() {
+            if self.files(&format!("{name}/{folder}")).await.ok()?.contains_key(MANIFEST) {
+                let has_journal = folders().any(|it| it == journal::FOLDER);
+                return Some(Nest { name, latest: folder.into(), has_journal });
+            }
+        }
+        None
+    }
+}
+
+/// A script's second Loop saves to `run-2`, and so on.
+fn is_a_later_run(name: &str) -> bool {
+    name.strip_prefix("run-").is_some_and(|number| number.parse::<u32>().is_ok())
+}
