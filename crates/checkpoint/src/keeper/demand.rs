@@ -56,7 +56,8 @@ impl Demand {
 pub async fn persist_before_leaving(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), Error> {
     let result = persist::now(keeper.clone(), shelf.clone()).await.map(drop);
     let session = shelf.session();
-    if !sits_out(shelf) && !matches!(result, Err(Error::Superseded)) {
+    let sits_out = shelf.demand.missed_rounds()[1] > session.epoch;
+    if !sits_out && !matches!(result, Err(Error::Superseded)) {
         return result;
     }
     let held = shelf.read(|state| state.parts.last_key_value().map(|((stamp, _), _)| *stamp));
@@ -71,11 +72,6 @@ pub async fn persist_before_leaving(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) ->
         sleep(POLL).await;
     }
     result
-}
-
-/// Whether a later round has begun without this keeper.
-pub fn sits_out(shelf: &Shelf) -> bool {
-    shelf.demand.missed_rounds()[1] > shelf.session().epoch
 }
 
 /// The other end: a keeper that holds nothing itself may be the one that drives that persist.

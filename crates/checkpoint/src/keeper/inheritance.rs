@@ -45,6 +45,7 @@ pub struct Estate {
     epoch: Stamp,
     parts: u32,
     settings: Settings,
+    latest: Stamp,
     whole: Stamp,
     /// What says that storage may have a later snapshot than memory.
     stored: Stamp,
@@ -62,7 +63,7 @@ pub async fn store_or_bequeath(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, parts: 
             result = demand::persist_before_leaving(keeper, shelf) => result,
             () = bequeath_once_storage_fails(keeper, shelf, parts) => return Ok(()),
         }
-    } else if !demand::sits_out(shelf) && insist(keeper, shelf, parts).await {
+    } else if insist(keeper, shelf, parts).await {
         return Ok(());
     } else if keeper.is_signalled() {
         // Whoever sends a signal to a job with no storage has given its snapshots up.
@@ -115,16 +116,15 @@ pub async fn receive(
     // A part and its replica are offered at the same time, and there may be no room for both.
     let _alone = shelf.inheriting.lock().await;
     let stamp = label.snapshot.stamp;
+    // A pod that has sat out offers what a later snapshot has replaced.
+    if stamp < shelf.read(|state| state.whole) {
+        return Ok(());
+    }
     if keeper.is_leaving() || shelf.part(stamp, label.rank).is_none() {
         // What was fetched ahead only saves time.
         keeper.release_mirrors().await;
         replicate::accept(keeper, shelf, label, false, from, old_path).await?;
     }
-    shelf.update(|state| {
-        if state.writers.is_empty() && stamp >= state.session.epoch {
-            state.latest = state.latest.max(stamp);
-        }
-    });
     Ok(())
 }
 
@@ -235,6 +235,7 @@ fn join_the_round(state: &mut State, estate: &Estate, storage: Storage) {
         Ordering::Equal => (session.storage.clone(), session.members.clone()),
         Ordering::Greater => return,
     };
+    state.latest = if members.is_empty() { estate.latest } else { state.latest.max(estate.latest) };
     state.whole = if members.is_empty() { estate.whole } else { state.whole.max(estate.whole) };
     let known = BTreeSet::from_iter(members.iter().map(|member| member.address));
     let others = estate.heirs.iter().filter(|heir| !known.contains(heir));
@@ -278,6 +279,7 @@ impl Estate {
             epoch: state.session.epoch,
             parts: state.session.parts,
             settings: state.session.settings.clone(),
+            latest: state.latest,
             whole: state.whole,
             stored: state.stored.0,
             missed: shelf.demand.missed_rounds(),

@@ -19,17 +19,31 @@ fn new_pods_resume_what_the_old_ones_could_not_store() {
     let is_broad = seeds.end - seeds.start >= 24;
     let mut counts = BTreeMap::new();
     for seed in seeds {
-        let mut simulation = Simulation::new(seed, counts);
-        if simulation.one_in(2) {
-            simulation.world.path = NO_STORAGE;
-        }
-        (0..ROUNDS).for_each(|_| simulation.round_with_edits());
-        counts = simulation.counts;
+        counts = play(seed, counts);
     }
     println!("{counts:#?}");
     for event in ["no storage", "broken storage", "first path", "death in an edit", "heirs store", "edit undone"] {
         assert!(!is_broad || counts.contains_key(event), "no seed has a case of {event}");
     }
+}
+
+#[test]
+fn a_pod_that_sits_out_with_parts_of_the_latest_snapshot_waits_for_its_heirs_too() {
+    play(260, BTreeMap::new());
+}
+
+#[test]
+fn heirs_store_a_snapshot_that_is_older_than_the_round_that_they_took_it_from() {
+    play(434, BTreeMap::new());
+}
+
+fn play(seed: u64, counts: BTreeMap<&'static str, u64>) -> BTreeMap<&'static str, u64> {
+    let mut simulation = Simulation::new(seed, counts);
+    if simulation.one_in(2) {
+        simulation.world.path = NO_STORAGE;
+    }
+    (0..ROUNDS).for_each(|_| simulation.round_with_edits());
+    simulation.counts
 }
 
 impl Simulation {

@@ -11,7 +11,10 @@ use std::{
         unix::net::{SocketAddr, UnixListener},
     },
     pin::{Pin, pin},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering},
+    },
     time::Duration,
 };
 
@@ -51,6 +54,8 @@ pub struct World {
     /// The latest step that any keeper has reported as stored.
     pub reported_stored: Option<u64>,
     seed: u64,
+    /// Tells it from the other worlds of this process, some of which have the same seed.
+    number: u16,
     made: PodId,
     recovers_at: Duration,
     /// Where the scripts run.
@@ -70,6 +75,7 @@ pub struct Pod {
 
 impl World {
     pub fn new(seed: u64) -> Self {
+        static WORLDS: AtomicU16 = AtomicU16::new(0);
         Self {
             random: Rng::with_seed(seed),
             now: Duration::ZERO,
@@ -79,6 +85,7 @@ impl World {
             outage_ends: None,
             reported_stored: None,
             seed,
+            number: WORLDS.fetch_add(1, Ordering::Relaxed),
             made: 0,
             recovers_at: Duration::ZERO,
             driver: paused_runtime(),
@@ -90,8 +97,8 @@ impl World {
     pub fn add_pod(&mut self, job: &str) -> PodId {
         self.made += 1;
         let id = self.made;
-        // Addresses differ between seeds, since closed connections keep their ports for a minute.
-        let [.., high, low] = self.seed.to_be_bytes();
+        // Addresses differ between worlds, since closed connections keep their ports for a minute.
+        let [high, low] = self.number.to_be_bytes();
         let config = Config {
             socket: Default::default(),
             address: Ipv4Addr::new(127, high, low, id).into(),
@@ -101,7 +108,7 @@ impl World {
             path: (self.path != NO_STORAGE).then(|| self.path.into()),
             replicates: true,
         };
-        let name = format!("flexor-simulation-{}-{}-{id}", std::process::id(), self.seed);
+        let name = format!("flexor-simulation-{}-{}-{id}", std::process::id(), self.number);
         let socket = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&socket).unwrap();
         listener.set_nonblocking(true).unwrap();
