@@ -33,7 +33,7 @@ def test_an_edit_of_a_job_with_no_storage_waits_for_room_for_one_pod_and_loses_n
     [resource] = fields["resources"]["limits"]
     fields["resources"]["limits"][resource] = 2
     in_memory = [{"name": "FLEXOR_CHECKPOINT_PATH", "value": "memory://job"}]
-    training = job(["python", "saver.py"], replicas=3, env=in_memory, **fields).apply()
+    training = job(["python", "saver.py"], replicas=3, pool={"processesPerPod": 1}, env=in_memory, **fields).apply()
     first = trail.round(3)
     trail.steps_pass(first, 5)
 
