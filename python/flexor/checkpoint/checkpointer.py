@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import _agent, strategy
-from . import agreement, boxes, pinning, restoring, writing
+from . import agreement, boxes, folds, pinning, restoring, writing
 from .contents import Contents, gather_contents
 from .errors import CheckpointError, DamagedError
 from .history import History
@@ -119,6 +119,7 @@ class Checkpointer:
         #: The steps of the saves since the last that was finite.
         self._doubted_steps: list[int] = []
         self._leads_a_loop = will_save
+        self._fold = None if path else folds.Fold(self.path)
 
         options = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         hello = {"version": PROTOCOL, "path": self.path, "options": options, "rank": self._ranks.rank}
@@ -156,6 +157,8 @@ class Checkpointer:
         """
         self._settle()
         flat = Flat(state, self._ranks.rank)
+        if self._fold and step is None:
+            self._fold.before_load(flat.optimizers.values())
         self._history.changes.before_load(flat)
         size: int | None = None
 
@@ -253,6 +256,8 @@ class Checkpointer:
             with contextlib.suppress(CheckpointError):
                 self._keeper.ask("forgive")  # What to do about it is now the script's to decide.
             raise
+        if self._fold and self._saves:
+            self._fold.finish()
 
     def close(self) -> None:
         """Let go of the keeper. Its snapshots stay, and persists go on."""

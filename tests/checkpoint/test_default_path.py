@@ -1,0 +1,47 @@
+"""A script that makes several Checkpointers and names no path."""
+
+import contextlib
+
+import flexor
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("keeper")
+
+
+@pytest.fixture(autouse=True)
+def _job(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEXOR_CHECKPOINT_PATH", str(tmp_path))
+
+
+def new_state():
+    model = torch.nn.Linear(2, 1)
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+
+def train(state, path=None, steps=3, crash=None):
+    with contextlib.closing(flexor.Checkpointer(path)) as store:
+        taken = list(range((store.load(state) or 0) + 1, steps + 1))
+        for step in taken:
+            if step == crash:
+                raise MemoryError
+            store.save(step, state, persist=step == steps)
+        store.wait()
+    return taken
+
+
+def test_a_second_fold_is_refused_the_first_ones_result_and_trains_with_a_path(tmp_path):
+    assert train(new_state()) == [1, 2, 3]
+    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
+        train(new_state())
+    assert train(new_state(), tmp_path / "second") == [1, 2, 3]
+    assert train(new_state(), tmp_path, steps=4) == [4]
+
+
+def test_another_try_a_further_stage_and_an_evaluation_load_it():
+    with pytest.raises(MemoryError):
+        train(new_state(), crash=3)
+    assert train(state := new_state()) == [3]
+    assert train(state, steps=4) == [4]
+    with contextlib.closing(flexor.Checkpointer()) as store:
+        assert store.load(new_state()) == 4
