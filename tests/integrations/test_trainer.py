@@ -1,5 +1,6 @@
 """`flexor.make_elastic` on a real Trainer."""
 
+import collections
 import functools
 import io
 import shutil
@@ -392,6 +393,32 @@ def test_a_callback_keeps_its_numbers_through_a_restart_and_its_settings_as_the_
         trainer = elastic(tmp_path, callbacks=[callback := Patience(5)], max_steps=7 if is_open else 5)
         assert trained(trainer)["steps"] == 5
         assert vars(callback) == {"patience": 5, "steps": [1, 2, 3, 4, 5], "best": 1, "waited": 5, "is_open": is_open}
+
+
+@pytest.mark.usefixtures("keeper")
+def test_a_callbacks_containers_and_small_tensors_and_a_models_counter_are_kept(tmp_path, restart):
+    class Window(TrainerCallback):
+        def __init__(self):
+            self.last, self.sums, self.total = collections.deque(maxlen=5), {"steps": 0}, torch.zeros(2)
+
+        def on_step_end(self, args, state, control, model, **_):
+            self.last.append(state.global_step)
+            self.sums["steps"] += state.global_step
+            self.total += 1
+            model.temperature /= 2
+
+    def script(callback):
+        restart()
+        trainer = elastic(tmp_path, callbacks=[callback])
+        trainer.model.temperature = 128.0
+        return trainer
+
+    crash(script(Window()), 4)
+    trainer = script(callback := Window())
+    sums = callback.sums
+    trainer.train()
+    assert (list(callback.last), callback.last.maxlen) == ([3, 4, 5, 6, 7], 5)
+    assert (sums, callback.total.tolist(), trainer.model.temperature) == ({"steps": 28}, [7, 7], 1)
 
 
 @pytest.mark.usefixtures("keeper")

@@ -91,6 +91,17 @@ def batch_norm(world, exact=False):
     return {"mean": model.running_mean}
 
 
+def count_calls(world, **options):
+    model = nn.Linear(2, 1)
+    model.calls = 0
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in flexor.Loop(model, optimizer, torch.ones(6, 2), global_batch=6, micro_batch=1, **options):
+        step.run(lambda model, batch: model(batch).square().mean())
+        optimizer.step()
+        model.calls += 1 + world.rank
+    return {"calls": model.calls}
+
+
 def norms(world):
     """Of so many gradients that any rounding which depends on the size shows."""
     parameter, draws = torch.zeros(5), torch.randn(100, 5, generator=torch.Generator().manual_seed(0))

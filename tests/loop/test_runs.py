@@ -144,9 +144,9 @@ def test_a_loop_with_more_steps_continues_the_first_with_what_the_script_did_bet
         rate = optimizer.param_groups[0]["lr"]
         return first, second, model.weight.tolist(), rate, teacher.weight.tolist(), torch.rand(()).item()
 
-    for crash in (3, 5):
+    for attempt in range(2):
         with pytest.raises(Crash):
-            script(crash)
+            script(crash=3 + 2 * attempt)
         restart()
     resumed = script()
     assert (steps_in(tmp_path)[-1], steps_in(tmp_path / "run-2")[-1]) == (3, 6)
@@ -174,9 +174,10 @@ def test_resume_from_goes_back_in_the_first_run_and_later_ones_follow_its_new_re
     restart()
     assert (Toy(steps=4).train(), Toy(seed=1).train()) == ([2, 3], [0, 1, 2])
     monkeypatch.setenv("FLEXOR_RESUME_FROM", "2")
-    for expected in (([2], [0, 1, 2]), ([], [])):
-        restart()
-        assert (Toy().train(), Toy(seed=1).train()) == expected
+    restart()
+    assert (Toy().train(), Toy(seed=1).train()) == ([2], [0, 1, 2])
+    restart()
+    assert (Toy().train(), Toy(seed=1).train()) == ([], [])
 
 
 def test_a_loop_that_is_made_again_after_an_error_or_before_it_ran_keeps_its_path(tmp_path):
@@ -219,8 +220,25 @@ class Decay:
         self.opt.param_groups[0]["lr"] = 0.1 / (1 + self.steps)
 
 
+class Warmup:
+    """It has no `step`, and holds a model as a trainer would."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.model = optimizer, torch.nn.Identity()
+        self.updates = 0
+
+    def rate(self):
+        return 0.01 * self.updates
+
+    def __call__(self):
+        self.updates += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate()
+
+
 SCHEDULERS = {
     "the script's own": Decay,
+    "with no step": Warmup,
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 6),
     "sequence": lambda optimizer: lr_scheduler.SequentialLR(
         optimizer, [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.LinearLR(optimizer, 1, 0.1)], [2]
@@ -240,7 +258,7 @@ def test_a_scheduler_that_is_not_in_the_state_when_the_loop_is_made_resumes(rest
                 raise Crash
             toy.take(step)
             rates.append(toy.optimizer.param_groups[0]["lr"])
-            scheduler.step()
+            getattr(scheduler, "step", scheduler)()
             state["rates"] = state.get("rates", 0) + 1
         return state["rates"]
 
@@ -259,6 +277,23 @@ def test_a_schedulers_configuration_is_not_restored(restart):
             toy.take(step)
             scheduler.step()
         assert scheduler.steps == scheduler.size == size
+        restart()
+
+
+def test_an_object_that_only_reads_the_rate_is_no_scheduler(restart):
+    class Logger:
+        def __init__(self, optimizer):
+            self.optimizer, self.lines = optimizer, 0
+
+        def log(self, logs):
+            self.lines += 1
+            logs["lr"] = self.optimizer.param_groups[0]["lr"]
+
+    for steps in (2, 3):
+        toy = Toy(steps=steps)
+        logger = Logger(toy.optimizer)
+        taken = toy.train(after_step=lambda _, logger=logger: logger.log({}))
+        assert logger.lines == len(taken)
         restart()
 
 

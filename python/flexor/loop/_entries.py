@@ -49,10 +49,10 @@ class Entries:
         self._changed = self._given.keys() & set(record.get("changed", ()))
         self.added = list(record.get("added", ()))
         for key, item in self._extras.items():
-            self._extras[key] = _filled(item, loaded[key]) if key in self._changed else loaded[key]
+            self._extras[key] = filled(item, loaded[key]) if key in self._changed else loaded[key]
 
 
-def _filled(target: Any, source: Any) -> Any:
+def filled(target: Any, source: Any) -> Any:
     """`target` with the contents of `source`, if it can take them, and else `source`."""
     if target is source or type(target) is not type(source) or not isinstance(target, _MUTABLE):
         return source
@@ -61,7 +61,7 @@ def _filled(target: Any, source: Any) -> Any:
         # One container under several keys, as from `dict.fromkeys`, can take only one's contents.
         owners = {id(item): key for key, item in own.items()}
         for key, item in source.items():
-            target[key] = _filled(own[key], item) if key in own and owners[id(own[key])] == key else item
+            target[key] = filled(own[key], item) if key in own and owners[id(own[key])] == key else item
         return target
     target.clear()
     (target.update if isinstance(target, set) else target.extend)(source)

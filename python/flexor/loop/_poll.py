@@ -64,6 +64,13 @@ def gather(mine: T) -> list[T]:
     return everyones
 
 
+def from_rank_0(mine: T) -> T:
+    box = [mine]
+    if collectives.size() > 1:
+        dist.broadcast_object_list(box, 0, _group(dist.group.WORLD), torch.device("cpu"))
+    return box[0]
+
+
 def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:
     rank = group.rank()
     size = group.size()

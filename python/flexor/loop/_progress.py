@@ -17,6 +17,7 @@ from ..checkpoint.contents import Contents
 from ..checkpoint.state import OF_LAYOUT, join
 from . import _collectives as collectives
 from . import _unsaved
+from ._attributes import Attributes
 from ._averages import AverageGuard
 from ._cadence import Cadence
 from ._divergence import Divergence
@@ -59,6 +60,7 @@ class Progress:
         self._plan, self._cadence = plan, cadence
         self._run = run
         self._entries = Entries(extras)
+        self._attributes = Attributes()
         self.modes = Modes(layout.model)
         self._store: Checkpointer | None = None
         self._divergence = Divergence(_CURE)
@@ -89,6 +91,7 @@ class Progress:
             if self._layout.loss_scale:
                 self._layout.loss_scale.load_state_dict(own.get("loss_scale", {}))
             run.resume(own, step)
+            self._attributes.load(store, run.found_at(store, step))
             self._loaded = _Loaded(set(state), settings_of(self._optimizer))
         self._store = store
         return step is not None
@@ -98,12 +101,17 @@ class Progress:
         self.modes.begin()
         if self._store is None:
             return
-        self._schedulers = _unsaved.schedulers(self.state())
+        holders = _unsaved.holders_of_optimizers(self.state())
+        self._schedulers = _unsaved.schedulers(self.state(), holders)
         self._had_schedule = self._has_schedule()
         self._entries.begin()
         self._averages = AverageGuard(self._layout.model, self._optimizer, self.state, _CURE_OF_AVERAGE)
         if self._loaded:
             self._load_late_entries(self._store, self._loaded)
+        setters = _unsaved.rate_setters(self.state(), holders)
+        restored = self._attributes.begin(self._layout.model, setters)
+        if self._loaded and any(name in restored for name, *_ in setters):
+            self._restore_settings(self._loaded)
 
     def advance(self, verdict: Verdict) -> None:
         step = self.finished_steps
@@ -140,6 +148,7 @@ class Progress:
         self._schedulers = {}
         self._extras = {}
         self._entries = Entries({})
+        self._attributes = Attributes()
         self._store = self._averages = None
         if has_scheduler:
             gc.collect()  # The next loop's search would find it by way of garbage too.
@@ -158,6 +167,7 @@ class Progress:
             return
         began = time.monotonic()
         state = self.state()
+        state.update(self._attributes.entry())
         state["loop"].update(record | self._entries.record())
         if modes := self.modes.record(record["is_final"]):
             state["loop"]["modes"] = modes
@@ -184,9 +194,13 @@ class Progress:
         filled = {key: item for key, item in early.items() if has_optimizer and isinstance(item, nn.Module)} | wanted
         store.load(filled, step=self.finished_steps)
         self._extras.update({key: filled[key] for key in wanted if key not in self._schedulers})
-        if wanted.keys() - plain.keys():  # Making a scheduler sets the rates to those of its first step.
-            for group, settings in zip(self._optimizer.param_groups, loaded.settings, strict=False):
-                group.update(settings)
+        if wanted.keys() - plain.keys():
+            self._restore_settings(loaded)
+
+    def _restore_settings(self, loaded: "_Loaded") -> None:
+        """Making a scheduler sets the rates to those of its first step."""
+        for group, settings in zip(self._optimizer.param_groups, loaded.settings, strict=False):
+            group.update(settings)
 
     def _has_schedule(self) -> bool:
         """PyTorch's schedulers leave this mark."""
@@ -194,7 +208,7 @@ class Progress:
 
     def _check_new_schedule(self, step: int) -> None:
         self._had_schedule = True
-        if _unsaved.schedulers(self.state()):
+        if _unsaved.schedulers(self.state(), _unsaved.holders_of_optimizers(self.state())):
             raise RuntimeError(
                 f"a scheduler was made in step {step}, and a restart after that step would go on without it: "
                 "make it before the loop. SequentialLR can put off its start"

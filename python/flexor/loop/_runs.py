@@ -4,11 +4,10 @@ import contextlib
 import enum
 import itertools
 import logging
-import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -16,13 +15,13 @@ from torch import nn
 from ..checkpoint import Checkpointer, default_path, values
 from ..checkpoint.checkpointer import Found, resolved_path
 from . import _collectives as collectives
+from . import _marks
 from ._fingerprint import of_weights
+from ._identity import Ambiguous, Identity, Record, is_this_job, job
+from ._poll import from_rank_0
 
 #: Where snapshots go that have no storage.
 MEMORY = "memory://loop"
-
-#: What a snapshot says of its run. Those of earlier releases lack the entries.
-Record = Mapping[str, Any]
 
 _log = logging.getLogger("flexor")
 _runs: list["Run"] = []
@@ -72,9 +71,9 @@ class Run:
         self._plan = plan
         self._settings = settings
         self._limit = limit
-        self._label = label
-        self._rate = rate
         self._weights = of_weights(model)
+        marks = _marks.take(model, self._weights) if collectives.rank() == 0 else {}
+        self._identity = Identity(label, rate, from_rank_0(marks))
         self._data: str | None = None
         self._base: str | None = None
         #: Its place among the runs at `_base`, from 1.
@@ -87,8 +86,8 @@ class Run:
         self._after: str | None = None
         self._builds_on_earlier = False
         self._is_rival = False
-        #: The learning rate with which another job has finished at its path, if that is not this run's.
-        self._other_rate: float | None = None
+        #: Why the run that another job has finished at its path is not this one.
+        self._other_result: str | None = None
         #: Whether its path is one of several that the script's runs take in turn.
         self._is_numbered = False
 
@@ -144,16 +143,19 @@ class Run:
     def resume(self, saved: Record, finished_steps: int) -> None:
         self.finished_steps = finished_steps
         self._ending = saved.get("ending")
-        self.was_stopped = self._limit <= saved.get("limit", self._limit) and _is_this_job(saved.get("stopped_in"))
-        if "rate" not in saved or self._has_rate_of(saved) or self._has_rate_of(saved, is_scaled=True):
+        self.was_stopped = self._limit <= saved.get("limit", self._limit) and is_this_job(saved.get("stopped_in"))
+        if "rate" not in saved:
             return
+        identity = self._identity
+        has_rate = identity.has_rate_of(saved) or identity.has_rate_of(saved, is_scaled=True)
         if saved["is_final"] and not saved["stopped_in"] and self._limit <= saved["limit"]:
-            self._other_rate = None if _is_this_job(saved["job"]) else saved["rate"]
-        elif collectives.rank() == 0:
+            if not is_this_job(saved["job"]):
+                self._other_result = self._difference_from(saved, has_rate)
+        elif not has_rate and collectives.rank() == 0:
             _log.warning(
                 "flexor: the run at %s goes on with its saved learning rate, which began at %g, and not with %g. "
                 "To change it, set it in the optimizer's groups and the scheduler after the load",
-                *(self.path, saved["rate"], self._rate),
+                *(self.path, saved["rate"], identity.rate),
             )
 
     @contextlib.contextmanager
@@ -163,10 +165,10 @@ class Run:
                 f"this script has already finished another run at {self.path}, whose result this one would take for "
                 "its own: give each a `checkpoint` path of its own, or leave `checkpoint` out"
             )
-        if self._other_rate is not None:
+        if self._other_result:
             raise ValueError(
-                f"a run with a learning rate of {self._other_rate:g} has finished at {self.path}, and this one, with "
-                f"{self._rate:g}, would take its result with no step of its own: give this one a new checkpoint path"
+                f"{self._other_result} would take its result with no step of its own: "
+                "give this one a new checkpoint path"
             )
         self.phase = Phase.TRAINING
         try:
@@ -185,13 +187,11 @@ class Run:
 
     def record(self, is_final: bool = False, is_stopped: bool = False) -> dict[str, Any]:
         return {
-            "job": _job(),
+            "job": job(),
             "launch": _launch(),
             "limit": self._limit,
-            "stopped_in": _job() if is_stopped else None,
-            "label": self._label,
-            "rate": self._rate,
-            "size": _size(),
+            "stopped_in": job() if is_stopped else None,
+            **self._identity.record(),
             "is_final": is_final,
             "ending": self._ending,
             "after": self._after,
@@ -224,7 +224,8 @@ class Run:
             case Phase.MADE:
                 return has_same_owner and self._plan == earlier._plan
             case Phase.RAISED:
-                return has_same_owner or (starts_alike and self._base is not None)
+                is_new_try = starts_alike and self._identity.may_be_try_of(earlier._identity)
+                return has_same_owner or (is_new_try and self._base is not None)
             case Phase.DIVERGED:
                 return has_same_owner
             case Phase.FINISHED if earlier._data:
@@ -241,7 +242,7 @@ class Run:
             self._take_free_path()
             return
         # In a job, a restart would give the earlier run this one's state.
-        is_raised = self._limit > earlier._limit and self._rate == earlier._rate
+        is_raised = self._limit > earlier._limit and self._identity.rate == earlier._identity.rate
         self._is_rival = not is_raised or "FLEXOR_JOB_UID" in os.environ
 
     def _go_on_from(self, earlier: "Run") -> None:
@@ -252,8 +253,7 @@ class Run:
     def _take_place_of(self, earlier: "Run") -> None:
         self.path = earlier.path
         self._number = earlier._number
-        self._label = earlier._label
-        self._rate = earlier._rate
+        self._identity = earlier._identity
         self._after = earlier._after
         self._builds_on_earlier = earlier._builds_on_earlier
         if earlier._continued and self._owner() is earlier._owner():
@@ -281,46 +281,46 @@ class Run:
 
     def _own_number(self, saved: Record, kind: type[Checkpointer], key: str) -> int:
         """A script that skips its finished runs after a restart comes to their paths with a later run."""
-        if not (self._is_numbered and _is_this_job(saved.get("job"))):
+        if not self._is_numbered or "label" not in saved:
             return self._number
-        trains_on = self._matches(saved) and (not saved["is_final"] or self._limit > saved["limit"])
-        if saved.get("launch", _launch()) < _launch() and not trains_on:
+        trains_on = self._identity.matches(saved) and (not saved["is_final"] or self._limit > saved["limit"])
+        if is_this_job(saved["job"]) and saved.get("launch", _launch()) < _launch() and not trains_on:
             if collectives.rank() == 0:
                 _log.warning(
                     "flexor: %s is the path of an earlier call of torchrun, so this run takes the next", self.path
                 )
             return self._number + 1
-        if self._matches(saved):
-            return self._number
-        may_be_own = not saved["is_final"] or self._matches(saved, is_scaled=True)
+        try:
+            passed = self._identity.runs_to_pass(saved, lambda: list(self._later_records(kind, key)))
+        except Ambiguous:
+            raise ValueError(
+                f"this job's run at {self.path} had other data, another learning rate or another `output_dir`, and "
+                "Flexor cannot tell whether this is that run or a later one. Give each of the script's runs a "
+                "`checkpoint` path of its own: with that path, this one resumes it"
+            ) from None
+        if passed and collectives.rank() == 0:
+            path = self._path_at(self._number + passed)
+            _log.warning("flexor: %s is of a run that the script has skipped, so this one takes %s", self.path, path)
+        return self._number + passed
+
+    def _later_records(self, kind: type[Checkpointer], key: str) -> Iterator[Record]:
         for number in itertools.count(self._number + 1):
             with contextlib.closing(kind(self._path_at(number))) as store:
-                later = _record_in(store.peek(), key)
-            if not _is_this_job(later.get("job")):
-                break
-            if self._matches(later) or (not may_be_own and self._matches(later, is_scaled=True)):
-                if not may_be_own:
-                    return number
-                raise self._refusal()
-        if not may_be_own:
-            raise self._refusal()
-        return self._number
+                record = _record_in(store.peek(), key)
+            if "label" not in record:
+                return
+            yield record
 
-    def _matches(self, saved: Record, is_scaled: bool = False) -> bool:
-        return saved["label"] == self._label and self._has_rate_of(saved, is_scaled)
-
-    def _has_rate_of(self, saved: Record, is_scaled: bool = False) -> bool:
-        """With `is_scaled`, the rate has followed the number of ranks, or its square root."""
-        growth = _size() / saved["size"]
-        factors = (growth, math.sqrt(growth)) if is_scaled else (1,)
-        return any(math.isclose(saved["rate"] * it, self._rate) for it in factors)
-
-    def _refusal(self) -> ValueError:
-        return ValueError(
-            f"this job's run at {self.path} had other data, another learning rate or another `output_dir`, and Flexor "
-            "cannot tell whether this is that run or a later one. Give each of the script's runs a `checkpoint` path "
-            "of its own: with that path, this one resumes it"
-        )
+    def _difference_from(self, saved: Record, has_rate: bool) -> str | None:
+        if not has_rate:
+            return (
+                f"a run with a learning rate of {saved['rate']:g} has finished at {self.path}, "
+                f"and this one, with {self._identity.rate:g},"
+            )
+        for name in self._identity.conflicts(saved):
+            if self._is_numbered or name.startswith(_marks.SETTING):  # A named path says which trial it is.
+                return f"a run with another value of {name} has finished at {self.path}, and this one"
+        return None
 
     def _is_outdated(self, saved: Record) -> bool:
         if not self._builds_on_earlier or saved.get("after") in (None, self._after):
@@ -344,7 +344,7 @@ def _record_in(found: Found | None, key: str) -> Record:
     if "keys" not in stored.get(key, {}):
         record: Record = values.decode(stored.get(key)) or {}
         return record
-    names = ("job", "launch", "limit", "label", "rate", "size", "is_final", "after")
+    names = ("job", "launch", "limit", "label", "rate", "size", "marks", "is_final", "after")
     return {name: values.decode(stored[f"{key}/{name}"]) for name in names if f"{key}/{name}" in stored}
 
 
@@ -353,21 +353,5 @@ def _is_interactive() -> bool:
     return hasattr(sys, "ps1") and not has_agent()
 
 
-def _size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
 def _launch() -> int:
     return int(os.environ.get("FLEXOR_LAUNCH", 0))
-
-
-def _job() -> str | None:
-    return os.environ.get("FLEXOR_JOB_UID") or ("launcher" if "TORCHELASTIC_RUN_ID" in os.environ else None)
-
-
-def _is_this_job(job: str | None) -> bool:
-    """A launcher outside any job has no name that tells it from an earlier one, but knows that it has restarted."""
-    if job is None or job != _job():
-        return False
-    is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 or int(os.environ.get("FLEXOR_ROUND", 1)) > 1
-    return job != "launcher" or is_restart

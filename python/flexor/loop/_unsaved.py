@@ -13,15 +13,43 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..checkpoint.state import PerRank, is_stateful
+from ._rates import attributes_behind_rates
 
 #: That of a scheduler's key in the state.
 PREFIX = "loop's "
 
 
-def schedulers(state: Mapping[str, Any]) -> dict[str, Any]:
+def holders_of_optimizers(state: Mapping[str, Any]) -> list[Any]:
+    """An optimizer has no list of its schedulers, but the garbage collector knows what refers to it."""
+    held = _held_by(state)
+    targets = [each for each in held.values() if isinstance(each, Optimizer)]
+    referrers = gc.get_referrers(*targets)
+    # An object may refer to it by way of its `__dict__`. Each search walks the whole heap, so spare the second.
+    known = {id(getattr(each, "__dict__", each)) for each in held.values()}
+    attributes = [each for each in referrers if type(each) is dict and id(each) not in known and "__name__" not in each]
+    if attributes:
+        referrers += gc.get_referrers(*attributes)
+    wanted = set(map(id, targets))
+    found = {id(each): each for each in referrers if isinstance(getattr(each, "__dict__", None), dict)}
+    return [each for each in found.values() if not wanted.isdisjoint(map(id, vars(each).values()))]
+
+
+def rate_setters(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, set[str]]]:
+    """Other unsaved objects that write to an optimizer's groups, with a name and the attributes that they use."""
+    held = _held_by(state)
+    places = {id(each): place for place, each in enumerate(optimizers(state))}
+    setters = []
+    for holder in holders:
+        if id(holder) not in held and not _is_scheduler(holder) and (names := attributes_behind_rates(type(holder))):
+            place = min(places[id(each)] for each in vars(holder).values() if id(each) in places)
+            setters.append((f"{type(holder).__name__} of optimizer {place}", holder, names))
+    return setters
+
+
+def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
     """The schedulers of the state's optimizers that it does not hold, under keys that a restart gives them again."""
     held = _held_by(state)
-    found = _schedulers_beside(held)
+    found = list(filter(_is_scheduler, holders))
     inner = {key for each in found for key in _held_by(vars(each)) if key != id(each)}
     named: dict[str, Any] = {}
     for scheduler in found:
@@ -122,20 +150,6 @@ def _unreduced_in(item: object) -> list[Tensor]:
     if not isinstance(item, nn.Module) or any(isinstance(each, DistributedDataParallel) for each in item.modules()):
         return []
     return [each for each in item.parameters() if not isinstance(each, DTensor)]
-
-
-def _schedulers_beside(held: dict[int, Any]) -> list[Any]:
-    """An optimizer has no list of its schedulers, but the garbage collector knows what refers to it."""
-    targets = [each for each in held.values() if isinstance(each, Optimizer)]
-    referrers = gc.get_referrers(*targets)
-    # An object may refer to it by way of its `__dict__`. Each search walks the whole heap, so spare the second.
-    known = {id(getattr(each, "__dict__", each)) for each in held.values()}
-    attributes = [each for each in referrers if type(each) is dict and id(each) not in known and not _has_model(each)]
-    if attributes:
-        referrers += gc.get_referrers(*attributes)
-    wanted = set(map(id, targets))
-    found = {id(each): each for each in referrers if _is_scheduler(each)}
-    return [each for each in found.values() if not wanted.isdisjoint(map(id, vars(each).values()))]
 
 
 def _is_scheduler(item: object) -> bool:

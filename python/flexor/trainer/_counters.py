@@ -3,14 +3,23 @@
 import collections
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy
+import torch
 from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from ..checkpoint import values
+from ..loop._entries import filled
 from ._record import named_callbacks
+
+#: The most elements of a tensor that is kept.
+_MOST_ELEMENTS = 4096
+_CONTAINERS = (list, tuple, set, collections.deque)
+_DICTS = (dict, collections.defaultdict, collections.Counter)
 
 
 class _Other(NamedTuple):
@@ -24,7 +33,7 @@ class _Other(NamedTuple):
 
 
 class Counters:
-    """Those attributes that are numbers or lists of numbers, and that have changed since the first step began.
+    """The numbers, small tensors and containers of those that have changed since the first step began.
 
     What a callback sets before that is its configuration, or belongs to the process. So do most flags. A callback
     that has also changed anything else keeps nothing, since its numbers may not fit the rest after a restart.
@@ -49,10 +58,7 @@ class Counters:
         self._others = {name: _others_in(attributes) for name, attributes in self._callbacks()}
         for name, attributes in self._callbacks():
             for key, value in self._saved.get(name, {}).items():
-                if type(attributes.get(key)) is type(value) is list:
-                    attributes[key][:] = value  # The script may hold the list too.
-                else:
-                    attributes[key] = value
+                attributes[key] = filled(attributes.get(key), self._decoded(value))
 
     def text(self) -> str:
         self.begin()
@@ -77,6 +83,13 @@ class Counters:
             )
         return not keys
 
+    def _decoded(self, encoded: Any) -> Any:
+        def tensor_of(item: tuple[Any, ...]) -> Tensor:
+            _, elements, dtype, is_on_host = item
+            return torch.tensor(elements, dtype=dtype, device="cpu" if is_on_host else self._trainer.args.device)
+
+        return _replaced(values.decode(encoded), lambda it: type(it) is tuple and it[:1] == ("tensor",), tensor_of)
+
     def _callbacks(self) -> Iterator[tuple[str, dict[str, Any]]]:
         return ((name, getattr(it, "__dict__", {})) for name, it in named_callbacks(self._trainer, _is_scripts_own))
 
@@ -88,8 +101,26 @@ def _is_scripts_own(callback: object) -> bool:
 
 
 def _numbers_in(attributes: dict[str, Any]) -> dict[str, Any]:
-    numbers = {key: it for key, it in attributes.items() if _is_number(it)}
-    return numbers | {key: list(it) for key, it in attributes.items() if type(it) is list and all(map(_is_number, it))}
+    """In JSON's types, and so as copies."""
+
+    def plain(tensor: Tensor) -> tuple[Any, ...]:
+        return "tensor", tensor.tolist(), tensor.dtype, tensor.is_cpu
+
+    kept = {key: it for key, it in attributes.items() if _is_kept(it)}
+    return {key: values.encode(_replaced(it, torch.is_tensor, plain), key) for key, it in kept.items()}
+
+
+def _replaced(item: Any, is_wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
+    if is_wanted(item):
+        return replace(item)
+    if isinstance(item, dict):
+        copy = item.copy()
+        dict.update(copy, {key: _replaced(it, is_wanted, replace) for key, it in item.items()})
+        return copy
+    if type(item) not in _CONTAINERS:
+        return item
+    items = [_replaced(each, is_wanted, replace) for each in item]
+    return collections.deque(items, item.maxlen) if type(item) is collections.deque else type(item)(items)
 
 
 def _others_in(attributes: dict[str, Any]) -> dict[str, _Other]:
@@ -98,10 +129,16 @@ def _others_in(attributes: dict[str, Any]) -> dict[str, _Other]:
             return 0 if it.is_inference() else it._version
         return len(it) if isinstance(it, list | dict | set | collections.deque) else 0
 
-    numbers = _numbers_in(attributes)
-    others = {key: it for key, it in attributes.items() if key not in numbers and not isinstance(it, bool | None)}
+    others = {key: it for key, it in attributes.items() if not (_is_kept(it) or isinstance(it, bool | None))}
     return {key: _Other(it, changes(it)) for key, it in others.items()}
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _is_kept(item: Any, depth: int = 4) -> bool:
+    if type(item) is Tensor:
+        return 0 < item.numel() <= _MOST_ELEMENTS and item.layout == torch.strided and not item.is_meta
+    if type(item) in _CONTAINERS:
+        return depth > 0 and all(_is_kept(each, depth - 1) for each in item)
+    if isinstance(item, dict):
+        is_plain = type(item) in _DICTS and getattr(item, "default_factory", None) in (None, int, float, list)
+        return is_plain and all(isinstance(key, str | int) for key in item) and _is_kept(list(item.values()), depth)
+    return isinstance(item, int | float | numpy.integer | numpy.floating) and not isinstance(item, bool)

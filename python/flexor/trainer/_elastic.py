@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
@@ -17,6 +16,7 @@ from ..checkpoint import Checkpointer
 from ..loop import _fingerprint
 from ..loop._cadence import Cadence
 from ..loop._data import length_of
+from ..loop._marks import undated
 from ..loop._plan import MicroBatch
 from ..loop._poll import Signal, poll
 from ..loop._random import reseed
@@ -285,8 +285,7 @@ def _run_of(trainer: Trainer, settings: _Settings) -> Run:
     arguments = args.to_dict()  # type: ignore[no-untyped-call]
     others = {name: value for name, value in arguments.items() if name not in _NOT_SETTINGS}
     limit = args.max_steps if args.max_steps > 0 else args.num_train_epochs
-    undated = re.sub(r"\d{4,}|\d\d(?:[-_:]\d\d)+", "", folder)  # A date in it changes at each start.
-    label = _fingerprint.label(trainer.train_dataset, undated, args.seed, device=args.device)
+    label = _fingerprint.label(trainer.train_dataset, undated(folder), args.seed, device=args.device)
     assert trainer.model is not None
     run = Run(trainer.model, trainer, plan, repr(others), limit, label, args.learning_rate)
     # The Trainer leaves names that begin with an underscore out of what it pushes to the Hub.

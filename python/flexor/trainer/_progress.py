@@ -14,6 +14,7 @@ from transformers import Trainer
 from .._agent import Line, lineup
 from ..checkpoint import Checkpointer, values
 from ..loop import _collectives as collectives
+from ..loop._attributes import Attributes
 from ..loop._averages import AverageGuard
 from ..loop._cadence import Cadence
 from ..loop._divergence import Divergence
@@ -72,6 +73,7 @@ class Progress:
         self._line: Line | None = None
         self._averages: AverageGuard | None = None
         self._counters = Counters(trainer)
+        self._attributes = Attributes()
         self._first_step = 0
         self._step_loss = torch.zeros((), device=args.device)
         self._divergence = Divergence("Lower the learning rate, or check that step's samples")
@@ -88,7 +90,7 @@ class Progress:
         if self._may_load and (step := self._store.load(state)) is not None:
             self._restore(state["trainer"])
             self._run.resume(state["trainer"], step)
-            self._resume_counters(step)
+            self._resume_attributes(step)
         elif self._earlier:
             self._restore(self._earlier.record)
             state["scheduler"].load_state_dict(self._earlier.scheduler)
@@ -104,7 +106,7 @@ class Progress:
 
     def before_step(self) -> None:
         """By now the last step's logging, evaluation and end of epoch are done, so a restart skips none of them."""
-        self._counters.begin()
+        self._begin()
         if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
             return
         if self._averages:
@@ -140,10 +142,17 @@ class Progress:
         if not self._earlier or record is not self._earlier.record:  # The script may have changed the loss between.
             self.uses_count = record.get("uses_count")
 
-    def _resume_counters(self, step: int) -> None:
+    def _resume_attributes(self, step: int) -> None:
         found = self._run.found_at(self._store, step)
         if found and (saved := found.contents.values.get("counters")):
             self._counters.resume(values.decode(saved))
+        self._attributes.load(self._store, found)
+
+    def _begin(self) -> None:
+        """It acts once, after the callbacks have set themselves and the model up."""
+        assert self._trainer.model is not None
+        self._counters.begin()
+        self._attributes.begin(self._trainer.model)
 
     def _default_global_batch(self) -> int:
         """What the Trainer would use at the job's full size when training began."""
@@ -184,7 +193,8 @@ class Progress:
             plan=dataclasses.asdict(self.shares.plan), position=self.shares.position, uses_count=self.uses_count
         )
         record.update(self._run.record(is_final, is_stopped=is_final and self.is_stopped))
-        state = self._state(record)
+        self._begin()
+        state = self._state(record) | self._attributes.entry()
         counters = self._counters.text()
         if trainer.args.process_index == 0:  # The first rank's stand for all, at any size.
             state["counters"] = counters

@@ -1,0 +1,111 @@
+"""What training changes in a model beside its `state_dict`: counters, temperatures and unsaved buffers."""
+
+import pytest
+import torch
+from checkpoint.stored import steps_in
+from torch import nn
+
+from .toy import Crash, Toy
+
+pytestmark = pytest.mark.usefixtures("keeper")
+
+
+class Annealed(nn.Linear):
+    calls = 0
+
+    def __init__(self, how):
+        super().__init__(2, 1)
+        self.how, self.temperature, self.level = how, 1.0, None
+        self.register_buffer("mean", torch.ones(2), persistent=False)
+        self.register_buffer("table", torch.ones(100_000), persistent=False)
+        self.scale = torch.ones(())
+
+    def forward(self, batch):
+        match self.how:
+            case "number":
+                self.temperature *= 0.9
+            case "number of the class":
+                self.calls += 1
+            case "number in place of None":
+                self.level = 0.5 * (self.level or 0) + batch.mean().item()
+            case "buffer":
+                self.mean.lerp_(batch.mean(0), 0.3)
+            case "buffer's data":
+                self.mean.data.mul_(0.9)
+            case "new buffer":
+                self.mean = 0.7 * self.mean + 0.3 * batch.mean(0)
+            case "large buffer":
+                self.table[77_777] *= 0.9
+            case "tensor":
+                self.scale = self.scale * 0.9
+        factor = self.temperature * self.scale * self.table[77_777].item() * (self.level or 1) / (1 + self.calls)
+        self.output = super().forward(batch * self.mean * factor)
+        return self.output
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "number",
+        "number of the class",
+        "number in place of None",
+        "buffer",
+        "buffer's data",
+        "new buffer",
+        "large buffer",
+        "tensor",
+    ],
+)
+def test_two_restarts_change_nothing(tmp_path, restart, how):
+    def script(name, crash=None):
+        restart()
+        torch.manual_seed(0)
+        toy = Toy(nn.Sequential(Annealed(how)), steps=6, checkpoint=tmp_path / name, snapshot_every=1)
+        toy.train(crash)
+        return toy.model[0].weight.tolist()
+
+    for crash in (2, 4):
+        with pytest.raises(Crash):
+            script("disturbed", crash)
+    assert script("disturbed") == script("calm")
+
+
+class Cached(nn.Linear):
+    def __init__(self, size, base):
+        super().__init__(2, 1)
+        self.given_size, self.size, self.length = size, None, 0
+        self.register_buffer("cache", torch.ones(0), persistent=False)
+        self.inner = nn.Identity()
+        self.inner.size = None
+        self.inner.register_buffer("table", torch.full((100_000,), base), persistent=False)
+
+    def forward(self, batch):
+        if self.length < len(batch):
+            self.length, self.cache = len(batch), torch.ones(len(batch), 1)
+        self.inner.size = self.inner.size or self.given_size
+        self.inner.table.copy_(self.inner.table)  # As DDP's broadcast does.
+        return super().forward(batch * self.cache[: len(batch)])
+
+
+def test_caches_and_what_a_process_sets_up_are_made_anew(tmp_path, restart):
+    Toy(Cached(size=2, base=1.0), checkpoint=tmp_path, snapshot_every=1).train()
+    restart()
+    toy = Toy(Cached(size=3, base=5.0), checkpoint=tmp_path, steps=5)
+    assert toy.train() == [3, 4] and steps_in(tmp_path)[-1] == 5
+    assert toy.model.inner.size == 3 and toy.model.inner.table.eq(5).all()
+
+
+def launched(folder):
+    def case(name, steps):
+        return {"run": "count_calls", "checkpoint": folder / f"calls {name}", "steps": steps}
+
+    return {
+        3: {"first": case("resized", 2), "same size": case("same", 2), "same size again": case("same", 3)},
+        2: {"resized": case("resized", 3)},
+    }
+
+
+def test_each_rank_gets_its_own_back_and_at_another_size_the_first_ranks(results):
+    assert [it["calls"] for it in results[3]["first"]] == [2, 4, 6]
+    assert [it["calls"] for it in results[3]["same size again"]] == [3, 6, 9]
+    assert [it["calls"] for it in results[2]["resized"]] == [3, 4]

@@ -1,0 +1,153 @@
+"""Scripts that skip their finished trials after a restart, where trials have the same data and learning rate."""
+
+import contextlib
+import gc
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from .toy import Crash, Toy
+
+pytestmark = pytest.mark.usefixtures("keeper")
+
+VALUES = (0.0, 0.3, 0.6)
+
+
+@pytest.fixture(autouse=True)
+def _job(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEXOR_CHECKPOINT_PATH", str(tmp_path / "job"))
+    monkeypatch.setenv("FLEXOR_JOB_UID", "a job")
+
+
+class Sweep:
+    """Its results outlive a restart, as files would. The trial `crashes_in` ends in `crash_at`, once."""
+
+    def __init__(self, differs_in, crashes_in=None, crash_at=None):
+        self.differs_in, self.crashes_in, self.crash_at = differs_in, crashes_in, crash_at
+        self.results, self.steps = {}, {}
+
+    def trial(self, value):
+        torch.manual_seed(int(10 * value) if self.differs_in == "seed" else 0)
+        dropout = nn.Dropout(value if self.differs_in == "dropout" else 0.1)
+        toy = Toy(nn.Sequential(nn.Linear(2, 8), dropout, nn.Linear(8, 1)), snapshot_every=1)
+        target = value if self.differs_in == "loss" else 0
+        toy.loss_of = lambda model, batch: (model(batch) - target).square().mean()
+        crash = self.crash_at if value == self.crashes_in else None
+        self.crashes_in = None if value == self.crashes_in else self.crashes_in
+        self.steps[value] = toy.train(crash)
+        self.results[value] = toy.model[0].weight.tolist()
+
+    def with_continue(self, values=VALUES):
+        for value in values:
+            if value in self.results:
+                continue
+            self.trial(value)
+
+    def with_a_list_to_do(self):
+        for _place, settings in enumerate([{"value": it} for it in VALUES if it not in self.results]):
+            self.trial(settings["value"])
+
+    def with_a_comprehension(self):
+        return [self.trial(value) for value in VALUES if value not in self.results]
+
+    def with_while(self):
+        while len(self.results) < len(VALUES):
+            self.trial(VALUES[len(self.results)])
+
+
+@pytest.fixture
+def undisturbed(tmp_path, monkeypatch, restart):
+    def results(differs_in):
+        restart()
+        monkeypatch.setenv("FLEXOR_CHECKPOINT_PATH", str(tmp_path / "undisturbed"))
+        (sweep := Sweep(differs_in)).with_continue()
+        assert len(set(map(str, sweep.results.values()))) == len(VALUES)
+        return sweep.results
+
+    return results
+
+
+@pytest.mark.parametrize(
+    ("form", "differs_in", "crash_at"),
+    [
+        *itertools.product(["with_continue", "with_a_list_to_do", "with_a_comprehension"], ["loss"], [0, 2]),
+        ("with_while", "dropout", 0),
+        ("with_while", "dropout", 2),
+        ("with_while", "seed", 2),
+    ],
+)
+def test_each_trial_has_its_own_result(restart, undisturbed, form, differs_in, crash_at):
+    sweep = Sweep(differs_in, crashes_in=0.3, crash_at=crash_at)
+    with pytest.raises(Crash):
+        getattr(sweep, form)()
+    restart()
+    getattr(sweep, form)()
+    assert sweep.steps[0.3] == [0, 1, 2][crash_at:]
+    assert sweep.results == undisturbed(differs_in)
+
+
+def test_a_trial_that_was_given_up_is_passed_over(restart, undisturbed):
+    sweep = Sweep("loss", crash_at=2)
+
+    def script(values):
+        for value in values:
+            sweep.crashes_in = None if value in sweep.results else value
+            with contextlib.suppress(Crash):
+                sweep.trial(value)
+            sweep.results.setdefault(value, None)
+
+    script([0.0, 0.3])
+    restart()
+    script([0.3])
+    assert sweep.steps == {0.3: [2]} and sweep.results[0.3] == undisturbed("loss")[0.3]
+
+
+def test_a_new_model_in_another_try_resumes_the_first_try():
+    for number in range(2):
+        with contextlib.suppress(Crash):
+            steps = Toy(snapshot_every=1).train(crash=None if number else 2)
+    assert steps == [2]
+
+
+def test_a_new_job_resumes_the_trial_that_was_under_way(monkeypatch, restart, undisturbed):
+    sweep = Sweep("loss", crashes_in=0.3, crash_at=2)
+    with pytest.raises(Crash):
+        sweep.with_continue()
+    restart()
+    monkeypatch.setenv("FLEXOR_JOB_UID", "another job")
+    sweep.with_continue()
+    assert sweep.steps[0.3] == [2] and sweep.results == undisturbed("loss")
+
+
+@pytest.mark.parametrize(("differs_in", "cause"), [("loss", "the variable `value`"), ("dropout", "the model's `1.p`")])
+def test_a_new_job_with_further_trials_is_refused_an_earlier_ones_result(monkeypatch, restart, differs_in, cause):
+    (sweep := Sweep(differs_in)).with_continue(VALUES[:1])
+    restart()
+    monkeypatch.setenv("FLEXOR_JOB_UID", "another job")
+    with pytest.raises(ValueError, match=f"{cause}.* no step of its own"):
+        sweep.with_continue()
+
+
+def test_an_unseeded_sweep_that_skips_nothing_trains_nothing_again(restart):
+    def script(steps):
+        for _trial in range(3):
+            torch.seed()
+            steps.append(Toy(nn.Linear(2, 1)).train())
+
+    script(first := [])
+    restart()
+    script(second := [])
+    assert (first, second) == ([[0, 1, 2]] * 3, [[]] * 3)
+
+
+def test_a_look_at_the_scripts_variables_keeps_no_model_alive():
+    models = torch.utils.weak.WeakIdKeyDictionary()
+    for _trial in range(1):
+        model = nn.Linear(2, 1)
+        models[model] = True
+        Toy(model).train()
+        del model
+        gc.collect()
+        assert not models
