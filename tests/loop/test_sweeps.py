@@ -151,3 +151,28 @@ def test_a_look_at_the_scripts_variables_keeps_no_model_alive():
         del model
         gc.collect()
         assert not models
+
+
+def test_a_path_with_the_time_in_it_resumes_the_jobs_earlier_one(tmp_path, monkeypatch, restart):
+    def script(number, crash=None):
+        restart()
+        monkeypatch.setenv("FLEXOR_ROUND", str(number))
+        first = Toy(checkpoint=tmp_path / f"[a] 2026-03-01_10-0{number}-59" / "state", snapshot_every=1)
+        return first.train(), first.again(steps=6).train(crash)
+
+    taken = []
+    for attempt in (1, 2, 3):
+        monkeypatch.setenv("FLEXOR_JOB_UID", "an earlier job" if attempt == 1 else "a job")
+        with contextlib.suppress(Crash):
+            taken.append(script(attempt, crash=5 if attempt == 2 else None))
+    assert taken == [([0, 1, 2], [3, 4, 5]), ([], [5])]
+
+
+def test_trials_with_the_time_in_their_paths_stay_apart(tmp_path, monkeypatch, restart):
+    def script(number, values):
+        restart()
+        monkeypatch.setenv("FLEXOR_ROUND", str(number))
+        return [Toy(checkpoint=tmp_path / f"17700000{number}{value}").train() for value in values]
+
+    taken = [script(attempt, [attempt, attempt + 1]) for attempt in (1, 2)]
+    assert taken == [[[0, 1, 2], [0, 1, 2]], [[], [0, 1, 2]]]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _marks
-from ._marks import FIRM, SETTING, VARIABLE, WEIGHTS, Marks
+from ._marks import CALLS, FIRM, SETTING, VARIABLE, WEIGHTS, Marks
 
 #: What a snapshot says of its run. Those of earlier releases lack the entries.
 Record = Mapping[str, Any]
@@ -64,6 +64,16 @@ class Identity:
             return len(records)
         return 0 if self.matches(saved) else self._by_label(records)
 
+    def own_among(self, records: Mapping[str, Record]) -> str | None:
+        """The path of this job's run that agrees with this one in all but what may change at each start."""
+        differences = {
+            path: self._differences(it)
+            for path, it in records.items()
+            if is_this_job(it.get("job")) and (self.matches(it) or self.matches(it, is_scaled=True))
+        }
+        own = [path for path, names in differences.items() if CALLS not in names and not self.conflicts(records[path])]
+        return min(own, key=lambda path: len(differences[path]), default=None)
+
     def _closest(self, records: list[Record]) -> int:
         """The first among equals. Another job's script may have been edited, so all its marks must agree."""
 
@@ -109,6 +119,10 @@ def is_this_job(name: str | None) -> bool:
         return False
     is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 or int(os.environ.get("FLEXOR_ROUND", 1)) > 1
     return name != "launcher" or is_restart
+
+
+def is_restart_in_job() -> bool:
+    return "FLEXOR_JOB_UID" in os.environ and int(os.environ.get("FLEXOR_ROUND", 1)) > 1
 
 
 def _size() -> int:

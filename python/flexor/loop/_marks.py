@@ -34,6 +34,8 @@ COUNTER = "the counter "
 FIRM = (VARIABLE, COUNTER, SETTING)
 #: It differs at each start of a script that sets no seed.
 WEIGHTS = "weights"
+#: The text of the calls that lead to the run.
+CALLS = "calls"
 
 _MOST_SETTINGS = 48
 #: How deep a look into a variable goes, and how many items of a container it takes.
@@ -90,7 +92,7 @@ def _marks_of(frame: FrameType) -> Iterator[tuple[str, str]]:
         return  # A library's loops are no sweeps, and its files are slow to parse.
     nodes = nodes_around(frame.f_code, frame.f_lineno)
     calls = [each for each in nodes if isinstance(each, ast.Call)]
-    yield "calls", ast.dump(calls[0]) if calls else ""
+    yield CALLS, ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
     kinds = {name: kind for loop in loops for name, kind in _targets_of(loop)}
     for name, value in _variables(frame, list(kinds)).items():

@@ -15,9 +15,9 @@ from torch import nn
 from ..checkpoint import Checkpointer, default_path, values
 from ..checkpoint.checkpointer import Found, resolved_path
 from . import _collectives as collectives
-from . import _marks
+from . import _dated, _marks
 from ._fingerprint import of_weights
-from ._identity import Ambiguous, Identity, Record, is_this_job, job
+from ._identity import Ambiguous, Identity, Record, is_restart_in_job, is_this_job, job
 from ._poll import from_rank_0
 
 #: Where snapshots go that have no storage.
@@ -76,6 +76,8 @@ class Run:
         self._identity = Identity(label, rate, from_rank_0(marks))
         self._data: str | None = None
         self._base: str | None = None
+        #: The path that the script gave. It differs from `_base` only in the time that it names.
+        self._given: str | None = None
         #: Its place among the runs at `_base`, from 1.
         self._number = 1
         #: The earlier run that it continues.
@@ -106,7 +108,8 @@ class Run:
     ) -> None:
         """It is the `named` path, the job's or the `fallback`, or for a later run a folder below that."""
         base = named or default_path() or fallback
-        self._base = base = resolved_path(base) if base else None
+        self._given = resolved_path(base) if base else None
+        self._base = base = next((each._base for each in _runs if each._given == self._given), self._given)
         self._is_numbered = not named and (bool(default_path()) or base == MEMORY)
         near = [each for each in reversed(_runs) if base in (each._base, each.path)]
         latest = [each for each in near if not base or each is _latest_at(each.path)]
@@ -124,6 +127,8 @@ class Run:
 
     def open(self, kind: type[Checkpointer], key: str) -> tuple[Checkpointer, bool]:
         """Its checkpoints, and whether to load the latest. `key` is the entry of the state that holds `record`."""
+        if not self._is_numbered and self._number == 1 and is_restart_in_job():
+            self._return_to_dated_path(kind, key)
         while True:
             with contextlib.ExitStack() as cleanup:
                 store = cleanup.enter_context(contextlib.closing(kind(self.path, will_save=True)))
@@ -279,6 +284,16 @@ class Run:
     def _path_at(self, number: int) -> str | None:
         return self._base if number == 1 else f"{self._base}/run-{number}"
 
+    def _return_to_dated_path(self, kind: type[Checkpointer], key: str) -> None:
+        """A path with the time in it is another at each start, so this job's run may be beside it."""
+        folders = from_rank_0(_dated.earlier_folders(self.path or "") if collectives.rank() == 0 else [])
+        records = {folder: _record_at(folder, kind, key) for folder in folders if not _latest_at(folder)}
+        if (own := self._identity.own_among(records)) is None:
+            return
+        if collectives.rank() == 0:
+            _log.warning("flexor: this job began the run at %s, so it goes on there, and not at %s", own, self.path)
+        self.path = self._base = own
+
     def _own_number(self, saved: Record, kind: type[Checkpointer], key: str) -> int:
         """A script that skips its finished runs after a restart comes to their paths with a later run."""
         if not self._is_numbered or "label" not in saved:
@@ -305,8 +320,7 @@ class Run:
 
     def _later_records(self, kind: type[Checkpointer], key: str) -> Iterator[Record]:
         for number in itertools.count(self._number + 1):
-            with contextlib.closing(kind(self._path_at(number))) as store:
-                record = _record_in(store.peek(), key)
+            record = _record_at(self._path_at(number), kind, key)
             if "label" not in record:
                 return
             yield record
@@ -336,6 +350,11 @@ def has_agent() -> bool:
 
 def _latest_at(path: str | None) -> Run | None:
     return next((each for each in reversed(_runs) if each.path == path), None)
+
+
+def _record_at(path: str | None, kind: type[Checkpointer], key: str) -> Record:
+    with contextlib.closing(kind(path)) as store:
+        return _record_in(store.peek(), key)
 
 
 def _record_in(found: Found | None, key: str) -> Record:
