@@ -2,14 +2,20 @@
 
 import inspect
 from collections.abc import Collection
-from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from ._forwards import declared_code, reaches, skips_child
 from ._module import MoE
 from ._transformers import register_with_transformers, takes_padding_mask
 from ._transformers_experts import is_experts, obstacle_in_experts, obstacle_in_gating
+
+#: What code has that looks up the configuration's choice in transformers' interface of that name.
+_DISPATCH = {
+    "attention": ("ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
+    "experts": ("get_interface", "_experts_implementation"),
+}
 
 
 class Swapped(NamedTuple):
@@ -65,6 +71,8 @@ def _attention_layers(model: nn.Module) -> dict[str, Any]:
             " interface: leave it out, and call flexor.kernels.attention in the model where batches are padded or long"
         )
     for name, layer in layers.items():
+        if reason := _bypass(model, name, "attention"):
+            raise _refusal("attention", name, layer, reason)
         if getattr(layer, "attn_logit_softcapping", None) is not None:
             raise _refusal("attention", name, layer, "it soft-caps its scores")
         if _has_sinks(layer) and not (_passes_sinks(layer) and takes_padding_mask(type(layer.config).__module__)):
@@ -86,7 +94,7 @@ def _experts_layers(model: nn.Module, kernel: str) -> dict[str, Any]:
             " leave it out, or build the model's experts from flexor.kernels.MoE"
         )
     for name, layer in layers.items():
-        if reason := obstacle_in_experts(layer) or obstacle_in_gating(layer):
+        if reason := obstacle_in_experts(layer) or obstacle_in_gating(layer) or _bypass(model, name, "experts"):
             raise _refusal(kernel, name, layer, reason)
         if _runs_custom_forward(layer):
             raise _refusal(
@@ -100,6 +108,17 @@ def _experts_layers(model: nn.Module, kernel: str) -> dict[str, Any]:
     return layers
 
 
+def _bypass(model: nn.Module, name: str, interface: str) -> str | None:
+    """Why the layer of that name would not call what its configuration chooses, if so."""
+    if not reaches(model.get_submodule(name), *_DISPATCH[interface]):
+        return f"its `forward` never calls transformers' {interface} interface for the configured implementation"
+    parent_name, _, child = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    if child and skips_child(parent, child):
+        return f"the `forward` of its parent, {type(parent).__name__}, never calls it"
+    return None
+
+
 def _runs_custom_forward(experts: Any) -> bool:
     """``use_experts_implementation`` wraps a class's ``forward``, and calls it only if no implementation is chosen."""
     if experts.config._experts_implementation not in (None, "eager"):
@@ -111,7 +130,8 @@ def _runs_custom_forward(experts: Any) -> bool:
 
 def _is_attention(module: nn.Module) -> bool:
     """Such layers share no base class, but each looks its implementation up in the same table."""
-    return hasattr(module, "config") and any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in _forwards(module))
+    forwards = declared_code(module) if hasattr(module, "config") else []
+    return any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in forwards)
 
 
 def _has_sinks(layer: nn.Module) -> bool:
@@ -119,14 +139,8 @@ def _has_sinks(layer: nn.Module) -> bool:
 
 
 def _passes_sinks(layer: nn.Module) -> bool:
-    """Otherwise only its own eager attention would read them. A keyword is a constant, alone or in a tuple."""
-    constants = (constant for code in _forwards(layer) for constant in code.co_consts)
-    return any("s_aux" in (constant if isinstance(constant, tuple) else (constant,)) for constant in constants)
-
-
-def _forwards(module: nn.Module) -> list[CodeType]:
-    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(module).__mro__ if "forward" in vars(kind))
-    return [forward.__code__ for forward in forwards if inspect.isfunction(forward)]
+    """Otherwise only its own eager attention would read them."""
+    return reaches(layer, "s_aux")
 
 
 def _refusal(kernel: str, name: str, module: nn.Module, reason: str, cure: str = "leave it out") -> ValueError:
