@@ -134,6 +134,39 @@ def test_a_nan_token_spoils_only_its_own_result(target):
     assert run("gpt-oss", inputs).isnan().any(1).nonzero().tolist() == [[0]]
 
 
+@pytest.mark.filterwarnings("ignore:.*slower than 16 bits")
+@pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf])
+@pytest.mark.parametrize("unused", [0, 3])
+def test_what_an_unused_expert_holds_has_no_effect(
+    target: Target, unused: int, fill: float, precision: str | None
+) -> None:
+    inputs = form_inputs(target, "gpt-oss", 50, 16, 8, 4)
+    inputs["router_logits"].data[:, unused] = -100
+    expected = with_gradients(run("gpt-oss", inputs, precision=precision), inputs)
+    for key in ("gate_up", "down", *BIASES):
+        inputs[key].data[unused] = fill
+    assert_same(with_gradients(run("gpt-oss", inputs, precision=precision), inputs), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("fill", [torch.nan, -torch.inf, 1e6])  # the last is infinite in fp16
+def test_a_bad_down_bias_spoils_only_its_own_experts_tokens(target: Target, fill: float, compiled: bool) -> None:
+    torch.compiler.reset()
+    layer = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+    inputs = form_inputs(target, "down bias", 50, 16, 8, 4, torch.float16)
+    inputs["down_bias"] = inputs["down_bias"].detach().float().requires_grad_()
+    others = (kernels.route(inputs["router_logits"], 2).experts != 1).all(1)
+    grad = target.randn(50, 16, dtype=torch.float16)
+    expected = with_gradients(layer("down bias", inputs), inputs, grad)
+    inputs["down_bias"].data[1, 5] = fill
+    actual = with_gradients(layer("down bias", inputs), inputs, grad)
+    assert torch.equal(actual[0].isfinite().all(1), others)
+    for found, wanted in zip(actual[:3], expected[:3], strict=True):  # the result, and of `x` and the logits
+        assert torch.equal(found[others], wanted[others])
+    assert torch.equal(actual[-1][[0, 2, 3]], expected[-1][[0, 2, 3]])
+
+
 def test_gradients_repeat_to_the_bit_and_frozen_inputs_change_nothing(target):
     inputs = form_inputs(target, "gpt-oss", 300, 64, 32, 4)
     torch.use_deterministic_algorithms(False)

@@ -116,7 +116,7 @@ def apply_experts(
     if more_hidden:
         out = out[:, :hidden].contiguous()
     if down_bias is not None:
-        out = torch.addmm(out, _weights_by_expert(weights, routing).to(out.dtype), down_bias.to(out.dtype))
+        out = _add_down_bias(out, down_bias.to(out.dtype), weights, routing)
     return out
 
 
@@ -145,7 +145,14 @@ def _pad_halves(form: ExpertForm, tensor: Tensor, dim: int, more: int) -> Tensor
     return pad(torch.unflatten(tensor, dim, (2, -1)), (*later, 0, more)).flatten(dim, dim + 1)
 
 
-def _weights_by_expert(weights: Tensor, routing: Routing) -> Tensor:
-    """[tokens, local experts], with zeros for those that a token did not choose."""
+def _add_down_bias(out: Tensor, bias: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    """One product with the weights as [tokens, local experts], which has zeros for those that a token did not choose.
+
+    Zero times NaN is NaN. So what is not finite in a bias is left out, and makes its own slots' weights NaN instead.
+    """
+    finite = bias.isfinite()
+    factors = pad(weights.new_ones(bias.shape[0]).where(finite.all(1), torch.nan), (1, 0))
     columns = torch.bucketize(routing.index_map.contiguous(), routing.offsets, right=True)  # 0 for a slot with no row
-    return weights.new_zeros(weights.shape[0], routing.offsets.shape[0]).scatter_add(1, columns, weights)[:, 1:]
+    by_expert = weights.new_zeros(weights.shape[0], routing.offsets.shape[0])
+    by_expert = by_expert.scatter_add(1, columns, weights * factors[columns])[:, 1:]
+    return torch.addmm(out, by_expert.to(out.dtype), bias.where(finite, 0))
