@@ -134,6 +134,19 @@ def test_a_nan_token_spoils_only_its_own_result_and_experts(target: Target) -> N
     assert spoiled == sorted(kernels.route(inputs["router_logits"], 2).experts[0].tolist())
 
 
+@pytest.mark.parametrize("name", ["geglu", "geglu by tanh", "transposed"])
+def test_an_infinite_gradient_is_not_saturated(target: Target, name: str) -> None:
+    """A loss scaler must see the overflow, although E4M3 has no infinity."""
+    inputs = form_inputs(target, name, 200, 64, 128, 6, torch.float16)
+    grad = torch.randn_like(inputs["x"])
+    grad[0, 5] = torch.inf
+    _, grad_x, _, *weights = with_gradients(run(name, inputs, precision="fp8"), inputs, grad)
+    assert (~grad_x.isfinite()).any(1).nonzero().tolist() == [[0]]
+    chosen = sorted(kernels.route(inputs["router_logits"], 2).experts[0].tolist())
+    for gradient in weights:
+        assert (~gradient.isfinite()).flatten(1).any(1).nonzero().flatten().tolist() == chosen
+
+
 def test_an_outlying_channel_leaves_its_neighbours_their_gradients(target: Target) -> None:
     """They share its scale in the weights' gradient. Its own weights are zero, so that only the scale differs."""
     inputs = form_inputs(target, "down bias", 200, 128, 64, 3)

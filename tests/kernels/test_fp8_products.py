@@ -16,6 +16,7 @@ from .test_forms import FORMS
 HALVES = [torch.bfloat16, torch.float16]
 # tokens, experts, and two widths. Some have idle experts, and the last has more tiles than run at once.
 SHAPES = [(1, 1, 8, 8), (20, 40, 136, 72), (333, 3, 256, 384), (4000, 7, 1160, 1096)]
+MANY_IDLE = (150, 300, 264, 264)  # each block takes idle and busy experts' tiles in turn
 
 
 def both(tokens: int, experts: int, form: ExpertForm = ExpertForm()) -> tuple[HopperFp8, SimulatedFp8]:  # noqa: B008
@@ -111,7 +112,7 @@ def test_projections_match_float64(hopper: Target, shape: tuple[int, ...], has_b
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize("right_in_blocks", [False, True])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, MANY_IDLE], ids=str)
 def test_weight_gradients_match_float64(
     hopper: Target, shape: tuple[int, ...], right_in_blocks: bool, dtype: torch.dtype
 ) -> None:
