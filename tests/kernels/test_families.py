@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from flexor import kernels
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations.moe import use_experts_implementation
 
 from .conftest import Target
@@ -200,6 +201,20 @@ def test_gpt_oss_experts_compile_to_one_graph(target):
     expected = results(experts)
     swap(experts)
     assert_same(results(torch.compile(experts, fullgraph=True, backend="aot_eager")), expected, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma3_text"])
+def test_layers_compiled_one_by_one_share_a_graph_for_each_kind(family: str) -> None:
+    torch.compiler.reset()
+    depth = {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2, "output_router_logits": False}
+    model = build(family, **SMALL | FAMILIES[family] | depth)
+    kernels.swap_in(model, BOTH if family == "gpt_oss" else ["attention"])
+    backend = CompileCounterWithBackend("aot_eager")
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True, dynamic=False)
+    for tokens in torch.randint(3, 50, (2, 2, 32)):
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    assert backend.frame_count == 2
 
 
 def test_a_changed_gating_function_is_refused():
