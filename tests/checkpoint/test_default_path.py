@@ -26,7 +26,7 @@ def train(state, path=None, steps=3, crash=None):
             if step == crash:
                 raise MemoryError
             store.save(step, state, persist=step == steps)
-        store.wait()
+            store.wait()
     return taken
 
 

@@ -415,10 +415,10 @@ def test_a_callbacks_containers_and_small_tensors_and_a_models_counter_are_kept(
 
     crash(script(Window()), 4)
     trainer = script(callback := Window())
-    sums = callback.sums
+    sums, total = callback.sums, callback.total
     trainer.train()
     assert (list(callback.last), callback.last.maxlen) == ([3, 4, 5, 6, 7], 5)
-    assert (sums, callback.total.tolist(), trainer.model.temperature) == ({"steps": 28}, [7, 7], 1)
+    assert (sums, total.tolist(), trainer.model.temperature) == ({"steps": 28}, [7, 7], 1)
 
 
 @pytest.mark.usefixtures("keeper")

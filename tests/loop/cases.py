@@ -98,7 +98,7 @@ def count_calls(world, **options):
     for step in flexor.Loop(model, optimizer, torch.ones(6, 2), global_batch=6, micro_batch=1, **options):
         step.run(lambda model, batch: model(batch).square().mean())
         optimizer.step()
-        model.calls += 1 + world.rank
+        model.calls += 1.0 + world.rank if world.rank else 1  # An int and floats.
     return {"calls": model.calls}
 
 

@@ -95,6 +95,40 @@ def test_caches_and_what_a_process_sets_up_are_made_anew(tmp_path, restart):
     assert toy.model.inner.size == 3 and toy.model.inner.table.eq(5).all()
 
 
+class SetsItselfUp(nn.Linear):
+    """Each `how` would go wrong if a number came back alone."""
+
+    def __init__(self, how):
+        super().__init__(2, 1)
+        self.how, self.length, self.scale, self.is_ready = how, 0, 1.0, False
+        self.tables = {"scale": torch.zeros(1)}
+        self.child = nn.Identity()
+        self.child.register_buffer("table", torch.zeros(0), persistent=False)
+
+    def forward(self, batch):
+        if self.how == "flag" and not self.is_ready:
+            self.scale, self.is_ready = self.scale / 2, True
+        if self.how == "dict" and not self.length:
+            self.length, self.tables["scale"] = 1, torch.ones(1)
+        if self.how == "child" and not self.length:
+            self.length, self.child.table = 1, torch.ones(1)
+        return super().forward(batch * (self.scale + self.tables["scale"] + self.child.table.sum()))
+
+
+@pytest.mark.parametrize("how", ["flag", "dict", "child"])
+def test_a_set_up_runs_again_from_its_beginning(tmp_path, restart, how):
+    def script(name, crash=None):
+        restart()
+        torch.manual_seed(0)
+        toy = Toy(SetsItselfUp(how), steps=4, checkpoint=tmp_path / name, snapshot_every=1)
+        toy.train(crash)
+        return toy.model.weight.tolist()
+
+    with pytest.raises(Crash):
+        script("disturbed", crash=2)
+    assert script("disturbed") == script("calm")
+
+
 def launched(folder):
     def case(name, steps):
         return {"run": "count_calls", "checkpoint": folder / f"calls {name}", "steps": steps}

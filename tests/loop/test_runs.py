@@ -280,6 +280,32 @@ def test_a_schedulers_configuration_is_not_restored(restart):
         restart()
 
 
+def test_a_scheduler_that_the_script_starts_at_the_resumed_step_counts_each_step_once(restart):
+    class Linear:
+        def __init__(self, optimizer, start):
+            self.optimizer, self.start, self.steps = optimizer, start, 0
+
+        def step(self):
+            self.steps += 1
+            self.optimizer.param_groups[0]["lr"] = (self.start + self.steps) / 100
+
+    for steps in (2, 4, 6):
+        toy = Toy(steps=steps)
+        scheduler = Linear(toy.optimizer, toy.loop.finished_steps)
+        toy.train(after_step=lambda _, scheduler=scheduler: scheduler.step())
+        assert toy.optimizer.param_groups[0]["lr"] == steps / 100
+        restart()
+
+
+def test_plain_schedulers_of_one_class_each_get_their_own_count(restart):
+    for steps in (2, 4):
+        toy = Toy(steps=steps)
+        pair = Decay(toy.optimizer, size=1), Decay(toy.optimizer, size=2)
+        toy.train(after_step=lambda _, pair=pair: [pair[0].step(), pair[1].step(), pair[1].step()])
+        assert [each.steps for each in pair] == [steps, 2 * steps]
+        restart()
+
+
 def test_an_object_that_only_reads_the_rate_is_no_scheduler(restart):
     class Logger:
         def __init__(self, optimizer):

@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import itertools
+import time
+import uuid
 
 import pytest
 import torch
@@ -105,10 +107,21 @@ def test_a_trial_that_was_given_up_is_passed_over(restart, undisturbed):
 
 
 def test_a_new_model_in_another_try_resumes_the_first_try():
-    for number in range(2):
-        with contextlib.suppress(Crash):
-            steps = Toy(snapshot_every=1).train(crash=None if number else 2)
+    for saves_memory in (False, True):
+        try:
+            steps = Toy(snapshot_every=1).train(crash=None if saves_memory else 2)
+        except Crash:
+            continue
+        break
     assert steps == [2]
+
+
+def test_a_random_name_in_each_trials_settings_makes_no_new_trial(restart):
+    def script():
+        restart()
+        return [Toy().train() for settings in [{"value": it, "name": uuid.uuid4().hex} for it in VALUES]]
+
+    assert [script() for _ in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
 
 
 def test_a_new_job_resumes_the_trial_that_was_under_way(monkeypatch, restart, undisturbed):
@@ -157,7 +170,7 @@ def test_a_path_with_the_time_in_it_resumes_the_jobs_earlier_one(tmp_path, monke
     def script(number, crash=None):
         restart()
         monkeypatch.setenv("FLEXOR_ROUND", str(number))
-        first = Toy(checkpoint=tmp_path / f"[a] 2026-03-01_10-0{number}-59" / "state", snapshot_every=1)
+        first = Toy(checkpoint=tmp_path / time.strftime(f"[a] %Y-%m-%d_10-0{number}-59") / "state", snapshot_every=1)
         return first.train(), first.again(steps=6).train(crash)
 
     taken = []
@@ -172,7 +185,18 @@ def test_trials_with_the_time_in_their_paths_stay_apart(tmp_path, monkeypatch, r
     def script(number, values):
         restart()
         monkeypatch.setenv("FLEXOR_ROUND", str(number))
-        return [Toy(checkpoint=tmp_path / f"17700000{number}{value}").train() for value in values]
+        return [Toy(checkpoint=tmp_path / f"{time.time() // 100:.0f}{number}{value}").train() for value in values]
 
     taken = [script(attempt, [attempt, attempt + 1]) for attempt in (1, 2)]
     assert taken == [[[0, 1, 2], [0, 1, 2]], [[], [0, 1, 2]]]
+
+
+@pytest.mark.parametrize("differs_in", ["the date of its data", "the call of torchrun"])
+def test_a_run_with_a_time_in_its_path_does_not_take_an_earlier_ones_result(tmp_path, monkeypatch, restart, differs_in):
+    monkeypatch.setenv("FLEXOR_ROUND", "2")
+    for attempt in (1, 2):
+        restart()
+        is_of_data = differs_in == "the date of its data"
+        monkeypatch.setenv("FLEXOR_LAUNCH", "1" if is_of_data else str(attempt))
+        name = f"2020-03-0{attempt}" if is_of_data else time.strftime(f"%Y%m%d-10000{attempt}")
+        assert Toy(checkpoint=tmp_path / name).train() == [0, 1, 2]

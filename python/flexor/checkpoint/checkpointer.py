@@ -5,6 +5,7 @@ import gc
 import logging
 import operator
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -208,6 +209,8 @@ class Checkpointer:
         """
         if not 0 <= (step := operator.index(step)) < 1 << 53:
             raise ValueError(f"step must be a count of steps, from 0 up, and is {step}")
+        if self._fold:
+            self._fold.reopen()
         report_end = _agent.begin_save(step if self._leads_a_loop else None)
         try:
             self._history.ownership.drop_unowned(self._ranks)
@@ -261,6 +264,8 @@ class Checkpointer:
 
     def close(self) -> None:
         """Let go of the keeper. Its snapshots stay, and persists go on."""
+        if self._fold and sys.exc_info()[0]:
+            self._fold.reopen()
         try:
             self._join_background()
         finally:

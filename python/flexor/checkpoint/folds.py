@@ -44,6 +44,11 @@ class Fold:
         if self._site is not None:
             _finished[self._site] = self._optimizers
 
+    def reopen(self) -> None:
+        """The script saves again or has raised, so that `wait` was not its last."""
+        if self._site is not None:
+            _finished.pop(self._site, None)
+
 
 def _caller() -> tuple[str, int]:
     """The line that called `load`, which has decorators."""

@@ -1,21 +1,31 @@
-"""Finds the folders that a path with the time in it stood for at a script's earlier starts."""
+"""Finds the folders that a path with the present time in it stood for at a script's earlier starts."""
 
 import glob
 import os
 import re
+import time
 
-#: A date and perhaps a time, a time alone, or the seconds since 1970.
-_TIME = re.compile(
-    r"(?<!\d)(?:20\d\d[-_.]?[01]\d[-_.]?[0-3]\d[\d_.:T -]*|\d\d([-_:])\d\d\1\d\d|[12]\d{9}[\d.]*)(?<=\d)"
-)
+_DATE = r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T ]?\d\d(?:[-_:.]?\d\d){1,2}(?:\.\d+)?)?"
+_CLOCK = r"\d\d[-_:]\d\d[-_:]\d\d"
+_SECONDS = r"[12]\d{9}(?:\.?\d+)?"
+_TIME = rf"(?<!\d)(?:{_DATE}|{_CLOCK}|{_SECONDS})(?!\d)"
+#: A script's clock may be in any zone.
+_DAY = 86400
 #: Each takes a look into storage, and a job's own are among the newest.
 _MOST = 32
 
 
 def earlier_folders(path: str) -> list[str]:
-    """The oldest comes first. There are none if `path` exists, or has no time in it."""
-    if "://" in path or not _TIME.search(path) or os.path.exists(path):
+    """The oldest comes first. There are none if `path` exists, or names no time but past ones, as of its data."""
+    parts = re.sub(_TIME, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
+    if "://" in path or len(parts) == 1 or os.path.exists(path):
         return []
-    template = _TIME.sub("\0", path)
-    pattern = "*".join(map(glob.escape, template.split("\0")))
-    return sorted(each for each in glob.glob(pattern) if _TIME.sub("\0", each) == template)[-_MOST:]
+    folders = glob.glob("*".join(map(glob.escape, parts)))
+    return sorted(each for each in folders if re.fullmatch(_TIME.join(map(re.escape, parts)), each))[-_MOST:]
+
+
+def _is_now(text: str) -> bool:
+    now = time.time()
+    digits = re.sub(r"\D", "", text)
+    dates = [time.strftime("%Y%m%d", time.gmtime(now + days * _DAY)) for days in (-1, 0, 1)]
+    return bool(re.fullmatch(_CLOCK, text)) or digits[:8] in dates or abs(int(digits[:10]) - now) < _DAY

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoint.state import PerRank, is_live, is_stateful
 
@@ -54,8 +54,15 @@ class Entries:
 
 def filled(target: Any, source: Any) -> Any:
     """`target` with the contents of `source`, if it can take them, and else `source`."""
-    if target is source or type(target) is not type(source) or not isinstance(target, _MUTABLE):
+    if target is source or type(target) is not type(source):
         return source
+    if isinstance(target, Tensor) and (target.shape, target.dtype) == (source.shape, source.dtype):
+        target.detach().copy_(source)
+        return target
+    if not isinstance(target, _MUTABLE):
+        return source
+    if isinstance(target, list) and len(target) == len(set(map(id, target))) == len(source):
+        source = list(map(filled, target, source))
     if isinstance(target, dict):
         own = {key: target.pop(key) for key in list(target)}
         # One container under several keys, as from `dict.fromkeys`, can take only one's contents.

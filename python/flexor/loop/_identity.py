@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _marks
-from ._marks import CALLS, FIRM, SETTING, VARIABLE, WEIGHTS, Marks
+from ._marks import FIRM, SETTING, WEIGHTS, Marks
 
 #: What a snapshot says of its run. Those of earlier releases lack the entries.
 Record = Mapping[str, Any]
@@ -48,7 +48,7 @@ class Identity:
     def may_be_try_of(self, earlier: "Identity") -> bool:
         """A sweep that gives a trial up by an exception goes on to one that must not resume it."""
         names = _marks.differences(self.marks, earlier.marks)
-        return self.label == earlier.label and not any(name.startswith((VARIABLE, SETTING)) for name in names)
+        return self.label == earlier.label and not any(name.startswith(FIRM) for name in names)
 
     def runs_to_pass(self, saved: Record, find_later: Callable[[], list[Record]]) -> int:
         """How many paths to go on from the one that has `saved`. `find_later` gives the records at the next ones."""
@@ -65,13 +65,13 @@ class Identity:
         return 0 if self.matches(saved) else self._by_label(records)
 
     def own_among(self, records: Mapping[str, Record]) -> str | None:
-        """The path of this job's run that agrees with this one in all but what may change at each start."""
+        """The path of this job's run that agrees with this one in all but perhaps its initial weights."""
         differences = {
             path: self._differences(it)
             for path, it in records.items()
             if is_this_job(it.get("job")) and (self.matches(it) or self.matches(it, is_scaled=True))
         }
-        own = [path for path, names in differences.items() if CALLS not in names and not self.conflicts(records[path])]
+        own = [path for path, names in differences.items() if names <= {WEIGHTS}]
         return min(own, key=lambda path: len(differences[path]), default=None)
 
     def _closest(self, records: list[Record]) -> int:

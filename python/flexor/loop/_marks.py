@@ -1,7 +1,7 @@
 """What tells the trials of a sweep apart when they have the same data and learning rate.
 
 A mark is a digest under a name. One that differs may show another trial, or only a value that changes at each start,
-so marks choose among saved runs and never keep a run from its own unfinished checkpoint.
+so after a restart marks choose among saved runs, and alone never leave an unfinished one behind.
 """
 
 import argparse
@@ -29,20 +29,17 @@ Marks = dict[str, int]
 #: How the names of the firm marks begin. With another value of one, the script is taken to be at another trial.
 VARIABLE = "the variable "
 SETTING = "the model's "
-#: A variable that counts through a `range`, which it may do for trials and for tries alike.
-COUNTER = "the counter "
-FIRM = (VARIABLE, COUNTER, SETTING)
+FIRM = (VARIABLE, SETTING)
 #: It differs at each start of a script that sets no seed.
 WEIGHTS = "weights"
-#: The text of the calls that lead to the run.
-CALLS = "calls"
 
 _MOST_SETTINGS = 48
 #: How deep a look into a variable goes, and how many items of a container it takes.
 _DEPTH = 3
 _ITEMS = 64
-#: The names of variables with which a script tries the same run again.
-_OF_TRIES = re.compile(r"^_|attempt|retr|tries|micro|batch_?size|^bs$")
+#: A text of this length in a configuration may be a random name for the run.
+_NAME_LENGTH = 8
+_SCOPES = (ast.For, ast.While, ast.FunctionDef)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -88,28 +85,37 @@ def _script_frames() -> Iterator[FrameType]:
 
 def _marks_of(frame: FrameType) -> Iterator[tuple[str, str]]:
     """The statement that is running, and the variables of the `for` loops around it."""
-    if "site-packages" in frame.f_code.co_filename and frame.f_globals.get("__name__") != "__main__":
+    if re.search("(site|dist)-packages", frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__":
         return  # A library's loops are no sweeps, and its files are slow to parse.
     nodes = nodes_around(frame.f_code, frame.f_lineno)
     calls = [each for each in nodes if isinstance(each, ast.Call)]
-    yield CALLS, ast.dump(calls[0]) if calls else ""
+    yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
-    kinds = {name: kind for loop in loops for name, kind in _targets_of(loop)}
-    for name, value in _variables(frame, list(kinds)).items():
+    is_firm = dict(pair for loop in loops if not _is_retry(loop, nodes) for pair in _targets_of(loop))
+    for name, value in _variables(frame, list(is_firm)).items():
         yield f"exactly {name}", _text_of(value, _DEPTH, is_exact=True)
-        if kind := kinds[name]:
-            yield f"{kind}`{name}`", _text_of(value, _DEPTH, is_exact=False)
+        if is_firm[name]:
+            yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, is_exact=False)
 
 
-def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, str | None]]:
-    """Its variables, each with its kind of firm mark."""
-    function = ast.unparse(loop.iter.func) if isinstance(loop.iter, ast.Call) else None
+def _is_retry(loop: ast.For | ast.comprehension, nodes: list[ast.AST]) -> bool:
+    """It has a `try` around the run, and ends at the first success. Or its variable says so."""
+    if ast.unparse(loop.target).strip("_") in ("", "attempt", "retry"):
+        return True
+    return loop in nodes and any(isinstance(each, ast.Try) for each in nodes[nodes.index(loop) :]) and _leaves(loop)
+
+
+def _leaves(parent: ast.AST) -> bool:
+    """Whether it has a `break` or a `return`, outside inner loops and functions."""
+    children = [each for each in ast.iter_child_nodes(parent) if not isinstance(each, _SCOPES)]
+    return any(isinstance(each, ast.Break | ast.Return) or _leaves(each) for each in children)
+
+
+def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]:
+    """Its variables, and whether each is firm. A script that drops finished trials enumerates the others anew."""
+    is_enumerated = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "enumerate"
     for place, name in enumerate(each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)):
-        # A script that leaves finished trials out of its list enumerates the others anew.
-        if _OF_TRIES.search(name) or (function, place) == ("enumerate", 0):
-            yield name, None
-        else:
-            yield name, COUNTER if function == "range" else VARIABLE
+        yield name, not (is_enumerated and place == 0)
 
 
 def _variables(frame: FrameType, names: list[str]) -> dict[str, Any]:
@@ -129,13 +135,14 @@ def _text_of(value: object, depth: int, is_exact: bool) -> str:
     if isinstance(value, numbers.Number | enum.Enum | None):
         return str(value)
     if isinstance(value, str | os.PathLike):
-        return str(value) if is_exact else undated(os.path.basename(value))
+        if is_exact:
+            return str(value)
+        return undated(os.path.basename(value)) if depth == _DEPTH or len(str(value)) < _NAME_LENGTH else ""
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(getattr(value, "__name__", ""))
     if isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
         value = getattr(value, "__dict__", {})
     if depth and isinstance(value, Mapping | list | tuple):
-        items = itertools.islice(value.items() if isinstance(value, Mapping) else value, _ITEMS)
-        depth += isinstance(value, Mapping)  # Its pairs are no level of their own.
+        items = itertools.islice(itertools.chain(*value.items()) if isinstance(value, Mapping) else value, _ITEMS)
         return str([_text_of(each, depth - 1, is_exact) for each in items])
     return type(value).__name__

@@ -67,6 +67,7 @@ class Progress:
         #: The schedulers that the script has left out of its state.
         self._schedulers: dict[str, Any] = {}
         self._had_schedule = False
+        self._has_plain_scheduler = False
         self._averages: AverageGuard | None = None
         self._loaded: _Loaded | None = None
         #: The latest step's ratio, as a guess at the next one's.
@@ -108,9 +109,10 @@ class Progress:
         self._averages = AverageGuard(self._layout.model, self._optimizer, self.state, _CURE_OF_AVERAGE)
         if self._loaded:
             self._load_late_entries(self._store, self._loaded)
-        setters = _unsaved.rate_setters(self.state(), holders)
-        restored = self._attributes.begin(self._layout.model, setters)
-        if self._loaded and any(name in restored for name, *_ in setters):
+        plain = _unsaved.plain_schedulers(self.state(), holders)
+        self._has_plain_scheduler = bool(plain)
+        restored = self._attributes.begin(self._layout.model, plain)
+        if self._loaded and any(name in restored for name, *_ in plain):
             self._restore_settings(self._loaded)
 
     def advance(self, verdict: Verdict) -> None:
@@ -144,7 +146,7 @@ class Progress:
 
     def release(self) -> None:
         """Let go of the script's objects. A `step` that outlives its loop would keep their schedulers in sight."""
-        has_scheduler = bool(self._schedulers) or self._had_schedule
+        has_scheduler = bool(self._schedulers) or self._had_schedule or self._has_plain_scheduler
         self._schedulers = {}
         self._extras = {}
         self._entries = Entries({})
@@ -208,7 +210,10 @@ class Progress:
 
     def _check_new_schedule(self, step: int) -> None:
         self._had_schedule = True
-        if _unsaved.schedulers(self.state(), _unsaved.holders_of_optimizers(self.state())):
+        state = self.state()
+        holders = _unsaved.holders_of_optimizers(state)
+        is_plain_one_new = not self._has_plain_scheduler and _unsaved.plain_schedulers(state, holders)
+        if is_plain_one_new or _unsaved.schedulers(state, holders):
             raise RuntimeError(
                 f"a scheduler was made in step {step}, and a restart after that step would go on without it: "
                 "make it before the loop. SequentialLR can put off its start"

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint import Checkpointer, default_path, values
+from ..checkpoint import Checkpointer, CheckpointError, default_path, values
 from ..checkpoint.checkpointer import Found, resolved_path
 from . import _collectives as collectives
 from . import _dated, _marks
@@ -288,6 +288,7 @@ class Run:
         """A path with the time in it is another at each start, so this job's run may be beside it."""
         folders = from_rank_0(_dated.earlier_folders(self.path or "") if collectives.rank() == 0 else [])
         records = {folder: _record_at(folder, kind, key) for folder in folders if not _latest_at(folder)}
+        records = {folder: it for folder, it in records.items() if it.get("launch") == _launch()}
         if (own := self._identity.own_among(records)) is None:
             return
         if collectives.rank() == 0:
@@ -353,8 +354,12 @@ def _latest_at(path: str | None) -> Run | None:
 
 
 def _record_at(path: str | None, kind: type[Checkpointer], key: str) -> Record:
+    """That of a neighbour, whose damage is not this run's concern."""
     with contextlib.closing(kind(path)) as store:
-        return _record_in(store.peek(), key)
+        try:
+            return _record_in(store.peek(), key)
+        except CheckpointError:
+            return {}
 
 
 def _record_in(found: Found | None, key: str) -> Record:

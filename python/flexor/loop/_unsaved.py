@@ -34,58 +34,37 @@ def holders_of_optimizers(state: Mapping[str, Any]) -> list[Any]:
     return [each for each in found.values() if not wanted.isdisjoint(map(id, vars(each).values()))]
 
 
-def rate_setters(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, set[str]]]:
-    """Other unsaved objects that write to an optimizer's groups, with a name and the attributes that they use."""
+def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
+    """The schedulers with a `state_dict` that `state` does not hold, under keys that a restart gives them again."""
+    held = _held_by(state)
+    found = [each for each in holders if _is_scheduler(each) and is_stateful(each)]
+    inner = {key for each in found for key in _held_by(vars(each)) if key != id(each)}
+    unsaved = [each for each in found if id(each) not in held and id(each) not in inner]
+    return _by_name((PREFIX + type(each).__name__, each) for each in unsaved)
+
+
+def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, set[str]]]:
+    """The other unsaved objects that steer an optimizer, each with a name and the attributes that it does so by."""
     held = _held_by(state)
     places = {id(each): place for place, each in enumerate(optimizers(state))}
-    setters = []
-    for holder in holders:
-        if id(holder) not in held and not _is_scheduler(holder) and (names := attributes_behind_rates(type(holder))):
-            place = min(places[id(each)] for each in vars(holder).values() if id(each) in places)
-            setters.append((f"{type(holder).__name__} of optimizer {place}", holder, names))
-    return setters
-
-
-def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
-    """The schedulers of the state's optimizers that it does not hold, under keys that a restart gives them again."""
-    held = _held_by(state)
-    found = list(filter(_is_scheduler, holders))
-    inner = {key for each in found for key in _held_by(vars(each)) if key != id(each)}
-    named: dict[str, Any] = {}
-    for scheduler in found:
-        if id(scheduler) in held or id(scheduler) in inner:
+    found = []
+    # For each class and optimizer, the settings that tell its schedulers apart.
+    seen: dict[str, list[str]] = {}
+    for holder in sorted(holders, key=_settings_of):
+        if id(holder) in held or (_is_scheduler(holder) and is_stateful(holder)):
             continue
-        kind = type(scheduler).__name__
-        if (key := PREFIX + kind) in named:
-            raise ValueError(
-                f"two {kind} schedulers are not in `state`, and a restart could not tell them apart: "
-                'pass them to Loop, as in `state={"schedulers": [first, second]}`'
-            )
-        named[key] = scheduler if is_stateful(scheduler) else _Counters(scheduler)
-    return named
+        names = attributes_behind_rates(type(holder)) | set(vars(holder) if _is_scheduler(holder) else ())
+        if owned := names and [places[id(each)] for each in vars(holder).values() if id(each) in places]:
+            kind = f"{type(holder).__name__} of optimizer {min(owned)}"
+            seen.setdefault(kind, []).append(settings := _settings_of(holder))
+            found.append((f"{kind} #{seen[kind].index(settings) + 1}", holder, names))
+    _by_name((name, holder) for name, holder, _ in found)
+    return found
 
 
 def optimizers(state: Mapping[str, Any]) -> list[Optimizer]:
     """Those that it holds, at any depth."""
     return [each for each in _held_by(state).values() if isinstance(each, Optimizer)]
-
-
-class _Counters:
-    """The state of a script's own scheduler that has no `state_dict`: those of its numbers that training has changed.
-
-    The others are its configuration, such as a rank, which the script sets anew at each start.
-    """
-
-    def __init__(self, scheduler: object) -> None:
-        self._attributes = vars(scheduler)
-        self._initial = dict(self._attributes)
-
-    def state_dict(self) -> dict[str, Any]:
-        numbers = {name: value for name, value in self._attributes.items() if isinstance(value, int | float)}
-        return {name: value for name, value in numbers.items() if value != self._initial.get(name)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._attributes.update(state)
 
 
 class OptimizerGuard:
@@ -139,6 +118,21 @@ class OptimizerGuard:
                 'pass it to Loop, as in `state={"second": optimizer}`'
             )
         self._cleared.add(optimizer)
+
+
+def _settings_of(holder: object) -> str:
+    return repr([each for each in vars(holder).values() if isinstance(each, int | float | str)])
+
+
+def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for name, scheduler in pairs:
+        if named.setdefault(name, scheduler) is not scheduler:
+            raise ValueError(
+                f"two {type(scheduler).__name__} schedulers are not in `state`, and a restart could not tell them "
+                'apart: pass them to Loop, as in `state={"schedulers": [first, second]}`. Each needs a `state_dict`'
+            )
+    return named
 
 
 def _unreduced_in(item: object) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Carries the numbers that a script's own callbacks keep, such as a best loss and a patience, over a restart."""
 
 import collections
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,8 +17,8 @@ from ..checkpoint import values
 from ..loop._entries import filled
 from ._record import named_callbacks
 
-#: The most elements of a tensor that is kept.
-_MOST_ELEMENTS = 4096
+#: The most numbers in an attribute that is kept, unless it is a plain list.
+_MOST_NUMBERS = 4096
 _CONTAINERS = (list, tuple, set, collections.deque)
 _DICTS = (dict, collections.defaultdict, collections.Counter)
 
@@ -77,8 +78,8 @@ class Counters:
         if keys and name not in self._warned and self._trainer.args.process_index == 0:
             self._warned.add(name)
             warnings.warn(
-                f"The callback {name.split()[0]} changes `{keys[0]}`, which is no number, so a restart begins it anew. "
-                "To keep its state, make it an `ExportableState`.",
+                f"The callback {name.split()[0]} changes `{keys[0]}`, which cannot be kept, so a restart begins it "
+                "anew. To keep its state, make it an `ExportableState`.",
                 stacklevel=1,
             )
         return not keys
@@ -106,8 +107,9 @@ def _numbers_in(attributes: dict[str, Any]) -> dict[str, Any]:
     def plain(tensor: Tensor) -> tuple[Any, ...]:
         return "tensor", tensor.tolist(), tensor.dtype, tensor.is_cpu
 
-    kept = {key: it for key, it in attributes.items() if _is_kept(it)}
-    return {key: values.encode(_replaced(it, torch.is_tensor, plain), key) for key, it in kept.items()}
+    lists = {key: list(it) for key, it in attributes.items() if _is_list_of_numbers(it)}
+    kept = {key: it for key, it in attributes.items() if key not in lists and _is_kept(it)}
+    return lists | {key: values.encode(_replaced(it, torch.is_tensor, plain), key) for key, it in kept.items()}
 
 
 def _replaced(item: Any, is_wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
@@ -133,12 +135,27 @@ def _others_in(attributes: dict[str, Any]) -> dict[str, _Other]:
     return {key: _Other(it, changes(it)) for key, it in others.items()}
 
 
-def _is_kept(item: Any, depth: int = 4) -> bool:
-    if type(item) is Tensor:
-        return 0 < item.numel() <= _MOST_ELEMENTS and item.layout == torch.strided and not item.is_meta
-    if type(item) in _CONTAINERS:
-        return depth > 0 and all(_is_kept(each, depth - 1) for each in item)
-    if isinstance(item, dict):
-        is_plain = type(item) in _DICTS and getattr(item, "default_factory", None) in (None, int, float, list)
-        return is_plain and all(isinstance(key, str | int) for key in item) and _is_kept(list(item.values()), depth)
-    return isinstance(item, int | float | numpy.integer | numpy.floating) and not isinstance(item, bool)
+def _is_kept(item: object) -> bool:
+    if _is_list_of_numbers(item):
+        return True
+    pending = [item]
+    room = _MOST_NUMBERS
+    while pending and room >= 0:
+        each: Any = pending.pop()
+        if type(each) is Tensor and each.numel() and each.layout == torch.strided and not each.is_meta:
+            room -= each.numel() - 1
+        elif type(each) in _CONTAINERS or _is_plain_dict(each):
+            room -= len(each)
+            pending += itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_NUMBERS)
+        elif isinstance(each, bool) or not isinstance(each, int | float | numpy.integer | numpy.floating):
+            return False
+    return room >= 0
+
+
+def _is_list_of_numbers(item: object) -> bool:
+    return type(item) is list and {int, float}.issuperset(map(type, item))
+
+
+def _is_plain_dict(item: Any) -> bool:
+    is_plain = type(item) in _DICTS and getattr(item, "default_factory", None) in (None, int, float, list)
+    return is_plain and all(isinstance(key, str | int) for key in item)
