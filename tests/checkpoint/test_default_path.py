@@ -5,6 +5,7 @@ import contextlib
 import flexor
 import pytest
 import torch
+from flexor.checkpoint import folds
 
 pytestmark = pytest.mark.usefixtures("keeper")
 
@@ -34,14 +35,22 @@ def test_a_second_fold_is_refused_the_first_ones_result_and_trains_with_a_path(t
     assert train(new_state()) == [1, 2, 3]
     with pytest.raises(flexor.CheckpointError, match="a path of its own"):
         train(new_state())
+    folds._finished.clear()  # A restart, after which the script skips its first fold.
+    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
+        train(new_state())
     assert train(new_state(), tmp_path / "second") == [1, 2, 3]
     assert train(new_state(), tmp_path, steps=4) == [4]
 
 
 def test_another_try_a_further_stage_and_an_evaluation_load_it():
-    with pytest.raises(MemoryError):
-        train(new_state(), crash=3)
-    assert train(state := new_state()) == [3]
+    crashes = [3, None]
+    while True:
+        try:
+            taken = train(state := new_state(), crash=crashes.pop(0))
+            break
+        except MemoryError:
+            continue
+    assert taken == [3]
     assert train(state, steps=4) == [4]
     with contextlib.closing(flexor.Checkpointer()) as store:
         assert store.load(new_state()) == 4

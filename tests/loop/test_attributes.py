@@ -28,6 +28,8 @@ class Annealed(nn.Linear):
                 self.calls += 1
             case "number in place of None":
                 self.level = 0.5 * (self.level or 0) + batch.mean().item()
+            case "tensor in place of a number":
+                self.temperature = self.temperature * batch.mean()
             case "buffer":
                 self.mean.lerp_(batch.mean(0), 0.3)
             case "buffer's data":
@@ -49,6 +51,7 @@ class Annealed(nn.Linear):
         "number",
         "number of the class",
         "number in place of None",
+        "tensor in place of a number",
         "buffer",
         "buffer's data",
         "new buffer",

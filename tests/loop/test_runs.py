@@ -236,7 +236,25 @@ class Warmup:
             group["lr"] = self.rate()
 
 
+class Wrapper(Decay):
+    def state_dict(self):
+        return self.opt.state_dict()
+
+    def load_state_dict(self, state):
+        self.opt.load_state_dict(state)
+
+
+class Detached:
+    updates = 0
+
+    def __call__(self, optimizer):
+        self.updates += 1
+        optimizer.param_groups[0]["lr"] = 0.01 * self.updates
+
+
 SCHEDULERS = {
+    "with the optimizer's state_dict": Wrapper,
+    "that holds no optimizer": lambda _: Detached(),
     "the script's own": Decay,
     "with no step": Warmup,
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 6),
@@ -258,7 +276,7 @@ def test_a_scheduler_that_is_not_in_the_state_when_the_loop_is_made_resumes(rest
                 raise Crash
             toy.take(step)
             rates.append(toy.optimizer.param_groups[0]["lr"])
-            getattr(scheduler, "step", scheduler)()
+            getattr(scheduler, "step", scheduler)(*[toy.optimizer] * isinstance(scheduler, Detached))
             state["rates"] = state.get("rates", 0) + 1
         return state["rates"]
 

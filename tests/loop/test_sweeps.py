@@ -6,6 +6,7 @@ import itertools
 import time
 import uuid
 
+import optuna
 import pytest
 import torch
 from torch import nn
@@ -121,7 +122,30 @@ def test_a_random_name_in_each_trials_settings_makes_no_new_trial(restart):
         restart()
         return [Toy().train() for settings in [{"value": it, "name": uuid.uuid4().hex} for it in VALUES]]
 
-    assert [script() for _ in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
+    assert [script() for attempt in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
+
+
+def test_optunas_trials_stay_apart_when_one_is_pruned_and_one_is_interrupted(restart, undisturbed):
+    sweep = Sweep("loss", crash_at=2)
+    study = optuna.create_study()
+
+    def objective(trial):
+        value = trial.suggest_float("value", 0, 1)
+        sweep.crashes_in = value if trial.number in (1, 2) else None
+        try:
+            sweep.trial(value)
+        except Crash as error:
+            raise optuna.TrialPruned() if trial.number == 1 else error from None
+        return 0
+
+    for value in (0.0, 0.9, 0.3, 0.3, 0.6):
+        study.enqueue_trial({"value": value})
+    with pytest.raises(Crash):
+        study.optimize(objective, n_trials=5)
+    restart()
+    study.optimize(objective, n_trials=2)
+    assert sweep.steps == {0.0: [0, 1, 2], 0.6: [0, 1, 2], 0.3: [2]}
+    assert sweep.results == undisturbed("loss")
 
 
 def test_a_new_job_resumes_the_trial_that_was_under_way(monkeypatch, restart, undisturbed):

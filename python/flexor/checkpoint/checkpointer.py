@@ -5,7 +5,6 @@ import gc
 import logging
 import operator
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -259,13 +258,11 @@ class Checkpointer:
             with contextlib.suppress(CheckpointError):
                 self._keeper.ask("forgive")  # What to do about it is now the script's to decide.
             raise
-        if self._fold and self._saves:
+        if self._fold:
             self._fold.finish()
 
     def close(self) -> None:
         """Let go of the keeper. Its snapshots stay, and persists go on."""
-        if self._fold and sys.exc_info()[0]:
-            self._fold.reopen()
         try:
             self._join_background()
         finally:

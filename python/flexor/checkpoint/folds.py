@@ -1,38 +1,45 @@
 """Keeps a script's second run from taking the first one's result, when neither Checkpointer names a path."""
 
-import inspect
 import os
+import pathlib
 import sys
 import weakref
+import zlib
 from collections.abc import Iterable
+from types import FrameType
 
 from torch.optim import Optimizer
 
+from .. import _script
 from .errors import CheckpointError
 
-#: A path, and the file and the line that loaded from it.
-_Site = tuple[str, str, int]
-
-#: The optimizers of the runs that this process has finished.
-_finished: dict[_Site, "weakref.WeakSet[Optimizer]"] = {}
+#: The optimizers of the runs that this process has finished, by their path and the line that loaded them.
+_finished: dict[str, "weakref.WeakSet[Optimizer]"] = {}
 
 
 class Fold:
-    """A run is repeated when the same line loads new optimizers, after the last ones were saved and waited for.
+    """A run is repeated when the same line loads new optimizers, after the last ones were waited for.
 
-    Another try after an exception has not waited, and an evaluation loads no optimizer or does so on another line.
+    An evaluation loads no optimizer, or does so on another line.
     """
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._site: _Site | None = None
+        self._site: str | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def before_load(self, optimizers: Iterable[Optimizer]) -> None:
         if self._site is not None or not (loaded := weakref.WeakSet(optimizers)) or hasattr(sys, "ps1"):
             return
-        site = self._path, *_caller()
-        if site in _finished and _finished[site].isdisjoint(loaded):
+        frames = list(_script.callers())
+        if not frames:
+            return
+        site = f"{self._path} {frames[0].f_code.co_filename}:{frames[0].f_lineno}"
+        note = _note_of(site)
+        is_repeated = site in _finished and _finished[site].isdisjoint(loaded) and not any(map(_retries, frames))
+        if is_repeated or (note and note.exists()):
+            if note:
+                note.touch()
             raise CheckpointError(
                 f"this script has already trained another model to its end at {self._path}, and this load would take "
                 "that result: give each Checkpointer a path of its own. To go on from that run, pass its path"
@@ -45,16 +52,17 @@ class Fold:
             _finished[self._site] = self._optimizers
 
     def reopen(self) -> None:
-        """The script saves again or has raised, so that `wait` was not its last."""
+        """The script saves again, so that `wait` was not its last."""
         if self._site is not None:
             _finished.pop(self._site, None)
 
 
-def _caller() -> tuple[str, int]:
-    """The line that called `load`, which has decorators."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("flexor", "torch", "contextlib"):
-            break
-        frame = frame.f_back
-    return (os.path.abspath(frame.f_code.co_filename), frame.f_lineno) if frame else ("", 0)
+def _retries(frame: FrameType) -> bool:
+    nodes = _script.nodes_around(frame)
+    return any(_script.is_retry(each, nodes) for each in nodes)
+
+
+def _note_of(site: str) -> pathlib.Path | None:
+    """A file that makes a refusal last as long as the agent. A restarted script may skip the run that it finished."""
+    keeper = os.environ.get("FLEXOR_KEEPER")
+    return pathlib.Path(keeper).with_name(f"refused-{zlib.crc32(os.fsencode(site))}") if keeper else None

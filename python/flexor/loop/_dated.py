@@ -17,11 +17,15 @@ _MOST = 32
 
 def earlier_folders(path: str) -> list[str]:
     """The oldest comes first. There are none if `path` exists, or names no time but past ones, as of its data."""
-    parts = re.sub(_TIME, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
+    parts = parts_around_now(path)
     if "://" in path or len(parts) == 1 or os.path.exists(path):
         return []
     folders = glob.glob("*".join(map(glob.escape, parts)))
     return sorted(each for each in folders if re.fullmatch(_TIME.join(map(re.escape, parts)), each))[-_MOST:]
+
+
+def parts_around_now(path: str) -> list[str]:
+    return re.sub(_TIME, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
 
 
 def _is_now(text: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _marks
-from ._marks import FIRM, SETTING, WEIGHTS, Marks
+from ._marks import FIRM, SETTING, TRIAL, WEIGHTS, Marks
 
 #: What a snapshot says of its run. Those of earlier releases lack the entries.
 Record = Mapping[str, Any]
@@ -42,7 +42,7 @@ class Identity:
 
     def conflicts(self, saved: Record) -> list[str]:
         """The marks which show that `saved` is another trial. After a resize, a variable may only follow the size."""
-        firm = FIRM if saved["size"] == _size() else (SETTING,)
+        firm = FIRM if saved["size"] == _size() else (SETTING, TRIAL)
         return sorted(name for name in self._differences(saved) if name.startswith(firm))
 
     def may_be_try_of(self, earlier: "Identity") -> bool:
@@ -58,10 +58,15 @@ class Identity:
         records = [saved, *find_later()]
         if passed := self._closest(records):
             return passed
+        if TRIAL in unsure:
+            return next((place for place, it in enumerate(records) if not self._is_other_trial(it)), len(records))
         if not is_this_job(saved["job"]):
             return 0
-        if all(each["is_final"] and self.conflicts(each) for each in records):
-            return len(records)
+        if saved["is_final"] and self.conflicts(saved):
+            if all(map(self.conflicts, records)):
+                return len(records)
+            if self.matches(saved):
+                raise Ambiguous
         return 0 if self.matches(saved) else self._by_label(records)
 
     def own_among(self, records: Mapping[str, Record]) -> str | None:
@@ -81,9 +86,10 @@ class Identity:
             record = records[place]
             names = self._differences(record)
             if place == 0:
-                is_other = not self._may_be(record)
+                is_other = not self._may_be(record) or self._is_other_trial(record)
             else:
-                is_other = not self.matches(record) or not (is_this_job(record["job"]) or names <= {WEIGHTS})
+                agrees = names <= {WEIGHTS} or (is_this_job(record["job"]) and not self.conflicts(record))
+                is_other = not (agrees and self.matches(record))
             firm = sum(name.startswith(FIRM) for name in names)
             return (True, 0, 0) if is_other else (False, firm, len(names))
 
@@ -100,6 +106,9 @@ class Identity:
             if self.matches(record, is_scaled=True):
                 return place
         raise Ambiguous
+
+    def _is_other_trial(self, saved: Record) -> bool:
+        return TRIAL in self._differences(saved)
 
     def _may_be(self, saved: Record) -> bool:
         """An unfinished run resumes in spite of any change."""

@@ -1,7 +1,7 @@
 """What tells the trials of a sweep apart when they have the same data and learning rate.
 
 A mark is a digest under a name. One that differs may show another trial, or only a value that changes at each start,
-so after a restart marks choose among saved runs, and alone never leave an unfinished one behind.
+so after a restart only `TRIAL` leaves an unfinished run behind for a new one.
 """
 
 import argparse
@@ -21,15 +21,17 @@ from typing import Any
 
 from torch import nn
 
+from .. import _script
 from ..checkpoint.state import module_key, unwrapped
-from ._source import nodes_around
 
 Marks = dict[str, int]
 
 #: How the names of the firm marks begin. With another value of one, the script is taken to be at another trial.
 VARIABLE = "the variable "
 SETTING = "the model's "
-FIRM = (VARIABLE, SETTING)
+#: With another value of this one it certainly is.
+TRIAL = "the trial's parameters"
+FIRM = (VARIABLE, SETTING, TRIAL)
 #: It differs at each start of a script that sets no seed.
 WEIGHTS = "weights"
 
@@ -39,13 +41,13 @@ _DEPTH = 3
 _ITEMS = 64
 #: A text of this length in a configuration may be a random name for the run.
 _NAME_LENGTH = 8
-_SCOPES = (ast.For, ast.While, ast.FunctionDef)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def take(model: nn.Module, weights: str) -> Marks:
     texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MOST_SETTINGS))}
-    for frame in _script_frames():
+    if optuna := sys.modules.get("optuna"):
+        texts[TRIAL] = _trial_in(optuna)
+    for frame in _script.frames():
         for name, text in _marks_of(frame):
             texts[name] = texts.get(name, "") + text
     return {name: zlib.crc32(text.encode(errors="replace")) for name, text in texts.items()}
@@ -73,62 +75,38 @@ def _settings_of(model: nn.Module) -> Iterator[tuple[str, str]]:
                 yield f"{SETTING}`{prefix}{attribute}`", repr(value)
 
 
-def _script_frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
-            yield frame
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            return
-        frame = frame.f_back
+def _trial_in(optuna: Any) -> str:
+    """The parameters of the Optuna trial that is under way. Reading a distributed trial's own would be collective."""
+    for frame in _script.frames():
+        for item in _script.variables(frame).values():
+            if issubclass(type(item), optuna.trial.BaseTrial):
+                trial = getattr(item, "_delegate", item)
+                if isinstance(trial, optuna.Trial):
+                    return repr(sorted(trial.params.items()) or trial.number)
+    return ""
 
 
 def _marks_of(frame: FrameType) -> Iterator[tuple[str, str]]:
     """The statement that is running, and the variables of the `for` loops around it."""
-    if re.search("(site|dist)-packages", frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__":
-        return  # A library's loops are no sweeps, and its files are slow to parse.
-    nodes = nodes_around(frame.f_code, frame.f_lineno)
+    nodes = _script.nodes_around(frame)
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
-    is_firm = dict(pair for loop in loops if not _is_retry(loop, nodes) for pair in _targets_of(loop))
-    for name, value in _variables(frame, list(is_firm)).items():
+    is_firm = dict(pair for loop in loops if not _script.is_retry(loop, nodes) for pair in _targets_of(loop))
+    variables = _script.variables(frame) if is_firm else {}
+    for name in is_firm.keys() & variables.keys():
+        value = variables[name]
         yield f"exactly {name}", _text_of(value, _DEPTH, is_exact=True)
         if is_firm[name]:
             yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, is_exact=False)
-
-
-def _is_retry(loop: ast.For | ast.comprehension, nodes: list[ast.AST]) -> bool:
-    """It has a `try` around the run, and ends at the first success. Or its variable says so."""
-    if ast.unparse(loop.target).strip("_") in ("", "attempt", "retry"):
-        return True
-    return loop in nodes and any(isinstance(each, ast.Try) for each in nodes[nodes.index(loop) :]) and _leaves(loop)
-
-
-def _leaves(parent: ast.AST) -> bool:
-    """Whether it has a `break` or a `return`, outside inner loops and functions."""
-    children = [each for each in ast.iter_child_nodes(parent) if not isinstance(each, _SCOPES)]
-    return any(isinstance(each, ast.Break | ast.Return) or _leaves(each) for each in children)
 
 
 def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]:
     """Its variables, and whether each is firm. A script that drops finished trials enumerates the others anew."""
     is_enumerated = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "enumerate"
     for place, name in enumerate(each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)):
-        yield name, not (is_enumerated and place == 0)
-
-
-def _variables(frame: FrameType, names: list[str]) -> dict[str, Any]:
-    if not names:
-        return {}
-    variables = frame.f_locals
-    found = {name: variables[name] for name in names if name in variables}
-    # Before Python 3.13 a function's frame keeps this copy, which would keep a model alive that the script deletes.
-    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.getrefcount(variables) <= 3:  # Otherwise the script holds it too, from `locals()`.
-        for name in variables.keys() & {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}:
-            del variables[name]
-    return found
+        if name != "_":
+            yield name, not (is_enumerated and place == 0)
 
 
 def _text_of(value: object, depth: int, is_exact: bool) -> str:

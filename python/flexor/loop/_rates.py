@@ -1,18 +1,25 @@
 """Recognises a scheduler of the script's own, whatever its methods are called, by its writes to `param_groups`."""
 
 import ast
+import functools
 from types import CodeType, FunctionType
 
-from ._source import function_of
+from .._script import function_of
 
 _GROUPS = "param_groups"
 
 
-def attributes_behind_rates(kind: type) -> set[str]:
+def attributes_behind_rates(item: object) -> frozenset[str]:
     """The names that its methods which write to a group use, also by way of its other methods. Empty if none does."""
+    kind: type = type(item)
+    return _of_class(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_class(kind: type) -> frozenset[str]:
     methods: dict[str, CodeType] = {}
     for base in reversed(kind.__mro__):
-        if not base.__module__.startswith(("torch.", "flexor.")):
+        if str(base.__module__).partition(".")[0] not in ("torch", "flexor"):
             members = {name: it.fget if isinstance(it, property) else it for name, it in vars(base).items()}
             methods |= {name: it.__code__ for name, it in members.items() if isinstance(it, FunctionType)}
     methods.pop("__init__", None)
@@ -22,7 +29,7 @@ def attributes_behind_rates(kind: type) -> set[str]:
         new = set(methods[pending.pop()].co_names) - names
         names |= new
         pending += new & methods.keys()
-    return names
+    return frozenset(names)
 
 
 def _writes_to_a_group(code: CodeType) -> bool:

@@ -109,6 +109,9 @@ class Run:
         """It is the `named` path, the job's or the `fallback`, or for a later run a folder below that."""
         base = named or default_path() or fallback
         self._given = resolved_path(base) if base else None
+        first = from_rank_0(self._given)  # Ranks read their clocks at different moments.
+        if first and self._given and _dated.parts_around_now(first) == _dated.parts_around_now(self._given):
+            self._given = first
         self._base = base = next((each._base for each in _runs if each._given == self._given), self._given)
         self._is_numbered = not named and (bool(default_path()) or base == MEMORY)
         near = [each for each in reversed(_runs) if base in (each._base, each.path)]
@@ -310,9 +313,9 @@ class Run:
             passed = self._identity.runs_to_pass(saved, lambda: list(self._later_records(kind, key)))
         except Ambiguous:
             raise ValueError(
-                f"this job's run at {self.path} had other data, another learning rate or another `output_dir`, and "
+                f"this job's run at {self.path} had other data, other settings or another `output_dir`, and "
                 "Flexor cannot tell whether this is that run or a later one. Give each of the script's runs a "
-                "`checkpoint` path of its own: with that path, this one resumes it"
+                "`checkpoint` path of its own, and that path to the one that it belongs to"
             ) from None
         if passed and collectives.rank() == 0:
             path = self._path_at(self._number + passed)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .. import _script
 from ..checkpoint.state import PerRank, is_stateful
 from ._rates import attributes_behind_rates
 
@@ -43,22 +44,26 @@ def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
     return _by_name((PREFIX + type(each).__name__, each) for each in unsaved)
 
 
-def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, set[str]]]:
-    """The other unsaved objects that steer an optimizer, each with a name and the attributes that it does so by."""
+def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, Set[str]]]:
+    """The objects that steer an optimizer by attributes which no snapshot has, each with a name and with those."""
     held = _held_by(state)
     places = {id(each): place for place, each in enumerate(optimizers(state))}
-    found = []
+    found: list[tuple[str, object, Set[str]]] = []
     # For each class and optimizer, the settings that tell its schedulers apart.
     seen: dict[str, list[str]] = {}
     for holder in sorted(holders, key=_settings_of):
-        if id(holder) in held or (_is_scheduler(holder) and is_stateful(holder)):
-            continue
-        names = attributes_behind_rates(type(holder)) | set(vars(holder) if _is_scheduler(holder) else ())
-        if owned := names and [places[id(each)] for each in vars(holder).values() if id(each) in places]:
+        owned = [places[id(each)] for each in vars(holder).values() if id(each) in places]
+        if owned and (names := _unsaved_attributes(holder, is_held=id(holder) in held)):
             kind = f"{type(holder).__name__} of optimizer {min(owned)}"
             seen.setdefault(kind, []).append(settings := _settings_of(holder))
             found.append((f"{kind} #{seen[kind].index(settings) + 1}", holder, names))
     _by_name((name, holder) for name, holder, _ in found)
+    known = held.keys() | set(map(id, holders))
+    for frame in _script.frames():  # Some are given the optimizer at each call, and do not hold it.
+        for name, item in _script.variables(frame).items():
+            if id(item) not in known and type(item).__dictoffset__ and (names := attributes_behind_rates(item)):
+                known.add(id(item))
+                found.append((f"{type(item).__name__} in {name}", item, names))
     return found
 
 
@@ -118,6 +123,17 @@ class OptimizerGuard:
                 'pass it to Loop, as in `state={"second": optimizer}`'
             )
         self._cleared.add(optimizer)
+
+
+def _unsaved_attributes(holder: Any, is_held: bool) -> Set[str]:
+    names = attributes_behind_rates(holder)
+    if not is_stateful(holder):
+        return names | set(vars(holder) if _is_scheduler(holder) else ())
+    if names and (is_held or _is_scheduler(holder)):  # A wrapper's `state_dict` may be just its optimizer's.
+        saved = holder.state_dict()
+        numbers = {name for name, value in vars(holder).items() if isinstance(value, int | float)}
+        return names & numbers - set(saved if isinstance(saved, Mapping) else ())
+    return names
 
 
 def _settings_of(holder: object) -> str:

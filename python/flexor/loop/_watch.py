@@ -81,7 +81,7 @@ class Watch:
         is_as_before = all(map(operator.is_, map(own.get, self._numbers), self._numbers.values()))
         if not self._changed and is_as_before and len(own) == self._count:
             return {}
-        attributes = self._attributes()
+        attributes = {name: it.item() if self._is_scalar(name, it) else it for name, it in self._attributes().items()}
         self._notice_numbers(attributes)
         is_module = self._names is None
         flags = {name: it for name, it in attributes.items() if isinstance(it, bool)}
@@ -114,10 +114,15 @@ class Watch:
             elif not _is_number(initial) or item != initial:
                 self._changed.add(name)
 
+    def _is_scalar(self, name: str, item: Any) -> bool:
+        """Whether a tensor has taken a number's place, as `max` or `+=` makes it do."""
+        return self._numbers.get(name) is not None and _can_keep(item) and item.ndim == 0
+
     def _is_other_change(self, name: str, item: object) -> bool:
         if name in self.tensors:
             return not self.tensors[name].fits(item)
-        if isinstance(item, Tensor) and item.requires_grad:  # An output, or a weight that each pass works out.
+        is_output = isinstance(item, Tensor) and item.requires_grad  # Or a weight that each pass works out.
+        if is_output or self._is_scalar(name, item):
             return False
         if name in self._others:
             return not self._others[name].fits(item)
