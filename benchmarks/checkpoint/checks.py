@@ -16,6 +16,7 @@ import torch
 import transformers
 from flexor.checkpoint.plan import Plan
 from flexor.loop import _loop
+from flexor.loop._attributes import Attributes
 from flexor.loop._averages import AverageGuard
 from flexor.loop._divergence import Divergence
 from flexor.loop._entries import Entries
@@ -41,6 +42,7 @@ CHECKS: dict[str, list[tuple[object, str]]] = {
         (Gradients, "_check_has_reduced"),
         (OptimizerGuard, "__call__"),
         (Entries, "record"),
+        (Attributes, "entry"),
         (Modes, "has_changed"),
         (AverageGuard, "observe"),
     ],
