@@ -32,12 +32,15 @@ def train(state, path=None, steps=3, crash=None):
 
 
 def test_a_second_fold_is_refused_the_first_ones_result_and_trains_with_a_path(tmp_path):
-    assert train(new_state()) == [1, 2, 3]
-    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
-        train(new_state())
-    folds._finished.clear()  # A restart, after which the script skips its first fold.
-    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
-        train(new_state())
+    outcomes = []
+    for fold in ("first", "second", "second after a restart that skips the first"):
+        if "restart" in fold:
+            folds._finished.clear()
+        try:
+            outcomes.append(train(new_state()))
+        except flexor.CheckpointError as error:
+            outcomes.append("a path of its own" in str(error))
+    assert outcomes == [[1, 2, 3], True, True]
     assert train(new_state(), tmp_path / "second") == [1, 2, 3]
     assert train(new_state(), tmp_path, steps=4) == [4]
 
@@ -52,5 +55,4 @@ def test_another_try_a_further_stage_and_an_evaluation_load_it():
             continue
     assert taken == [3]
     assert train(state, steps=4) == [4]
-    with contextlib.closing(flexor.Checkpointer()) as store:
-        assert store.load(new_state()) == 4
+    assert train(new_state(), steps=4) == []

@@ -104,6 +104,7 @@ class SetsItselfUp(nn.Linear):
     def __init__(self, how):
         super().__init__(2, 1)
         self.how, self.length, self.scale, self.is_ready = how, 0, 1.0, False
+        self.middle = None
         self.tables = {"scale": torch.zeros(1)}
         self.child = nn.Identity()
         self.child.register_buffer("table", torch.zeros(0), persistent=False)
@@ -113,12 +114,20 @@ class SetsItselfUp(nn.Linear):
             self.scale, self.is_ready = self.scale / 2, True
         if self.how == "dict" and not self.length:
             self.length, self.tables["scale"] = 1, torch.ones(1)
+        if self.how == "numbers" and not self.length:
+            self.length, self.middle = 2, 1
+        if self.how == "hook":
+            if not self.length:
+                self.weight.register_hook(lambda gradient: gradient / 10)
+            self.length += 1
         if self.how == "child" and not self.length:
             self.length, self.child.table = 1, torch.ones(1)
-        return super().forward(batch * (self.scale + self.tables["scale"] + self.child.table.sum()))
+        return super().forward(
+            batch * (self.scale + (self.middle or 0) + self.tables["scale"] + self.child.table.sum())
+        )
 
 
-@pytest.mark.parametrize("how", ["flag", "dict", "child"])
+@pytest.mark.parametrize("how", ["flag", "dict", "numbers", "hook", "child"])
 def test_a_set_up_runs_again_from_its_beginning(tmp_path, restart, how):
     def script(name, crash=None):
         restart()

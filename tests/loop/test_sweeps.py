@@ -117,10 +117,14 @@ def test_a_new_model_in_another_try_resumes_the_first_try():
     assert steps == [2]
 
 
-def test_a_random_name_in_each_trials_settings_makes_no_new_trial(restart):
+def test_a_random_name_or_a_time_in_each_trials_settings_makes_no_new_trial(restart):
     def script():
         restart()
-        return [Toy().train() for settings in [{"value": it, "name": uuid.uuid4().hex} for it in VALUES]]
+        taken = []
+        for settings in [{"value": it, "name": uuid.uuid4().hex} for it in VALUES]:
+            settings["began"] = time.time()
+            taken.append(Toy().train())
+        return taken
 
     assert [script() for attempt in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
 

@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from .. import _script
 from .errors import CheckpointError
 
-#: The optimizers of the runs that this process has finished, by their path and the line that loaded them.
+#: The optimizers of the runs that this process has finished, by their path and the calls that loaded them.
 _finished: dict[str, "weakref.WeakSet[Optimizer]"] = {}
 
 
 class Fold:
-    """A run is repeated when the same line loads new optimizers, after the last ones were waited for.
+    """A run is repeated when the same calls load new optimizers, after the last ones were waited for.
 
-    An evaluation loads no optimizer, or does so on another line.
+    An evaluation loads no optimizer, or does so by another call.
     """
 
     def __init__(self, path: str) -> None:
@@ -32,9 +32,7 @@ class Fold:
         if self._site is not None or not (loaded := weakref.WeakSet(optimizers)) or hasattr(sys, "ps1"):
             return
         frames = list(_script.callers())
-        if not frames:
-            return
-        site = f"{self._path} {frames[0].f_code.co_filename}:{frames[0].f_lineno}"
+        site = repr([self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames)])
         note = _note_of(site)
         is_repeated = site in _finished and _finished[site].isdisjoint(loaded) and not any(map(_retries, frames))
         if is_repeated or (note and note.exists()):

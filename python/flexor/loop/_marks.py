@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -47,8 +47,10 @@ def take(model: nn.Module, weights: str) -> Marks:
     texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MOST_SETTINGS))}
     if optuna := sys.modules.get("optuna"):
         texts[TRIAL] = _trial_in(optuna)
-    for frame in _script.frames():
-        for name, text in _marks_of(frame):
+    stack = [(frame, _script.nodes_around(frame)) for frame in _script.frames()]
+    assigned = _assigned_fields(nodes for _, nodes in stack)
+    for frame, nodes in stack:
+        for name, text in _marks_of(frame, nodes, assigned):
             texts[name] = texts.get(name, "") + text
     return {name: zlib.crc32(text.encode(errors="replace")) for name, text in texts.items()}
 
@@ -86,9 +88,16 @@ def _trial_in(optuna: Any) -> str:
     return ""
 
 
-def _marks_of(frame: FrameType) -> Iterator[tuple[str, str]]:
+def _assigned_fields(stack: Iterable[list[ast.AST]]) -> set[object]:
+    """The keys and attributes that the running loops and functions set, perhaps to a time or a port."""
+    scopes = [node for nodes in stack for node in nodes if isinstance(node, ast.For | ast.FunctionDef)]
+    stores = [it for scope in scopes for it in ast.walk(scope) if isinstance(getattr(it, "ctx", None), ast.Store)]
+    keys = {it.slice.value for it in stores if isinstance(it, ast.Subscript) and isinstance(it.slice, ast.Constant)}
+    return {*keys, *(it.attr for it in stores if isinstance(it, ast.Attribute))}
+
+
+def _marks_of(frame: FrameType, nodes: list[ast.AST], assigned: set[object]) -> Iterator[tuple[str, str]]:
     """The statement that is running, and the variables of the `for` loops around it."""
-    nodes = _script.nodes_around(frame)
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
@@ -96,9 +105,9 @@ def _marks_of(frame: FrameType) -> Iterator[tuple[str, str]]:
     variables = _script.variables(frame) if is_firm else {}
     for name in is_firm.keys() & variables.keys():
         value = variables[name]
-        yield f"exactly {name}", _text_of(value, _DEPTH, is_exact=True)
+        yield f"exactly {name}", _text_of(value, _DEPTH, assigned, is_exact=True)
         if is_firm[name]:
-            yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, is_exact=False)
+            yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, assigned, is_exact=False)
 
 
 def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]:
@@ -109,7 +118,7 @@ def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]
             yield name, not (is_enumerated and place == 0)
 
 
-def _text_of(value: object, depth: int, is_exact: bool) -> str:
+def _text_of(value: object, depth: int, assigned: set[object], is_exact: bool) -> str:
     if isinstance(value, numbers.Number | enum.Enum | None):
         return str(value)
     if isinstance(value, str | os.PathLike):
@@ -120,7 +129,9 @@ def _text_of(value: object, depth: int, is_exact: bool) -> str:
         return str(getattr(value, "__name__", ""))
     if isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
         value = getattr(value, "__dict__", {})
-    if depth and isinstance(value, Mapping | list | tuple):
-        items = itertools.islice(itertools.chain(*value.items()) if isinstance(value, Mapping) else value, _ITEMS)
-        return str([_text_of(each, depth - 1, is_exact) for each in items])
+    if depth and isinstance(value, dict):
+        pairs = itertools.islice(dict.items(value), _ITEMS)
+        value = [part for pair in pairs if pair[0] not in assigned for part in pair]
+    if depth and isinstance(value, list | tuple):
+        return str([_text_of(each, depth - 1, assigned, is_exact) for each in value[:_ITEMS]])
     return type(value).__name__

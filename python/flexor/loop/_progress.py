@@ -121,6 +121,7 @@ class Progress:
             self.count_per_sample = max(1, round(verdict.count / len(self._plan.positions(step))))
         self._divergence.observe(step, math.isfinite(verdict.loss), self._layout.parameters)
         self._run.advance(step + 1, verdict.loss)
+        self._attributes.end_step()
         if self._store is not None and not self._had_schedule and self._has_schedule():
             self._check_new_schedule(step)
         if self._averages:

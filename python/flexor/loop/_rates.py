@@ -1,27 +1,29 @@
 """Recognises a scheduler of the script's own, whatever its methods are called, by its writes to `param_groups`."""
 
 import ast
-import functools
+import weakref
 from types import CodeType, FunctionType
 
 from .._script import function_of
 
 _GROUPS = "param_groups"
+#: A class that is defined in a function may keep a model alive.
+_known: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
 
 
 def attributes_behind_rates(item: object) -> frozenset[str]:
     """The names that its methods which write to a group use, also by way of its other methods. Empty if none does."""
-    kind: type = type(item)
-    return _of_class(kind)
+    if (kind := type(item)) not in _known:
+        _known[kind] = _of_class(kind)
+    return _known[kind]
 
 
-@functools.lru_cache(maxsize=256)
 def _of_class(kind: type) -> frozenset[str]:
     methods: dict[str, CodeType] = {}
     for base in reversed(kind.__mro__):
         if str(base.__module__).partition(".")[0] not in ("torch", "flexor"):
-            members = {name: it.fget if isinstance(it, property) else it for name, it in vars(base).items()}
-            methods |= {name: it.__code__ for name, it in members.items() if isinstance(it, FunctionType)}
+            members = {name: it.fget if type(it) is property else it for name, it in vars(base).items()}
+            methods |= {name: it.__code__ for name, it in members.items() if type(it) is FunctionType}
     methods.pop("__init__", None)
     pending = [name for name, code in methods.items() if _GROUPS in code.co_names and _writes_to_a_group(code)]
     names: set[str] = set()

@@ -57,7 +57,6 @@ def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple
             kind = f"{type(holder).__name__} of optimizer {min(owned)}"
             seen.setdefault(kind, []).append(settings := _settings_of(holder))
             found.append((f"{kind} #{seen[kind].index(settings) + 1}", holder, names))
-    _by_name((name, holder) for name, holder, _ in found)
     known = held.keys() | set(map(id, holders))
     for frame in _script.frames():  # Some are given the optimizer at each call, and do not hold it.
         for name, item in _script.variables(frame).items():
@@ -65,6 +64,13 @@ def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple
                 known.add(id(item))
                 found.append((f"{type(item).__name__} in {name}", item, names))
     return found
+
+
+def two_of_a_kind(scheduler: object) -> ValueError:
+    return ValueError(
+        f"two {type(scheduler).__name__} schedulers are not in `state`, and a restart could not tell them apart: "
+        'pass them to Loop, as in `state={"schedulers": [first, second]}`. Each needs a `state_dict`'
+    )
 
 
 def optimizers(state: Mapping[str, Any]) -> list[Optimizer]:
@@ -127,6 +133,8 @@ class OptimizerGuard:
 
 def _unsaved_attributes(holder: Any, is_held: bool) -> Set[str]:
     names = attributes_behind_rates(holder)
+    if not (names or _is_scheduler(holder)):
+        return names
     if not is_stateful(holder):
         return names | set(vars(holder) if _is_scheduler(holder) else ())
     if names and (is_held or _is_scheduler(holder)):  # A wrapper's `state_dict` may be just its optimizer's.
@@ -144,10 +152,7 @@ def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, scheduler in pairs:
         if named.setdefault(name, scheduler) is not scheduler:
-            raise ValueError(
-                f"two {type(scheduler).__name__} schedulers are not in `state`, and a restart could not tell them "
-                'apart: pass them to Loop, as in `state={"schedulers": [first, second]}`. Each needs a `state_dict`'
-            )
+            raise two_of_a_kind(scheduler)
     return named
 
 

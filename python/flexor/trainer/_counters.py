@@ -15,6 +15,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoint import values
 from ..loop._entries import filled
+from ..loop._watch import is_plain_tensor
 from ._record import named_callbacks
 
 #: The most numbers in an attribute that is kept, unless it is a plain list.
@@ -58,8 +59,10 @@ class Counters:
         self._initial = {name: _numbers_in(attributes) for name, attributes in self._callbacks()}
         self._others = {name: _others_in(attributes) for name, attributes in self._callbacks()}
         for name, attributes in self._callbacks():
+            uses = collections.Counter(map(id, attributes.values()))
             for key, value in self._saved.get(name, {}).items():
-                attributes[key] = filled(attributes.get(key), self._decoded(value))
+                is_shared = uses[id(attributes.get(key))] > 1  # It could take only one's contents.
+                attributes[key] = filled(None if is_shared else attributes.get(key), self._decoded(value))
 
     def text(self) -> str:
         self.begin()
@@ -142,7 +145,7 @@ def _is_kept(item: object) -> bool:
     room = _MOST_NUMBERS
     while pending and room >= 0:
         each: Any = pending.pop()
-        if type(each) is Tensor and each.numel() and each.layout == torch.strided and not each.is_meta:
+        if is_plain_tensor(each):
             room -= each.numel() - 1
         elif type(each) in _CONTAINERS or _is_plain_dict(each):
             room -= len(each)
@@ -153,7 +156,7 @@ def _is_kept(item: object) -> bool:
 
 
 def _is_list_of_numbers(item: object) -> bool:
-    return type(item) is list and {int, float}.issuperset(map(type, item))
+    return type(item) is list and all(issubclass(it, int | float) and it is not bool for it in set(map(type, item)))
 
 
 def _is_plain_dict(item: Any) -> bool:

@@ -109,6 +109,7 @@ class Progress:
         self._begin()
         if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
             return
+        self._attributes.end_step()
         if self._averages:
             self._averages.observe()
         is_due = self._cadence.is_due(step, time.monotonic(), self._store.is_busy)
