@@ -206,3 +206,22 @@ for step in flexor.Loop(model, optimizer, torch.ones(2, 1), global_batch=2, micr
     command = ["bash", "-ec", "for seed in 1 2; do torchrun seed.py $seed; done"]
     job = local(manifest(command, spec={"checkpoint": {"path": str(trail.folder / "saved")}}))
     assert job.code() == 0 and "trained 1" in job.log and "trained 2" in job.log
+
+
+def test_a_restart_that_loads_more_state_later_reports_the_step_that_it_resumed(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import os, flexor, torch
+model = torch.nn.Linear(1, 1)
+model.updates = 0
+optimizer = torch.optim.SGD(model.parameters())
+loop = flexor.Loop(model, optimizer, torch.ones(2, 1), global_batch=2, micro_batch=2, steps=3, checkpoint="saved")
+for step in loop:
+    step.run(lambda model, batch: model(batch).sum())
+    optimizer.step()
+    model.updates += 1
+    if step.index == int(os.environ["LAST"]):
+        loop.stop()
+print("updates", model.updates)
+""")
+    runs = [flexor("run", "train.py", env={"LAST": last}, cwd=tmp_path) for last in "12"]
+    assert "updates 3" in runs[1].stdout and "resumes step 2 " in runs[1].stderr, runs[1].stderr

@@ -49,6 +49,8 @@ struct Worker {
     rank: u32,
     has_asked_for_path: bool,
     has_saved: bool,
+    /// What it has loaded last. Reading more of that snapshot is no second resume.
+    resumed: Option<Stamp>,
     source: Option<Arc<Source>>,
     /// The mirror that it is reading, and of which part.
     mirror: Option<(u32, Arc<Mirror>)>,
@@ -92,6 +94,7 @@ async fn converse(keeper: Arc<Shared>, mut socket: UnixStream, user: User) -> io
         rank,
         has_asked_for_path: false,
         has_saved: false,
+        resumed: None,
         source: None,
         mirror: None,
         draft: None,
@@ -360,7 +363,7 @@ impl Worker {
                     state.note_stored(snapshot);
                 }
             });
-            if self.rank == 0 {
+            if self.rank == 0 && self.resumed.replace(stamp) != Some(stamp) {
                 self.keeper.news.note_resume(Some(snapshot.step), held.is_none());
             }
         }
