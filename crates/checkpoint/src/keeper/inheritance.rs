@@ -23,7 +23,10 @@ use super::{
     persist, replicate,
     shelf::{Label, Member, Part, Session, Settings, Shelf, State},
 };
-use crate::{Error, Journal, Stamp, Storage};
+use crate::{
+    Error, Journal, Stamp, Storage,
+    storage::{Heartbeat, Phase},
+};
 
 /// Where a loop keeps its snapshots in a job with no path. `loop/_runs.py` has the same name.
 const NO_PATH: &str = "memory://loop";
@@ -31,6 +34,8 @@ const NO_PATH: &str = "memory://loop";
 const STORAGE_SILENCE: Duration = Duration::from_secs(10);
 /// The first keeper that lives drives the persists.
 const LIKELY_DRIVERS: usize = 3;
+/// The place of a heartbeat that only tries the storage. No keeper of a round has it.
+const TRIAL_PLACE: usize = 99;
 const POLL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -47,6 +52,8 @@ pub struct Estate {
     settings: Settings,
     latest: Stamp,
     whole: Stamp,
+    /// That of the latest part.
+    step: u64,
     /// What says that storage may have a later snapshot than memory.
     stored: Stamp,
     missed: [Stamp; 2],
@@ -79,12 +86,23 @@ pub async fn store_or_bequeath(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, parts: 
 }
 
 /// Makes this keeper an heir to the caller's shelf at `old_path`, and returns its own shelf for that.
-pub async fn inherit(keeper: &Arc<Shared>, old_path: &str, estate: &Estate) -> Result<Arc<Shelf>, Error> {
+///
+/// It returns `None` if the job is going back to a path where it has stored a later step.
+pub async fn inherit(keeper: &Arc<Shared>, old_path: &str, estate: &Estate) -> Result<Option<Arc<Shelf>>, Error> {
     let path = estate.below_the_jobs_path.as_ref().map_or(old_path.into(), |rest| jobs_path(keeper) + rest);
     let storage = Storage::from_environment(&path)?;
     let has_moved = path != old_path;
-    if has_moved && keeper.shelf(&path).is_err() {
-        check_the_move(estate, &storage).await?;
+    let is_new = keeper.shelf(&path).is_err();
+    if is_new && has_moved {
+        let journal = in_time(&storage, check_the_move(keeper, estate, &storage)).await?;
+        if journal.checkpoints.last().is_some_and(|last| last.snapshot.step > estate.step) {
+            return Ok(None);
+        }
+    } else if is_new && estate.is_durable && estate.below_the_jobs_path.is_none() {
+        // The edited script may never open this path, and the job could not end before it is written.
+        in_time(&storage, try_to_write(keeper, estate, &storage)).await.map_err(|why| {
+            Error::Refused(format!("the script names its path, and they cannot write there either ({why})"))
+        })?;
     }
 
     let shelf = keeper.open_shelf(&path, &storage);
@@ -102,7 +120,7 @@ pub async fn inherit(keeper: &Arc<Shared>, old_path: &str, estate: &Estate) -> R
     estate.missed.into_iter().filter(|_| !has_moved).for_each(|epoch| shelf.demand.note_round(epoch));
     // The agent must report that this keeper is now in use.
     keeper.news.update(|_| {});
-    Ok(shelf)
+    Ok(Some(shelf))
 }
 
 /// Takes a part from the shelf at `old_path` of the keeper at `from`.
@@ -176,7 +194,7 @@ async fn insist(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>]) -> bool {
 
 async fn bequeath(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>], heirs: Vec<SocketAddr>) -> Result<(), Error> {
     let from = keeper.peers.address().ok_or_else(|| Error::keeper("it does not listen"))?;
-    let heirs = introduce(keeper, shelf, heirs).await?;
+    let Some(heirs) = introduce(keeper, shelf, heirs).await? else { return Ok(()) };
     for Part { label, .. } in parts.iter().map(Arc::as_ref) {
         let mut result = Err(Error::Refused("none of them is running. Make room for one".into()));
         // In the order of the ranks, so that most ranks find their own part in their own pod.
@@ -193,8 +211,13 @@ async fn bequeath(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>], heirs: Ve
     Ok(())
 }
 
-/// Tells all heirs of the shelf, since any may come to store it. Returns those in reach, each with its path for it.
-async fn introduce(keeper: &Shared, shelf: &Shelf, heirs: Vec<SocketAddr>) -> Result<Vec<(SocketAddr, String)>, Error> {
+/// Tells all heirs of the shelf, since any may come to store it. Returns those in reach, each with its path for it,
+/// or `None` if they have no use for it.
+async fn introduce(
+    keeper: &Shared,
+    shelf: &Shelf,
+    heirs: Vec<SocketAddr>,
+) -> Result<Option<Vec<(SocketAddr, String)>>, Error> {
     let estate = &Estate::of(keeper, shelf, heirs.clone());
     let tell = |heir| async move {
         (heir, keeper.peers.call(heir, &shelf.path, Request::Inherit(estate.clone().into())).await)
@@ -205,26 +228,47 @@ async fn introduce(keeper: &Shared, shelf: &Shelf, heirs: Vec<SocketAddr>) -> Re
     while let Some((heir, reply)) = replies.next().await {
         match reply {
             Ok(Reply::Inherited(path)) => willing.push((heir, path)),
+            Ok(Reply::Outdated) => return Ok(None),
             Ok(_) => {}
             Err(error @ Error::Peer(..)) => silence = Some(error),
             Err(error) => return Err(error),
         }
     }
-    silence.filter(|_| willing.is_empty()).map_or(Ok(willing), Err)
+    silence.filter(|_| willing.is_empty()).map_or(Ok(Some(willing)), Err)
 }
 
-/// A snapshot moves only to where it displaces no other run's work.
-async fn check_the_move(estate: &Estate, storage: &Storage) -> Result<(), Error> {
+/// A snapshot moves only to where it displaces no other run's work. Returns the journal that is there.
+async fn check_the_move(keeper: &Shared, estate: &Estate, storage: &Storage) -> Result<Journal, Error> {
     if estate.is_durable && !storage.is_durable() {
         return Err(Error::Refused("they have no checkpoint.path. Give the job one that works".into()));
     }
-    let silence = |_| Err(Error::storage(format!("read {storage}"), "it has not answered in time"));
-    let journal = timeout(STORAGE_SILENCE, Journal::read_with_imports(storage)).await.unwrap_or_else(silence)?;
-    let run = &estate.run.id;
-    if journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
+    // The script's later runs are below the job's path, which its first run will open.
+    if estate.below_the_jobs_path.as_ref().is_some_and(|rest| !rest.is_empty()) {
+        journal_if_free(&estate.run.id, &Storage::from_environment(&jobs_path(keeper))?).await?;
+    }
+    journal_if_free(&estate.run.id, storage).await
+}
+
+/// A run that has stored nothing yet shows only by its heartbeats.
+async fn journal_if_free(run: &str, storage: &Storage) -> Result<Journal, Error> {
+    let journal = Journal::read_with_imports(storage).await?;
+    let heartbeats = storage.heartbeats().await?;
+    let has_rival = heartbeats.iter().any(|(_, it)| it.run != run && !journal.has_replaced(&it.run));
+    if has_rival || journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
         return Err(Error::Refused(format!("{storage} belongs to another run. Give the job an empty path")));
     }
-    Ok(())
+    Ok(journal)
+}
+
+async fn try_to_write(keeper: &Shared, estate: &Estate, storage: &Storage) -> Result<(), Error> {
+    let run = &estate.run.id;
+    storage.write_heartbeat(TRIAL_PLACE, &Heartbeat::new(run, Phase::Asking, &keeper.config.node)).await?;
+    storage.remove_heartbeat(run, TRIAL_PLACE).await
+}
+
+async fn in_time<T>(storage: &Storage, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let silence = |_| Err(Error::storage(format!("reach {storage}"), "it has not answered in time"));
+    timeout(STORAGE_SILENCE, work).await.unwrap_or_else(silence)
 }
 
 /// A keeper that has been in a later round stays in that.
@@ -281,6 +325,7 @@ impl Estate {
             settings: state.session.settings.clone(),
             latest: state.latest,
             whole: state.whole,
+            step: state.parts.values().next_back().map_or(0, |part| part.label.snapshot.step),
             stored: state.stored.0,
             missed: shelf.demand.missed_rounds(),
             seen: state.ownership.seen,

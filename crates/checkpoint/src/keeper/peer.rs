@@ -80,6 +80,8 @@ pub enum Reply {
     },
     /// The heir's path for the shelf.
     Inherited(String),
+    /// The heir's path has a later step of the job's own.
+    Outdated,
     Unchanged,
     /// This many bytes follow.
     Data(u64),
@@ -368,7 +370,10 @@ async fn converse(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream
 
 async fn answer(keeper: Arc<Shared>, path: String, request: Request) -> Result<(Reply, Bytes), Error> {
     let shelf = match &request {
-        Request::Inherit(estate) => inheritance::inherit(&keeper, &path, estate).await?,
+        Request::Inherit(estate) => match inheritance::inherit(&keeper, &path, estate).await? {
+            Some(shelf) => shelf,
+            None => return Ok((Reply::Outdated, Bytes::new())),
+        },
         _ => keeper.shelf(&path)?,
     };
     let is_needed = matches!(request, Request::Leftovers { insists: true, .. } | Request::Write { .. });
