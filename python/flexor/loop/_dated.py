@@ -1,4 +1,4 @@
-"""Finds the folders that a path with the present time in it stood for at a script's earlier starts."""
+"""Dates and times in paths, which make a script name another folder at each start."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ _MOST = 32
 
 
 def earlier_folders(path: str) -> list[str]:
-    """The oldest comes first. There are none if `path` exists, or names no time but past ones, as of its data."""
+    """Those that `path` was at earlier starts, oldest first. None if it exists, or lacks the present time."""
     parts = parts_around_now(path)
     if "://" in path or len(parts) == 1 or os.path.exists(path):
         return []
@@ -26,6 +26,11 @@ def earlier_folders(path: str) -> list[str]:
 
 def parts_around_now(path: str) -> list[str]:
     return re.sub(_TIME, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
+
+
+def undated(text: str) -> str:
+    """Without dates and times, which change at each start."""
+    return re.sub(r"\d{4,}|\d\d(?:[-_:]\d\d)+", "", text)
 
 
 def _is_now(text: str) -> bool:

@@ -12,7 +12,6 @@ import inspect
 import itertools
 import numbers
 import os
-import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -23,6 +22,7 @@ from torch import nn
 
 from .. import _script
 from ..checkpoint.state import module_key, unwrapped
+from ._dated import undated
 
 Marks = dict[str, int]
 
@@ -58,11 +58,6 @@ def take(model: nn.Module, weights: str) -> Marks:
 def differences(mine: Marks, theirs: Marks) -> set[str]:
     """A mark that one side lacks says nothing: the script may have been edited, or the model divided otherwise."""
     return {name for name in mine.keys() & theirs.keys() if mine[name] != theirs[name]}
-
-
-def undated(text: str) -> str:
-    """Without dates and times, which change at each start."""
-    return re.sub(r"\d{4,}|\d\d(?:[-_:]\d\d)+", "", text)
 
 
 def _settings_of(model: nn.Module) -> Iterator[tuple[str, str]]:

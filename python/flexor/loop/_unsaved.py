@@ -40,8 +40,14 @@ def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
     held = _held_by(state)
     found = [each for each in holders if _is_scheduler(each) and is_stateful(each)]
     inner = {key for each in found for key in _held_by(vars(each)) if key != id(each)}
-    unsaved = [each for each in found if id(each) not in held and id(each) not in inner]
-    return _by_name((PREFIX + type(each).__name__, each) for each in unsaved)
+    named: dict[str, Any] = {}
+    for scheduler in found:
+        if id(scheduler) in held or id(scheduler) in inner:
+            continue
+        if (key := PREFIX + type(scheduler).__name__) in named:
+            raise two_of_a_kind(scheduler)
+        named[key] = scheduler
+    return named
 
 
 def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, Set[str]]]:
@@ -146,14 +152,6 @@ def _unsaved_attributes(holder: Any, is_held: bool) -> Set[str]:
 
 def _settings_of(holder: object) -> str:
     return repr([each for each in vars(holder).values() if isinstance(each, int | float | str)])
-
-
-def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, scheduler in pairs:
-        if named.setdefault(name, scheduler) is not scheduler:
-            raise two_of_a_kind(scheduler)
-    return named
 
 
 def _unreduced_in(item: object) -> list[Tensor]:

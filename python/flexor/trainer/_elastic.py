@@ -16,7 +16,7 @@ from ..checkpoint import Checkpointer
 from ..loop import _fingerprint
 from ..loop._cadence import Cadence
 from ..loop._data import length_of
-from ..loop._marks import undated
+from ..loop._dated import undated
 from ..loop._plan import MicroBatch
 from ..loop._poll import Signal, poll
 from ..loop._random import reseed
