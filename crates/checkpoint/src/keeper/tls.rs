@@ -6,6 +6,7 @@ use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
 use ring::hmac;
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection,
+    crypto::{CryptoProvider, ring::kx_group},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName},
     server::WebPkiClientVerifier,
 };
@@ -38,7 +39,9 @@ impl Tls {
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone())?;
 
-        let (roots, provider) = (Arc::new(roots), Arc::new(crate::crypto_provider()));
+        let roots = Arc::new(roots);
+        // ring would choose P-384, which takes longer than all the rest of a handshake. Every round makes many.
+        let provider = Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..crate::crypto_provider() });
         let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&rustls::version::TLS13])?
