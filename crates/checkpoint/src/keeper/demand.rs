@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -24,6 +24,7 @@ pub struct Demand {
     open: Arc<()>,
     /// The epochs of the last two rounds that have asked while this keeper sat them out, the later one last.
     missed: Mutex<[Stamp; 2]>,
+    has_storage_failed: AtomicBool,
 }
 
 impl Demand {
@@ -43,6 +44,15 @@ impl Demand {
     /// Two, since the later may be the round that is asking.
     pub fn missed_rounds(&self) -> [Stamp; 2] {
         *lock(&self.missed)
+    }
+
+    pub fn note_storage(&self, has_failed: bool) {
+        self.has_storage_failed.store(has_failed, Ordering::Relaxed);
+    }
+
+    /// Whether storage had failed for the keeper that asked last. This one cannot tell who drives a round it sits out.
+    pub fn has_storage_failed(&self) -> bool {
+        self.has_storage_failed.load(Ordering::Relaxed)
     }
 
     fn has_been_since(&self, seen: &mut u64) -> bool {

@@ -165,7 +165,8 @@ async fn bequeath_once_storage_fails(keeper: &Shared, shelf: &Shelf, parts: &[Ar
 
 async fn is_storage_in_order(keeper: &Shared, shelf: &Shelf) -> bool {
     let session = shelf.session();
-    if shelf.read(|state| state.storage_error.is_some()) {
+    let sits_out = shelf.demand.missed_rounds()[1] > session.epoch;
+    if shelf.read(|state| state.storage_error.is_some()) || (sits_out && shelf.demand.has_storage_failed()) {
         return false;
     }
     // While an earlier persist is tried again and again, only the keeper that drives it sees the errors.

@@ -51,7 +51,7 @@ pub enum Request {
     /// What do you hold, once your workers of a world of this size are through with this snapshot?
     Holdings(Stamp, u32),
     /// What do you hold? You are not in the round of `epoch`. If it `insists`, it asks until its persist has ended.
-    Leftovers { epoch: Stamp, insists: bool },
+    Leftovers { epoch: Stamp, insists: bool, has_storage_failed: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: Label, is_replica: bool, from: SocketAddr },
     /// Become an heir to the caller's shelf.
@@ -100,7 +100,6 @@ pub struct Holdings {
     missed: [Stamp; 2],
     gap: Option<Gap>,
     is_leaving: bool,
-    #[serde(default)]
     has_storage_failed: bool,
 }
 
@@ -304,25 +303,21 @@ impl Line {
 /// [`Peers::survey`] of a round's keepers, and with them of those that are not in it.
 pub async fn survey_all(
     keeper: &Shared,
-    path: &str,
+    shelf: &Shelf,
     session: &Session,
     after: Stamp,
     parts: u32,
     insists: bool,
 ) -> Survey {
+    let path = &shelf.path;
     let members = &session.members;
     let mut outsiders = lock(&keeper.outsiders).clone();
     outsiders.retain(|outsider| members.iter().all(|member| member.address != *outsider));
     let mut survey = keeper.peers.survey(path, members, after, parts).await;
+    let has_storage_failed = shelf.read(|state| state.storage_error.is_some());
     let ask = |to| async move {
-        (
-            to,
-            timeout(
-                OUTSIDER_PATIENCE,
-                keeper.peers.call(to, path, Request::Leftovers { epoch: session.epoch, insists }),
-            )
-            .await,
-        )
+        let request = Request::Leftovers { epoch: session.epoch, insists, has_storage_failed };
+        (to, timeout(OUTSIDER_PATIENCE, keeper.peers.call(to, path, request)).await)
     };
     let mut answers = stream::iter(outsiders).map(ask).buffer_unordered(FAN_OUT);
     while let Some((address, answer)) = answers.next().await {
@@ -384,8 +379,9 @@ async fn answer(keeper: Arc<Shared>, path: String, request: Request) -> Result<(
             shelf.until(|state| state.is_through_with(after, parts)).await;
             Reply::Holdings(holdings(&keeper, &shelf))
         }
-        Request::Leftovers { epoch, .. } => {
+        Request::Leftovers { epoch, has_storage_failed, .. } => {
             shelf.demand.note_round(epoch);
+            shelf.demand.note_storage(has_storage_failed);
             shelf.until(|state| state.is_through_with(Stamp::default(), 0)).await;
             Reply::Holdings(holdings(&keeper, &shelf))
         }

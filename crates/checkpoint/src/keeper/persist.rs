@@ -347,7 +347,7 @@ async fn attempt(
         Wanted::Latest(_) => (Stamp::default(), shelf.read(|state| state.whole.min(target))),
     };
     let insists = matches!(wanted, Wanted::Exactly(_));
-    let survey = peer::survey_all(keeper, &shelf.path, session, target, session.parts, insists).await;
+    let survey = peer::survey_all(keeper, shelf, session, target, session.parts, insists).await;
     let found = survey.snapshots.range(least..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
 
     let journal = Journal::read(storage).await?;

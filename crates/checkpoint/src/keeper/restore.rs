@@ -60,7 +60,7 @@ pub struct Run {
 /// What could be loaded, the best first. With `step`, only that.
 pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Option<u64>) -> Result<Vec<Origin>, Error> {
     let latest = shelf.read(|state| state.latest);
-    let survey = peer::survey_all(keeper, &shelf.path, session, latest, 0, false).await;
+    let survey = peer::survey_all(keeper, shelf, session, latest, 0, false).await;
     if let Some(silence) = survey.silence {
         return Err(silence);
     }

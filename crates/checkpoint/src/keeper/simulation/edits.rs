@@ -37,6 +37,11 @@ fn heirs_store_a_snapshot_that_is_older_than_the_round_that_they_took_it_from() 
     play(434, BTreeMap::new());
 }
 
+#[test]
+fn a_pod_that_sits_out_learns_that_storage_fails_for_the_round_that_needs_its_parts() {
+    play(1205, BTreeMap::new());
+}
+
 fn play(seed: u64, counts: BTreeMap<&'static str, u64>) -> BTreeMap<&'static str, u64> {
     let mut simulation = Simulation::new(seed, counts);
     if simulation.one_in(2) {
