@@ -23,7 +23,7 @@ DISTURBER = """
     import itertools, os, runpy, signal, sys, time
 
     import trail
-    from flexor import _agent
+    from flexor.runtime import agent
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     is_resized = sys.argv[1] == "--resized"
@@ -37,7 +37,7 @@ DISTURBER = """
         if (place["FLEXOR_ROUND"], taken, place["RANK"]) == (1, 5, place["WORLD_SIZE"] - 1):
             trail.record("die")
             os.kill(os.getpid(), signal.SIGKILL)
-        while is_resized and (place["FLEXOR_ROUND"], taken) == (2, 3) and not _agent._line.wants_pause():
+        while is_resized and (place["FLEXOR_ROUND"], taken) == (2, 3) and not agent.loop_channel.wants_pause():
             time.sleep(0.01)
 
     register_optimizer_step_pre_hook(disturb)

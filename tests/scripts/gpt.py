@@ -12,7 +12,7 @@ from pathlib import Path
 import flexor
 import torch
 import trail
-from flexor import _agent
+from flexor.runtime import agent
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -41,7 +41,7 @@ def may_begin(step):
     allowed = trail.FOLDER / "allowed"
     if not args.gated or trail.is_told_to_finish() or (allowed.exists() and step.index < int(allowed.read_text())):
         return True
-    return _agent._line.wants_pause()  # A planned stop waits for the end of this step.
+    return agent.loop_channel.wants_pause()  # A planned stop waits for the end of this step.
 
 
 world = flexor.init()

@@ -8,18 +8,18 @@ use std::{
 };
 
 use flexor_checkpoint::memory_kills;
-use flexor_rendezvous::{Assignment, Failure, FailureKind, Lineup, Outcome, Rank, Stage, Work};
+use flexor_rendezvous::{Assignment, Failure, FailureKind, Outcome, Rank, RoundLayout, Stage, Work};
 
 use crate::{
     Error, failure,
     leftovers::Leftovers,
     load::Loads,
     network::Ports,
-    probe::{Event, Sighting},
     process::{self, Pid, Signal},
     progress::{Patience, Tracker},
     usage::Meter,
-    vigil::Vigil,
+    watchdog::Vigil,
+    worker_channel::{Event, WorkerEvent},
 };
 
 /// How long the workers' last words are waited for, in case the console is blocked.
@@ -35,7 +35,7 @@ pub const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Attempt {
     pub assignment: Assignment,
     /// A coordinator of an earlier release gives none.
-    pub lineup: Option<Arc<Lineup>>,
+    pub round_layout: Option<Arc<RoundLayout>>,
     /// The latest that the coordinator has said.
     pub stage: Stage,
     /// Kept until the attempt stops, so that its beacon says whether the pod is still at work.
@@ -108,11 +108,16 @@ struct Worker {
 }
 
 impl Attempt {
-    pub fn new(assignment: Assignment, lineup: Option<Arc<Lineup>>, ports: Option<Ports>, now: Instant) -> Self {
+    pub fn new(
+        assignment: Assignment,
+        round_layout: Option<Arc<RoundLayout>>,
+        ports: Option<Ports>,
+        now: Instant,
+    ) -> Self {
         let (workers, tracker) = (Vec::new(), Tracker::default());
         Self {
             assignment,
-            lineup,
+            round_layout,
             stage: Stage::Run,
             ports,
             phase: Phase::Unstarted,
@@ -197,30 +202,34 @@ impl Attempt {
         }
     }
 
-    pub fn handle_sighting(&mut self, Sighting { local_rank, process, event, asker, .. }: Sighting, now: Instant) {
+    pub fn handle_sighting(
+        &mut self,
+        WorkerEvent { local_rank, process, event, responder, .. }: WorkerEvent,
+        now: Instant,
+    ) {
         let stage = match self.phase {
             Phase::Running => Some(self.stage),
             Phase::Deferring { planned, .. } => Some(Stage::Stop { planned }),
             _ => None,
         };
-        let Some(worker) = self.workers.get_mut(local_rank as usize) else { return asker.answer() };
+        let Some(worker) = self.workers.get_mut(local_rank as usize) else { return responder.answer() };
         match event {
             Event::Hello { .. } => self.open_lines += 1,
-            Event::StepBegin => self.tracker.step_begins(process, asker, stage, now),
+            Event::StepBegin => self.tracker.step_begins(process, responder, stage, now),
             Event::StepEnd { steps } => {
                 self.tracker.step_ends(process, steps, now);
                 self.meter.step_ends(self.workers.iter().map(|worker| worker.pid), now);
             }
-            Event::SaveBegin { collective } => self.tracker.save_begins(process, collective, asker, stage, now),
+            Event::SaveBegin { collective } => self.tracker.save_begins(process, collective, responder, stage, now),
             Event::SaveEnd { collective, ok } => self.tracker.save_ends(process, collective, ok, now),
             Event::LoopBegin { first_step, total_steps } => {
-                self.tracker.loop_begins(process, first_step, asker);
+                self.tracker.loop_begins(process, first_step, responder);
                 self.meter.loop_begins(total_steps);
             }
             Event::Batch { samples } => self.meter.record_batch(samples),
             Event::Accelerators { percent } => self.meter.record_accelerators(percent),
             Event::LoopSnapshot { steps } => self.tracker.loop_saves(process, steps),
-            Event::Witness { pid } => self.vigil.add_witness(local_rank, Pid::from_raw(pid), asker),
+            Event::Witness { pid } => self.vigil.add_witness(local_rank, Pid::from_raw(pid), responder),
             Event::Glimpse(glimpse) => self.vigil.handle_glimpse(local_rank, glimpse),
             Event::Xid(xid) => self.vigil.xids.record(Rank(self.assignment.first_rank.0 + local_rank), xid, now),
             Event::Load { percent } => self.loads.record(Rank(self.assignment.first_rank.0 + local_rank), percent),

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, env, path::Path};
 
-use flexor_api::env::{BACKEND, EXECUTABLE, KEEPER, PROBE, ROUND, SHARDS, SHARDS_KEY};
+use flexor_api::env::{BACKEND, EXECUTABLE, KEEPER, ROUND, SHARDS, SHARDS_KEY, WORKER_CHANNEL};
 use flexor_rendezvous::Assignment;
 
-use crate::{Config, lineup, shards};
+use crate::{Config, round_layout, shards};
 
 pub type Variables = BTreeMap<&'static str, String>;
 
@@ -25,7 +25,7 @@ const VARYING: [&str; 16] = [
     "TORCHELASTIC_MAX_RESTARTS",
     "TORCHELASTIC_ERROR_FILE",
     ROUND,
-    PROBE,
+    WORKER_CHANNEL,
     SHARDS,
 ];
 
@@ -64,7 +64,7 @@ pub fn constant(config: &Config, gloo_interface: Option<String>, keeper: &Path, 
 
 /// The names of all that differs between workers or rounds.
 pub fn varying(config: &Config) -> Vec<&'static str> {
-    VARYING.into_iter().chain(config.virtual_local_rank).chain(lineup::varying()).collect()
+    VARYING.into_iter().chain(config.virtual_local_rank).chain(round_layout::varying()).collect()
 }
 
 pub fn for_worker(config: &Config, given: &Assignment, local_rank: u32, error_file: &Path, socket: &Path) -> Variables {

@@ -2,27 +2,27 @@
 //!
 //! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the agent proper, which joins the
 //! rendezvous and supervises one attempt's workers after another. Off Kubernetes there is only [`run`].
-//! A pod of a parameter-server job has [`task`] in place of both.
+//! A pod of a parameter-server job has [`parameter_server`] in place of both.
 
 mod attempt;
-mod checkup;
 mod cold_imports;
 mod config;
 mod contract;
 mod error;
 mod failure;
+mod health_check;
 pub mod init;
 mod leftovers;
-mod lineup;
 mod link;
 mod load;
 mod network;
 mod output;
+pub mod parameter_server;
 mod preloader;
-mod probe;
 pub mod process;
 mod progress;
 mod python;
+mod round_layout;
 mod shards;
 mod shim;
 mod snapshots;
@@ -31,10 +31,10 @@ mod stacks;
 mod standby;
 mod strategy;
 mod supervisor;
-pub mod task;
 mod usage;
-mod vigil;
 mod volume;
+mod watchdog;
+mod worker_channel;
 mod xid;
 
 pub use config::{Config, Logs, Meeting, Rendezvous, Streams};

@@ -10,9 +10,9 @@ use flexor_rendezvous::ColdImport;
 
 use crate::{
     cold_imports::ColdImports,
-    probe::Difference,
     process::Pid,
     standby::{Fork, Import, Rejection, Standby, State, Warmth},
+    worker_channel::Difference,
 };
 
 /// An import that takes this long is left to the workers.

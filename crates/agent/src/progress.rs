@@ -14,7 +14,7 @@ use std::{
 
 use flexor_rendezvous::{Progress, Stage, Step};
 
-use crate::probe::Asker;
+use crate::worker_channel::Responder;
 
 /// How long a worker is paused for a stop to arrive. It then goes on, in case the others wait for it in a save.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ pub struct Tracker {
 
 #[derive(Debug)]
 struct Loop {
-    asker: Asker,
+    responder: Responder,
     /// The round's steps before it began.
     earlier_steps: Step,
     pace: Pace,
@@ -79,7 +79,7 @@ struct Save {
 
 #[derive(Debug)]
 struct Paused {
-    asker: Asker,
+    responder: Responder,
     until: Instant,
     process: u64,
     before: Act,
@@ -115,13 +115,13 @@ impl Tracker {
         self.expected_saves.remove(&process);
     }
 
-    pub fn step_begins(&mut self, process: u64, asker: Asker, stage: Option<Stage>, now: Instant) {
+    pub fn step_begins(&mut self, process: u64, responder: Responder, stage: Option<Stage>, now: Instant) {
         self.moves_on(process);
         if stage.is_some_and(|stage| stage != Stage::Run) && !self.saves.contains_key(&process) && self.loops.is_empty()
         {
-            self.paused.push(Paused { asker, until: now + PAUSE, process, before: Act::Step });
+            self.paused.push(Paused { responder, until: now + PAUSE, process, before: Act::Step });
         } else {
-            self.let_go(process, Act::Step, asker, now);
+            self.let_go(process, Act::Step, responder, now);
         }
     }
 
@@ -139,15 +139,22 @@ impl Tracker {
     ///
     /// Nor is a save to a local file, since the script may have truncated the file already: the stop waits for it
     /// instead. Only a script that takes no steps has no better place to be paused.
-    pub fn save_begins(&mut self, process: u64, collective: bool, asker: Asker, stage: Option<Stage>, now: Instant) {
+    pub fn save_begins(
+        &mut self,
+        process: u64,
+        collective: bool,
+        responder: Responder,
+        stage: Option<Stage>,
+        now: Instant,
+    ) {
         let may_delay = match self.saves.get(&process) {
             Some(save) => self.steps == Step(0) && !save.is_in_a_call(),
             None => self.steps == Step(0) || collective,
         };
         if may_delay && self.loops.is_empty() && matches!(stage, Some(Stage::Hold { .. } | Stage::Stop { .. })) {
-            self.paused.push(Paused { asker, until: now + PAUSE, process, before: Act::Save { collective } });
+            self.paused.push(Paused { responder, until: now + PAUSE, process, before: Act::Save { collective } });
         } else {
-            self.let_go(process, Act::Save { collective }, asker, now);
+            self.let_go(process, Act::Save { collective }, responder, now);
         }
     }
 
@@ -161,11 +168,11 @@ impl Tracker {
         }
     }
 
-    pub fn loop_begins(&mut self, process: u64, first_step: Step, asker: Asker) {
+    pub fn loop_begins(&mut self, process: u64, first_step: Step, responder: Responder) {
         if self.steps == Step(0) {
             self.resumed_at = Some(first_step);
         }
-        self.loops.insert(process, Loop { asker, earlier_steps: self.steps, pace: Pace::Running });
+        self.loops.insert(process, Loop { responder, earlier_steps: self.steps, pace: Pace::Running });
     }
 
     pub fn loop_saves(&mut self, process: u64, steps: Step) {
@@ -176,7 +183,7 @@ impl Tracker {
     pub fn ask_loops_to_pause(&mut self) {
         for running in self.loops.values_mut().filter(|it| it.pace == Pace::Running) {
             running.pace = Pace::AskedToPause;
-            running.asker.prompt();
+            running.responder.prompt();
         }
     }
 
@@ -200,11 +207,11 @@ impl Tracker {
     /// Lets the paused workers go on: all of them, or those whose pause is over.
     pub fn resume(&mut self, all: bool, now: Instant) {
         for paused in self.paused.extract_if(.., |paused| all || paused.until <= now).collect::<Vec<_>>() {
-            self.let_go(paused.process, paused.before, paused.asker, now);
+            self.let_go(paused.process, paused.before, paused.responder, now);
         }
         for rested in self.loops.values_mut().filter(|it| it.paused_until().is_some_and(|until| until <= now)) {
             rested.pace = Pace::Running;
-            rested.asker.answer();
+            rested.responder.answer();
         }
     }
 
@@ -235,7 +242,7 @@ impl Tracker {
         self.expected_saves.values().copied().chain(self.saver_exits_until)
     }
 
-    fn let_go(&mut self, process: u64, into: Act, asker: Asker, now: Instant) {
+    fn let_go(&mut self, process: u64, into: Act, responder: Responder, now: Instant) {
         match into {
             Act::Step => {
                 self.stepping.insert(process);
@@ -243,7 +250,7 @@ impl Tracker {
             }
             Act::Save { collective } => self.begin_call(process, collective, now),
         }
-        asker.answer();
+        responder.answer();
     }
 
     fn quiet_time(&self, process: u64, patience: Patience) -> Duration {
@@ -298,14 +305,14 @@ mod tests {
     fn a_save_of_two_files_is_under_way_until_the_next_step_begins() {
         let now = Instant::now();
         let mut tracker = after_ten_steps(now);
-        tracker.save_begins(0, false, Asker::default(), Some(Stage::Run), now);
+        tracker.save_begins(0, false, Responder::default(), Some(Stage::Run), now);
         tracker.save_ends(0, false, true, now);
-        tracker.save_begins(0, false, Asker::default(), HOLD, now + SECOND);
+        tracker.save_begins(0, false, Responder::default(), HOLD, now + SECOND);
         assert!(tracker.paused.is_empty(), "the second file is not delayed");
         tracker.save_ends(0, false, true, now + SECOND);
         assert!(tracker.is_saving(Patience::Long, now + 30 * SECOND));
 
-        tracker.step_begins(0, Asker::default(), HOLD, now + 30 * SECOND);
+        tracker.step_begins(0, Responder::default(), HOLD, now + 30 * SECOND);
         assert!(!tracker.is_saving(Patience::Long, now + 30 * SECOND));
         assert_eq!(tracker.progress(now + 30 * SECOND).saved_steps, Some(Step(10)));
     }
@@ -314,7 +321,7 @@ mod tests {
     fn a_script_that_saves_after_every_step_is_stopped_only_while_it_is_paused() {
         let (now, stop) = (Instant::now(), Some(Stage::Stop { planned: true }));
         let mut tracker = after_ten_steps(now);
-        tracker.step_begins(0, Asker::default(), Some(Stage::Run), now);
+        tracker.step_begins(0, Responder::default(), Some(Stage::Run), now);
         assert!(tracker.is_saving(Patience::Short, now), "it may have opened its file already");
         assert!(!tracker.is_saving(Patience::Least, now), "a fault does not wait for a guess");
         assert_eq!(tracker.next_change(Patience::Short, now), Some(now + MOMENT));
@@ -325,9 +332,9 @@ mod tests {
             assert_eq!(tracker.is_saving(Patience::Short, end), is_expected, "after step {step}");
         }
 
-        tracker.save_begins(0, false, Asker::default(), stop, now);
+        tracker.save_begins(0, false, Responder::default(), stop, now);
         tracker.save_ends(0, false, true, now);
-        tracker.step_begins(0, Asker::default(), stop, now);
+        tracker.step_begins(0, Responder::default(), stop, now);
         assert!(tracker.progress(now).paused, "or it would race the signal to its next save");
         assert!(!tracker.is_saving(Patience::Short, now));
     }
@@ -336,7 +343,7 @@ mod tests {
     fn a_process_that_only_saves_is_not_waited_for_between_its_calls_once_a_stop_is_urgent() {
         let now = Instant::now();
         let mut tracker = after_ten_steps(now);
-        tracker.save_begins(7, false, Asker::default(), HOLD, now);
+        tracker.save_begins(7, false, Responder::default(), HOLD, now);
         assert!(tracker.is_saving(Patience::Short, now + SECOND));
         tracker.save_ends(7, false, true, now + SECOND);
         let later = now + SECOND + MOMENT;
@@ -347,7 +354,7 @@ mod tests {
     fn a_new_collective_save_waits_for_the_stop_but_not_for_ever() {
         let now = Instant::now();
         let mut tracker = after_ten_steps(now);
-        tracker.save_begins(0, true, Asker::default(), HOLD, now);
+        tracker.save_begins(0, true, Responder::default(), HOLD, now);
         tracker.resume(false, now + PAUSE / 2);
         assert!(!tracker.is_saving(Patience::Long, now + PAUSE / 2));
 
@@ -361,7 +368,7 @@ mod tests {
     fn a_planned_stop_waits_until_every_loop_has_paused_and_a_pause_ends_only_with_time() {
         let (now, mut tracker) = (Instant::now(), Tracker::default());
         for process in [0, 1] {
-            tracker.loop_begins(process, Step(100), Asker::default());
+            tracker.loop_begins(process, Step(100), Responder::default());
         }
         tracker.loop_pauses(0, now);
         assert!(tracker.is_saving(Patience::Short, now) && !tracker.is_saving(Patience::Least, now));
@@ -377,10 +384,10 @@ mod tests {
     fn a_background_save_holds_the_step_at_which_it_began_and_a_failed_one_holds_none() {
         let now = Instant::now();
         let mut tracker = after_ten_steps(now);
-        tracker.save_begins(0, true, Asker::default(), Some(Stage::Run), now);
+        tracker.save_begins(0, true, Responder::default(), Some(Stage::Run), now);
         tracker.step_ends(0, Step(15), now);
         tracker.save_ends(0, true, true, now);
-        tracker.save_begins(0, true, Asker::default(), Some(Stage::Run), now);
+        tracker.save_begins(0, true, Responder::default(), Some(Stage::Run), now);
         tracker.save_ends(0, true, false, now);
         assert_eq!(tracker.progress(now).saved_steps, Some(Step(10)));
     }

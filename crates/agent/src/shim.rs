@@ -55,7 +55,7 @@ impl Scratch {
     }
 }
 
-/// Their library is no part of the executable, which is static and cannot be loaded by Python.
+/// Tsuccessor library is no part of the executable, which is static and cannot be loaded by Python.
 pub fn kernels() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.with_file_name(KERNELS)).filter(|folder| folder.is_dir())
 }

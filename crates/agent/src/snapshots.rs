@@ -30,7 +30,7 @@ pub struct Snapshots {
     round: RoundNews,
     departure: Option<Departure>,
     /// Whether it has been told, since its last round began, that new pods replace it. That may be called off.
-    has_had_heirs: bool,
+    has_had_successors: bool,
     /// The round after which the last hand-over succeeded.
     handed_over: Option<Round>,
     /// The last request to persist, and its answer.
@@ -98,7 +98,7 @@ impl Snapshots {
             peers: Vec::new(),
             round: RoundNews::default(),
             departure: None,
-            has_had_heirs: false,
+            has_had_successors: false,
             handed_over: None,
             request: None,
             persist: JoinSet::new(),
@@ -123,8 +123,8 @@ impl Snapshots {
             self.peers.clone_from(&directive.peers);
             self.keeper.set_peers(directive.peers.clone());
         }
-        self.has_had_heirs |= directive.heirs.is_some();
-        self.keeper.set_heirs(directive.heirs.as_deref().map(Vec::from));
+        self.has_had_successors |= directive.successors.is_some();
+        self.keeper.set_successors(directive.successors.as_deref().map(Vec::from));
         if let Some(request) = directive.persist.clone().filter(|request| self.request.as_ref() != Some(request)) {
             self.request = Some(request.clone());
             self.persist = JoinSet::new();
@@ -144,7 +144,7 @@ impl Snapshots {
             ..RoundNews::default()
         };
         self.departure = None;
-        self.has_had_heirs = false;
+        self.has_had_successors = false;
     }
 
     /// Notes what the round has loaded, until it `has_stepped`. A later load, as of a best step, is no restart.
@@ -176,8 +176,8 @@ impl Snapshots {
         if destination == self.departure.as_ref().map(|departure| departure.destination) {
             return;
         }
-        // Its heirs are now the ones to go, and give back what they have.
-        if destination.is_none() && self.has_had_heirs {
+        // Its successors are now the ones to go, and give back what they have.
+        if destination.is_none() && self.has_had_successors {
             self.handed_over = None;
             self.keeper.stay();
         }

@@ -12,7 +12,7 @@ use std::{
 
 use flexor_api::{
     PythonCommand,
-    env::{INIT_DIR, PROBE},
+    env::{INIT_DIR, WORKER_CHANNEL},
 };
 use flexor_rendezvous::ColdImport;
 
@@ -21,9 +21,9 @@ use crate::{
     contract::{self, Variables},
     init,
     preloader::{Origin, Preloader},
-    probe::Difference,
     process::{self, Pid},
     standby::{Fork, Import, Standby, Warmth},
+    worker_channel::Difference,
 };
 
 #[derive(Debug)]
@@ -105,7 +105,7 @@ impl Spawner {
         let python = PythonCommand::parse(&self.command).map_or_else(crate::interpreter, |_| self.command[0].clone());
         let mut command = self.in_environment(Command::new(python));
         let [stdout, stderr] = streams;
-        command.args(["-c", "from flexor_shim import checkup; checkup.run()"]).envs(env).env_remove(PROBE);
+        command.args(["-c", "from flexor_shim import checkup; checkup.run()"]).envs(env).env_remove(WORKER_CHANNEL);
         process::spawn(command.stdout(stdout).stderr(stderr))
     }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use flexor_api::env::SCRATCH_DIR;
-use flexor_rendezvous::Pose;
+use flexor_rendezvous::StackGroup;
 use tokio::{
     io::AsyncWriteExt,
     net::UnixListener,
@@ -26,7 +26,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub enum Inquiry {
     Ask,
-    Collect(oneshot::Sender<Vec<Pose>>),
+    Collect(oneshot::Sender<Vec<StackGroup>>),
 }
 
 /// Listens in `scratch` for as long as the runtime lives.
@@ -34,17 +34,19 @@ pub fn listen(scratch: &Path) -> io::Result<mpsc::Receiver<Inquiry>> {
     let (listener, (inquiries, received)) = (UnixListener::bind(scratch.join(SOCKET))?, mpsc::channel(1));
     tokio::spawn(async move {
         while let Ok((mut caller, _)) = listener.accept().await {
-            let (sender, poses) = oneshot::channel();
+            let (sender, stack_groups) = oneshot::channel();
             _ = inquiries.send(Inquiry::Ask).await;
             sleep(ANSWER_TIME).await;
             _ = inquiries.send(Inquiry::Collect(sender)).await;
-            _ = caller.write_all(&serde_json::to_vec(&poses.await.unwrap_or_default()).unwrap_or_default()).await;
+            _ = caller
+                .write_all(&serde_json::to_vec(&stack_groups.await.unwrap_or_default()).unwrap_or_default())
+                .await;
         }
     });
     Ok(received)
 }
 
-/// The [`Pose`]s of this pod's workers, as JSON. There are none while no agent has any.
+/// The [`StackGroup`]s of this pod's workers, as JSON. There are none while no agent has any.
 pub fn stacks_here() -> Result<String, Error> {
     let base = env::var_os(SCRATCH_DIR).map_or_else(env::temp_dir, PathBuf::from);
     let folders = fs::read_dir(&base).context(format!("read {}", base.display()))?.flatten();

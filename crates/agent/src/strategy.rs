@@ -12,7 +12,7 @@ use flexor_api::{
     manifest,
 };
 use flexor_checkpoint::{Journal, Storage};
-use flexor_rendezvous::{Lineup, Source, Sourced};
+use flexor_rendezvous::{RoundLayout, SourcedStrategy, StrategySource};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -25,7 +25,7 @@ const STORAGE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct Knowledge {
-    known: Option<Result<Sourced, String>>,
+    known: Option<Result<SourcedStrategy, String>>,
     /// The file to read again, and when.
     watched: Option<(PathBuf, Instant)>,
 }
@@ -51,7 +51,7 @@ impl Knowledge {
             }
         } else if let Some(path) = env::var(CHECKPOINT_PATH).ok().filter(|path| !path.is_empty() && !is_in_the_spec) {
             match timeout(STORAGE_PATIENCE, stored_strategy(&path)).await {
-                Ok(Ok(stored)) => knowledge.known = stored.map(|it| Ok(sourced(Source::Checkpoint, it))),
+                Ok(Ok(stored)) => knowledge.known = stored.map(|it| Ok(sourced(StrategySource::Checkpoint, it))),
                 Ok(Err(error)) => tracing::warn!("{error}"),
                 Err(_) => tracing::warn!("{path} has not answered, so this pod starts with no strategy from there"),
             }
@@ -59,7 +59,7 @@ impl Knowledge {
         Ok(knowledge)
     }
 
-    pub fn report(&self) -> Option<Result<Sourced, String>> {
+    pub fn report(&self) -> Option<Result<SourcedStrategy, String>> {
         self.known.clone()
     }
 
@@ -72,7 +72,7 @@ impl Knowledge {
     pub fn advance(&mut self, now: Instant) -> Option<Instant> {
         let (file, due) = self.watched.as_mut()?;
         if *due <= now {
-            let read = manifest::read_strategy(file).map(|document| sourced(Source::Job, document));
+            let read = manifest::read_strategy(file).map(|document| sourced(StrategySource::Job, document));
             self.known = Some(read.map_err(|error| format!("the strategy {}: {error}", file.display())));
             *due = now + READ_INTERVAL;
         }
@@ -80,22 +80,23 @@ impl Knowledge {
     }
 
     /// From its first round on, a pod passes the job's strategy on to later ones.
-    pub fn handle_round(&mut self, lineup: Option<&Lineup>) {
-        if lineup.is_none() && self.known.is_some() {
+    pub fn handle_round(&mut self, round_layout: Option<&RoundLayout>) {
+        if round_layout.is_none() && self.known.is_some() {
             tracing::warn!("the strategy has no effect: the coordinator is of an earlier release, so upgrade it");
         }
-        *self = Self { known: lineup.and_then(|lineup| lineup.strategy.clone()).map(Ok), watched: None };
+        *self =
+            Self { known: round_layout.and_then(|round_layout| round_layout.strategy.clone()).map(Ok), watched: None };
     }
 
     pub fn handle_script(&mut self, document: Value) {
         match Strategy::from_value(document) {
-            _ if matches!(self.known, Some(Ok(Sourced { source: Source::Job, .. }))) => {}
-            Ok(document) => self.known = Some(Ok(sourced(Source::Script, document))),
+            _ if matches!(self.known, Some(Ok(SourcedStrategy { source: StrategySource::Job, .. }))) => {}
+            Ok(document) => self.known = Some(Ok(sourced(StrategySource::Script, document))),
             Err(problems) => tracing::warn!("rounds will not fit the script's strategy: {}", Problem::list(&problems)),
         }
     }
 }
 
-fn sourced(source: Source, document: Strategy) -> Sourced {
-    Sourced { source, document: document.into() }
+fn sourced(source: StrategySource, document: Strategy) -> SourcedStrategy {
+    SourcedStrategy { source, document: document.into() }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use flexor_api::env::{DEVICE_TYPE, POD_NAME, VENDOR};
 use flexor_rendezvous::{
-    Assignment, Destination, Directive, Duty, Hardware, Identity, Member, Order, Outcome, Rank, Release, Report,
+    AgentAction, Assignment, Destination, Directive, Hardware, Identity, Member, Order, Outcome, Rank, Release, Report,
     Settings, Step, Work,
 };
 use tokio::{
@@ -21,22 +21,22 @@ use tokio::{
 use crate::{
     Config, Error, Rendezvous,
     attempt::{Attempt, Terms},
-    checkup::Checkup,
     contract,
     error::Context,
+    health_check::Checkup,
     init::{CheckIn, LastWord},
-    lineup,
     link::{self, Link, Locator},
     network::{self, Ports},
     output::Output,
-    probe::{self, Asker, Event, Sighting},
     process::{self, Pid, Reaper, Signal, Signals},
+    round_layout,
     shards::Shards,
     shim::Scratch,
     snapshots::Snapshots,
     spawner::Spawner,
     stacks,
     strategy::Knowledge,
+    worker_channel::{self, Event, Responder, WorkerEvent},
 };
 
 const PROBE_SOCKET: &str = "probe.sock";
@@ -76,7 +76,7 @@ struct Supervisor {
     shards: Shards,
     strategy: Knowledge,
     output: Output,
-    sightings: UnboundedSender<Sighting>,
+    sightings: UnboundedSender<WorkerEvent>,
     scratch: PathBuf,
     /// Children that the launcher started before it became this process.
     inherited: Vec<Pid>,
@@ -115,7 +115,7 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
 
     let scratch = Scratch::new()?;
     let (sightings, mut sighted) = mpsc::unbounded_channel();
-    probe::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
+    worker_channel::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
     let mut inquiries = stacks::listen(scratch.path()).context("listen for inquiries")?;
     let keeper_socket = scratch.path().join("keeper.sock");
     let token = matches!(config.rendezvous, Rendezvous::Pod).then(link::token).transpose()?;
@@ -315,8 +315,8 @@ impl Supervisor {
         let (checkpoints, checked) = (self.snapshots.report(), self.checkup.as_ref().and_then(Checkup::report));
         let leaving = self.member.is_leaving();
         let cold_import = self.spawner.cold_import().cloned();
-        let heir = self.snapshots.address();
-        Report { offer, leaving, work, imports, cold_import, checkpoints, heir, checked, strategy, task: None }
+        let successor = self.snapshots.address();
+        Report { offer, leaving, work, imports, cold_import, checkpoints, successor, checked, strategy, task: None }
     }
 
     fn handle_signal(&mut self, signal: Signal) {
@@ -365,10 +365,10 @@ impl Supervisor {
         self.spawner.handle_exit(pid, &process::describe(status));
     }
 
-    fn handle_sighting(&mut self, sighting: Sighting) {
+    fn handle_sighting(&mut self, sighting: WorkerEvent) {
         let now = Instant::now();
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.assignment.round == sighting.round) else {
-            return sighting.asker.answer();
+            return sighting.responder.answer();
         };
         match sighting.event {
             Event::Import(import) if sighting.local_rank == 0 && !self.has_differed => self.spawner.note_import(import),
@@ -376,7 +376,7 @@ impl Supervisor {
             Event::Differs(difference) => {
                 let why = format!("{} {}", difference.target, difference.rejection.why);
                 attempt.stop(Outcome::NeedsColdStart(why), false, Signal::SIGTERM, now);
-                sighting.asker.answer();
+                sighting.responder.answer();
                 if !std::mem::replace(&mut self.has_differed, true) {
                     self.spawner.discard(difference);
                 }
@@ -417,22 +417,24 @@ impl Supervisor {
         }
     }
 
-    fn carry_out(&mut self, duties: Vec<Duty>, now: Instant) {
+    fn carry_out(&mut self, duties: Vec<AgentAction>, now: Instant) {
         for duty in duties {
             match (duty, &mut self.attempt, &mut self.checkup) {
-                (Duty::Begin(given), attempt, _) => {
-                    let lineup = self.member.directive().and_then(|directive| directive.lineup.clone());
-                    self.strategy.handle_round(lineup.as_deref());
+                (AgentAction::Begin(given), attempt, _) => {
+                    let round_layout = self.member.directive().and_then(|directive| directive.round_layout.clone());
+                    self.strategy.handle_round(round_layout.as_deref());
                     self.snapshots.handle_round(given.round);
-                    *attempt = Some(Attempt::new(given, lineup, self.next_ports.take(), now));
+                    *attempt = Some(Attempt::new(given, round_layout, self.next_ports.take(), now));
                     self.has_differed = false;
                 }
-                (Duty::Enter(stage), Some(attempt), _) => attempt.stage = stage,
-                (Duty::Stop { outcome, planned }, Some(attempt), _) => attempt.stop(outcome, planned, self.signal, now),
-                (Duty::Check(given), _, checkup) => {
+                (AgentAction::Enter(stage), Some(attempt), _) => attempt.stage = stage,
+                (AgentAction::Stop { outcome, planned }, Some(attempt), _) => {
+                    attempt.stop(outcome, planned, self.signal, now)
+                }
+                (AgentAction::Check(given), _, checkup) => {
                     *checkup = Some(Checkup::new(given, self.next_ports.take(), self.scratch.clone(), now));
                 }
-                (Duty::CallOffCheck, _, Some(checkup)) => checkup.fail("it was called off"),
+                (AgentAction::CallOffCheck, _, Some(checkup)) => checkup.fail("it was called off"),
                 _ => {}
             }
         }
@@ -483,14 +485,17 @@ impl Supervisor {
             }
         }
 
-        let of_round = attempt.lineup.take().map(|lineup| lineup::publish(&lineup, first_rank, &self.scratch));
+        let of_round = attempt
+            .round_layout
+            .take()
+            .map(|round_layout| round_layout::publish(&round_layout, first_rank, &self.scratch));
         let of_round = of_round.transpose().context("tell the workers of their round")?.unwrap_or_default();
         self.output.begin_attempt();
         for local_rank in 0..self.config.processes {
             let sightings = self.sightings.clone();
             let drained = move |stderr| {
-                let (event, asker) = (Event::Drained(stderr), Asker::default());
-                _ = sightings.send(Sighting { round, local_rank, process: 0, event, asker });
+                let (event, responder) = (Event::Drained(stderr), Responder::default());
+                _ = sightings.send(WorkerEvent { round, local_rank, process: 0, event, responder });
             };
             let sinks = self.output.open(&self.config, Rank(first_rank.0 + local_rank), local_rank, drained);
             let sinks = sinks.context("open a worker's logs")?;

@@ -54,8 +54,8 @@ pub const INIT_DIR: &str = "FLEXOR_INIT_DIR";
 pub const STANDBY_PLAN: &str = "FLEXOR_STANDBY_PLAN";
 /// From the agent to a worker: how many calls of torchrun its pod's command has finished before this one.
 pub const LAUNCH: &str = "FLEXOR_LAUNCH";
-/// From the agent to a worker: `ROUND:LOCAL_RANK:SOCKET`, where its probe reports.
-pub const PROBE: &str = "FLEXOR_PROBE";
+/// From the agent to a worker: `ROUND:LOCAL_RANK:SOCKET`, where it reports what the script does.
+pub const WORKER_CHANNEL: &str = "FLEXOR_WORKER_CHANNEL";
 /// From the agent to a worker: the socket of the keeper of its snapshots.
 pub const KEEPER: &str = "FLEXOR_KEEPER";
 /// From the agent to a worker: the number of its round.
@@ -67,7 +67,7 @@ pub const SHARDS_KEY: &str = "FLEXOR_SHARDS_KEY";
 /// From the agent to a worker: this executable.
 pub const EXECUTABLE: &str = "FLEXOR_EXECUTABLE";
 /// From the agent to a worker: a file with the round's pools and the sizes that the job allows, for `flexor strategy`.
-pub const LINEUP_FILE: &str = "FLEXOR_LINEUP_FILE";
+pub const ROUND_LAYOUT_FILE: &str = "FLEXOR_ROUND_LAYOUT_FILE";
 
 /// For a worker: a file with the line `ADDRESS slots=N type=NAME` for each pod, in rank order.
 pub const HOSTFILE: &str = "FLEXOR_HOSTFILE";

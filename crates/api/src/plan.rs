@@ -39,7 +39,7 @@ pub struct ScalePlanSpec {
     #[schemars(extend("maxProperties" = 16))]
     pub replica_resource_specs: Option<BTreeMap<String, PoolChange>>,
 
-    /// Pods to end. Their pool shrinks by as many, unless `replicaResourceSpecs` gives its size.
+    /// Pods to end. Tsuccessor pool shrinks by as many, unless `replicaResourceSpecs` gives its size.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1000))]
     pub remove_pods: Option<Vec<PlannedPod>>,

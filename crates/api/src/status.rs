@@ -160,7 +160,7 @@ pub enum Phase {
     Failed,
 }
 
-/// The types of a job's conditions. Their `Debug` form is their name in status.
+/// The types of a job's conditions. Tsuccessor `Debug` form is their name in status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConditionType {
     /// A round is running.

@@ -1,7 +1,7 @@
 //! Divides a cluster among jobs.
 //!
 //! Every job that fits gets its minimum. The rest goes, a few pods at a time, to whichever gains most from it. That is
-//! done on an empty cluster, to find the sizes. Their pods are placed afterwards.
+//! done on an empty cluster, to find the sizes. Tsuccessor pods are placed afterwards.
 //!
 //! Such a plan may undo the last one. So one that shrinks a job must beat the plan that takes from nobody, with every
 //! resize paid for. The total then only rises, and nothing flaps.

@@ -17,7 +17,7 @@ pub struct Resources {
     pub pods: u64,
 }
 
-/// What the jobs may share: all that nothing else takes. Their own pods are not yet counted against it.
+/// What the jobs may share: all that nothing else takes. Tsuccessor own pods are not yet counted against it.
 #[derive(Clone, Debug, Default)]
 pub struct Cluster {
     /// On each node.

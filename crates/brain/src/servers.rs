@@ -1,4 +1,4 @@
-//! Sizes parameter-server jobs. Their workers scale until the servers are busy, so rules do where others need a model.
+//! Sizes parameter-server jobs. Tsuccessor workers scale until the servers are busy, so rules do where others need a model.
 
 use std::fmt;
 
@@ -65,9 +65,9 @@ pub fn first_counts(limits: Resources, others: u32) -> (u32, u32) {
 
 /// What each of so many `pods` asks for at first, where its template says nothing.
 pub fn first_requests(limits: Resources, pods: u32) -> Resources {
-    let share = |limit: u64, (default, most): (u64, u64), grain: u64| match limit {
+    let share = |limit: u64, (default, most): (u64, u64), size_constraints: u64| match limit {
         u64::MAX => default,
-        _ => ((limit / FIRST_SHARE / u64::from(pods.max(1))).min(most) / grain).max(1) * grain,
+        _ => ((limit / FIRST_SHARE / u64::from(pods.max(1))).min(most) / size_constraints).max(1) * size_constraints,
     };
     Resources {
         millicores: share(limits.millicores, MILLICORES, 10),

@@ -55,8 +55,8 @@ impl Stamp {
 impl Snapshot {
     /// Its folder, as written under `epoch`. No two epochs write to one folder, so none can delete another's work.
     pub(crate) fn folder(&self, epoch: Stamp) -> String {
-        let heir = if self.stamp < epoch { format!("-{:013x}", epoch.0) } else { String::new() };
-        format!("step-{:08}-{:013x}{heir}", self.step, self.stamp.0)
+        let successor = if self.stamp < epoch { format!("-{:013x}", epoch.0) } else { String::new() };
+        format!("step-{:08}-{:013x}{successor}", self.step, self.stamp.0)
     }
 
     /// Whether `folder` has its step and its stamp.

@@ -20,7 +20,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
-use flexor_agent::{init, task};
+use flexor_agent::{init, parameter_server};
 use flexor_console::dashboard::Source;
 use tokio::{net::unix::pipe, runtime::Builder};
 
@@ -163,7 +163,9 @@ fn execute(command: Command) -> anyhow::Result<u8> {
             let runtime = Builder::new_multi_thread().enable_all().build()?;
             runtime.block_on(flexor_operator::run(arguments.into_config()))?;
         }
-        Command::Agent { launch: Launch::Task, command } => return Ok(on_this_thread()?.block_on(task::run(&command))?),
+        Command::Agent { launch: Launch::Task, command } => {
+            return Ok(on_this_thread()?.block_on(parameter_server::run(&command))?);
+        }
         Command::Agent { launch, command } => {
             return Ok(on_this_thread()?.block_on(init::run(&command, launch == Launch::Worker))?);
         }

@@ -6,11 +6,11 @@ use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand, value_parser};
 use flexor_api::{
     Strategy,
-    env::LINEUP_FILE,
+    env::ROUND_LAYOUT_FILE,
     manifest,
     strategy::{Shape, Sizes, Supply},
 };
-use flexor_rendezvous::{Lineup, MAX_PODS, MAX_PROCESSES, ONLY_POOL};
+use flexor_rendezvous::{MAX_PODS, MAX_PROCESSES, ONLY_POOL, RoundLayout};
 use serde_json::{Value, json};
 
 #[derive(Subcommand)]
@@ -74,10 +74,11 @@ pub async fn execute(command: Command) -> Result<()> {
 /// The other end is `flexor/strategy/_loading.py`.
 async fn resolve(origin: &Origin, size: &Size) -> Result<Value> {
     let Some(strategy) = origin.read().await? else { return Ok(json!({})) };
-    let (shapes, sizes) = match env::var_os(LINEUP_FILE) {
+    let (shapes, sizes) = match env::var_os(ROUND_LAYOUT_FILE) {
         Some(file) => {
-            let lineup: Lineup = serde_json::from_slice(&fs::read(file).context("cannot read the round's pools")?)?;
-            (lineup.shapes, lineup.sizes)
+            let round_layout: RoundLayout =
+                serde_json::from_slice(&fs::read(file).context("cannot read the round's pools")?)?;
+            (round_layout.shapes, round_layout.sizes)
         }
         None => size.round([]),
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use flexor_api::{AGENT_DIR, ElasticJob};
-use flexor_rendezvous::{Pose, Rank};
+use flexor_rendezvous::{Rank, StackGroup};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::AttachParams};
@@ -24,9 +24,9 @@ const MOST_BYTES: u64 = 8 << 20;
 pub struct Stack {
     /// The workers.
     pub ranks: Vec<Rank>,
-    /// Their pods.
+    /// Tsuccessor pods.
     pub pods: Vec<String>,
-    /// Their Python frames, the innermost last. There are none if they do not answer.
+    /// Tsuccessor Python frames, the innermost last. There are none if they do not answer.
     pub frames: Vec<String>,
     /// The collectives that they have begun and not finished.
     pub waits: Vec<String>,
@@ -41,10 +41,11 @@ impl Cluster {
         let is_running =
             |pod: &Pod| pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
         let pods = stream::iter(self.pods(job).await?.into_iter().filter(is_running));
-        let mut answers = pods.map(async |pod| (self.poses(&pod).await, pod.name_any())).buffered(PARALLEL_REQUESTS);
+        let mut answers =
+            pods.map(async |pod| (self.stack_groups(&pod).await, pod.name_any())).buffered(PARALLEL_REQUESTS);
         let mut stacks: Vec<Stack> = Vec::new();
         while let Some((answer, pod)) = answers.next().await {
-            for Pose { ranks, stack, waits } in
+            for StackGroup { ranks, stack, waits } in
                 answer.inspect_err(|why| tracing::warn!("pod {pod} {why}")).unwrap_or_default()
             {
                 let frames = stack.lines().map(String::from).collect();
@@ -69,7 +70,7 @@ impl Cluster {
     }
 
     /// An error ends a sentence about the pod.
-    async fn poses(&self, pod: &Pod) -> Result<Vec<Pose>, String> {
+    async fn stack_groups(&self, pod: &Pod) -> Result<Vec<StackGroup>, String> {
         let options = AttachParams { container: main_container(pod), stderr: false, ..Default::default() };
         let ask = async {
             let command = [format!("{AGENT_DIR}/flexor"), "stacks-here".into()];

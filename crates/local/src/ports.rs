@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, io, net::Ipv4Addr};
 
-use flexor_rendezvous::{Place, PodName, Route};
+use flexor_rendezvous::{PodName, Route, TaskId};
 use tokio::net::TcpSocket;
 
 #[derive(Debug, Default)]
-pub struct Ports(BTreeMap<Place, [TcpSocket; 2]>);
+pub struct Ports(BTreeMap<TaskId, [TcpSocket; 2]>);
 
 impl Ports {
-    pub fn route(&mut self, place: Place, pod: Option<PodName>) -> io::Result<Route> {
+    pub fn route(&mut self, place: TaskId, pod: Option<PodName>) -> io::Result<Route> {
         let [task, shards] = match self.0.remove(&place) {
             Some(known) => known,
             None => [reserve()?, reserve()?],

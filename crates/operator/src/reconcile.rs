@@ -8,7 +8,7 @@ use std::{
 };
 
 use flexor_api::{AvoidedNode, ElasticJob, ElasticJobStatus, labels};
-use flexor_rendezvous::{Place, PodName};
+use flexor_rendezvous::{PodName, TaskId};
 use futures::{StreamExt, TryFutureExt, TryStreamExt, channel::mpsc::UnboundedSender, stream};
 use k8s_openapi::{
     api::{
@@ -229,11 +229,11 @@ impl Context {
         &self,
         job: &ElasticJob,
         tracked: &mut Tracked,
-        places: Vec<(Place, Option<PodName>)>,
+        places: Vec<(TaskId, Option<PodName>)>,
         pods: &[PodView],
     ) -> Option<Duration> {
         let (api, mut wake) = (&self.api(job), None);
-        let route = |(place, name): (Place, Option<PodName>)| async move {
+        let route = |(place, name): (TaskId, Option<PodName>)| async move {
             (place, services::route(api, job, place, pods.iter().find(|pod| Some(&pod.name) == name.as_ref())).await)
         };
         let mut routes = stream::iter(places).map(route).buffer_unordered(PARALLEL_REQUESTS);

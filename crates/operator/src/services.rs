@@ -3,7 +3,7 @@
 //! Tasks are given its cluster IP, so they need no DNS, and a new pod is reached as soon as kube-proxy knows of it.
 
 use flexor_api::{ElasticJob, labels};
-use flexor_rendezvous::{Place, Route};
+use flexor_rendezvous::{Route, TaskId};
 use k8s_openapi::api::core::v1::Service;
 use kube::{
     Api, ResourceExt,
@@ -20,7 +20,7 @@ const SHARDS_PORT: u16 = 2223;
 pub async fn route(
     api: &Api<Service>,
     job: &ElasticJob,
-    place: Place,
+    place: TaskId,
     pod: Option<&PodView>,
 ) -> Result<Route, Trouble> {
     let refusal = |why: &dyn std::fmt::Display| Trouble {
@@ -41,7 +41,7 @@ pub async fn release(api: &Api<Service>, job: &ElasticJob) -> kube::Result<()> {
     api.delete_collection(&Default::default(), &own).await.map(drop)
 }
 
-fn service(job: &ElasticJob, place: Place, pod: Option<&PodView>) -> Value {
+fn service(job: &ElasticJob, place: TaskId, pod: Option<&PodView>) -> Value {
     let ports = [("task", TASK_PORT), ("shards", SHARDS_PORT)].map(|(name, port)| json!({"name": name, "port": port}));
     let id = pod.map_or("none".into(), |pod| pod.id.to_string());
     json!({
@@ -54,7 +54,7 @@ fn service(job: &ElasticJob, place: Place, pod: Option<&PodView>) -> Value {
         },
         "spec": {
             "selector": {labels::JOB: job.name_any(), labels::POOL: place.role.pool(), labels::ID: id},
-            "ports": ports[..if place == Place::CHIEF { 2 } else { 1 }],
+            "ports": ports[..if place == TaskId::CHIEF { 2 } else { 1 }],
             // A server that is being deleted must serve until the chief has saved.
             "publishNotReadyAddresses": true,
         },
@@ -62,7 +62,7 @@ fn service(job: &ElasticJob, place: Place, pod: Option<&PodView>) -> Value {
 }
 
 /// Unlike a job's name, it must begin with a letter and have no dots. The UID keeps it apart from any other.
-fn name(job: &ElasticJob, place: Place) -> String {
+fn name(job: &ElasticJob, place: TaskId) -> String {
     let own = job.name_any().replace('.', "-");
     let own = if own.starts_with(|it: char| it.is_ascii_lowercase()) { own } else { format!("job-{own}") };
     format!("{own:.36}-{:.8}-{}-{}", job.uid().unwrap_or_default(), place.role, place.index)

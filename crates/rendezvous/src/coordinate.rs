@@ -3,8 +3,8 @@
 use std::{fmt::Debug, time::Instant};
 
 use crate::{
-    Death, Directive, Grain, Hello, Notice, PodName, Pulse, Refusal, Report, Roster, Round, ServerLoad, Settings,
-    Tally, View,
+    ContainerFailure, Directive, Hello, JobProgress, Notice, PodName, Refusal, Report, Roster, Round, RoundMetrics,
+    ServerLoad, Settings, SizeConstraints, View,
 };
 
 /// A state machine with no sockets, for which time is an argument.
@@ -32,7 +32,7 @@ pub trait Coordinate: Debug + Send {
     fn handle_close(&mut self, pod: &PodName);
 
     /// Deals with a pod whose container failed. It `is_news` unless the pod is older than another that failed.
-    fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool);
+    fn handle_pod_failure(&mut self, pod: &PodName, death: ContainerFailure, may_grow: bool, is_news: bool);
 
     /// Makes every decision that the inputs so far and `now` call for.
     fn advance(&mut self, now: Instant);
@@ -50,7 +50,7 @@ pub trait Coordinate: Debug + Send {
     fn view(&self) -> View;
 
     /// How far training has come.
-    fn tally(&self) -> Tally;
+    fn job_progress(&self) -> JobProgress;
 
     /// The number of the next round.
     fn next_round(&self) -> Round;
@@ -59,10 +59,10 @@ pub trait Coordinate: Debug + Send {
     fn has_had_a_seat(&self, pod: &PodName) -> bool;
 
     /// What decides which numbers of pods make a round.
-    fn grain(&self) -> Grain;
+    fn size_constraints(&self) -> SizeConstraints;
 
     /// `None` unless a whole round of an all-reduce job is training.
-    fn pulse(&self) -> Option<Pulse> {
+    fn round_metrics(&self) -> Option<RoundMetrics> {
         None
     }
 

@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout_at},
 };
 
-use crate::{Coordinate, Directive, Hello, Notice, PodName, Refusal, Report, Tally, View};
+use crate::{Coordinate, Directive, Hello, JobProgress, Notice, PodName, Refusal, Report, View};
 
 /// How long a report with no news waits for a pass. One for each would keep a core busy in a job of thousands.
 const ROUTINE_DELAY: Duration = Duration::from_millis(200);
@@ -95,9 +95,9 @@ impl Host {
     }
 
     /// The coordinator's state, and the notices that led to it since the last call.
-    pub fn observe(&self) -> (View, Tally, Vec<Notice>) {
+    pub fn observe(&self) -> (View, JobProgress, Vec<Notice>) {
         let mut state = self.shared.lock();
-        (state.view.clone(), state.coordinator.tally(), std::mem::take(&mut state.notices))
+        (state.view.clone(), state.coordinator.job_progress(), std::mem::take(&mut state.notices))
     }
 
     /// Changes whenever there is a new notice or another view.

@@ -5,7 +5,7 @@
 //! therefore needs no repair, and a new coordinator rebuilds itself from the first reports.
 //!
 //! The coordinator has no sockets and no clock, and nor has the agents' [`Member`]. [`Host`] gives the first a clock,
-//! and [`server`] and [`client`] give them a wire. A parameter-server job has a [`TaskCoordinator`] in its place.
+//! and [`server`] and [`client`] give them a wire. A parameter-server job has a [`ParameterServerCoordinator`] in its place.
 
 mod allowance;
 pub mod client;
@@ -14,11 +14,11 @@ mod coordinate;
 mod coordinator;
 mod host;
 mod ids;
-mod lineup;
 mod member;
 mod message;
 mod notice;
 mod remedy;
+mod round_layout;
 pub mod server;
 mod settings;
 mod task;
@@ -26,17 +26,17 @@ mod tasks;
 mod view;
 
 pub use coordinate::Coordinate;
-pub use coordinator::{Coordinator, Inheritance, Refusal};
+pub use coordinator::{Coordinator, PriorState, Refusal};
 pub use host::Host;
 pub use ids::{PodName, Rank, Round, Step};
-pub use lineup::{Hardware, Lineup, MAX_HOSTS, MAX_HOSTS_UNASKED, Source, Sourced};
-pub use member::{Destination, Duty, Member};
+pub use member::{AgentAction, Destination, Member};
 pub use message::*;
-pub use notice::{Cause, Death, Notice, Remedy, Restart, Sign};
-pub use settings::{Listing, ONLY_POOL, PoolSize, Roster, Rule, Settings, Standing};
-pub use task::{Addresses, MAX_TASKS, Place, Route, Sizes, Task, TaskReport};
-pub use tasks::TaskCoordinator;
-pub use view::{Activity, Grain, Presence, Pulse, ServerLoad, Shortfall, Tally, View};
+pub use notice::{Cause, ContainerFailure, LossReason, Notice, Remedy, Restart};
+pub use round_layout::{Hardware, MAX_HOSTS, MAX_HOSTS_UNASKED, RoundLayout, SourcedStrategy, StrategySource};
+pub use settings::{ONLY_POOL, PodPhase, PoolSize, Roster, RosterEntry, Rule, Settings};
+pub use task::{Addresses, MAX_TASKS, Route, Sizes, Task, TaskId, TaskReport};
+pub use tasks::ParameterServerCoordinator;
+pub use view::{Activity, AgentState, JobProgress, RoundMetrics, ServerLoad, Shortfall, SizeConstraints, View};
 
 /// The cryptography behind every TLS connection. Name it always: rustls panics if it has to choose between two.
 pub fn crypto_provider() -> rustls::crypto::CryptoProvider {

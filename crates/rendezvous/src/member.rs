@@ -23,7 +23,7 @@ pub struct Member {
 
 /// What an agent is to do with its workers. Doing one twice changes nothing.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Duty {
+pub enum AgentAction {
     /// Start them.
     Begin(Assignment),
     /// Tell them where the round stands.
@@ -83,26 +83,27 @@ impl Member {
     }
 
     /// Takes a directive. It `is_idle` if nothing is left of its last round or check.
-    pub fn handle_directive(&mut self, directive: Directive, is_idle: bool, now: Instant) -> Vec<Duty> {
+    pub fn handle_directive(&mut self, directive: Directive, is_idle: bool, now: Instant) -> Vec<AgentAction> {
         let mut duties = Vec::new();
         match directive.order {
             Order::Round { assignment, .. } if is_idle && self.round.is_none_or(|it| it.round < assignment.round) => {
-                duties.push(Duty::Begin(*self.round.insert(assignment)));
+                duties.push(AgentAction::Begin(*self.round.insert(assignment)));
             }
             Order::Check { assignment, .. } if is_idle && self.check != Some(assignment) => {
-                duties.push(Duty::Check(*self.check.insert(assignment)));
+                duties.push(AgentAction::Check(*self.check.insert(assignment)));
             }
             Order::Leave(_) => self.leave(now),
             _ => {}
         }
         if !matches!(directive.order, Order::Check { abandon: false, .. }) {
-            duties.push(Duty::CallOffCheck);
+            duties.push(AgentAction::CallOffCheck);
         }
-        let stop = |planned| Some(Duty::Stop { outcome: Outcome::Stopped, planned: planned || self.is_leaving() });
+        let stop =
+            |planned| Some(AgentAction::Stop { outcome: Outcome::Stopped, planned: planned || self.is_leaving() });
         duties.extend(self.round.and_then(|own| match directive.order {
             Order::Round { assignment, .. } if assignment.round < own.round => None,
             Order::Round { assignment, stage: Stage::Stop { planned } } if assignment == own => stop(planned),
-            Order::Round { assignment, stage } if assignment == own => Some(Duty::Enter(stage)),
+            Order::Round { assignment, stage } if assignment == own => Some(AgentAction::Enter(stage)),
             _ => stop(false),
         }));
         (self.directive, self.down) = (Some(directive), None);
@@ -117,8 +118,8 @@ impl Member {
     }
 
     /// The next pod is out of reach as well as the coordinator, so the others may go on without this one.
-    pub fn handle_isolation(&self) -> Duty {
-        Duty::Stop { outcome: Outcome::Fenced, planned: false }
+    pub fn handle_isolation(&self) -> AgentAction {
+        AgentAction::Stop { outcome: Outcome::Fenced, planned: false }
     }
 
     /// Begins to leave the job.
@@ -129,11 +130,11 @@ impl Member {
     /// What is due with no word from the coordinator, and when more may be.
     ///
     /// A pod that leaves has the coordinator stop all pods together. If that does not happen, it stops alone.
-    pub fn advance(&self, now: Instant) -> (Vec<Duty>, Option<Instant>) {
+    pub fn advance(&self, now: Instant) -> (Vec<AgentAction>, Option<Instant>) {
         let latest = self.leaving_since.map(|since| since + self.grace / 2);
         let waits = latest.filter(|&latest| self.down.is_none() && now < latest);
-        let stop = (latest != waits).then_some(Duty::Stop { outcome: Outcome::Stopped, planned: true });
-        let call_off = (self.is_leaving() || self.down.is_some()).then_some(Duty::CallOffCheck);
+        let stop = (latest != waits).then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
+        let call_off = (self.is_leaving() || self.down.is_some()).then_some(AgentAction::CallOffCheck);
         (stop.into_iter().chain(call_off).collect(), waits)
     }
 }

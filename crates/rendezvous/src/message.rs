@@ -8,7 +8,9 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration
 use flexor_api::Role;
 use serde::{Deserialize, Serialize};
 
-use crate::{Addresses, Hardware, Lineup, PodName, Rank, Round, Settings, Sourced, Step, Task, TaskReport};
+use crate::{
+    Addresses, Hardware, PodName, Rank, Round, RoundLayout, Settings, SourcedStrategy, Step, Task, TaskReport,
+};
 
 /// The version of the protocol, which is the first segment of the path that agents connect to.
 pub const VERSION: &str = "v1";
@@ -90,13 +92,13 @@ pub struct Report {
     pub checkpoints: Option<Checkpoints>,
     /// Where its keeper takes the snapshots of the pods that it replaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub heir: Option<SocketAddr>,
+    pub successor: Option<SocketAddr>,
     /// How its latest health check ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checked: Option<Checked>,
     /// The strategy that it knows of, or what is wrong with its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub strategy: Option<Result<Sourced, String>>,
+    pub strategy: Option<Result<SourcedStrategy, String>>,
     /// In a parameter-server job, in place of all that: the latest task that it was given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<TaskReport>,
@@ -336,15 +338,15 @@ pub struct Stall {
     #[serde(rename = "quiet_ms", with = "milliseconds")]
     pub quiet: Duration,
     /// Where they are.
-    pub poses: Vec<Pose>,
+    pub stack_groups: Vec<StackGroup>,
 }
 
 /// Where some workers are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pose {
+pub struct StackGroup {
     /// The workers.
     pub ranks: Vec<Rank>,
-    /// Their Python stack, the innermost frame last. It is empty if they do not answer.
+    /// Tsuccessor Python stack, the innermost frame last. It is empty if they do not answer.
     pub stack: String,
     /// The oldest unfinished collective in each of their process groups that has one.
     pub waits: Vec<Wait>,
@@ -470,9 +472,9 @@ pub struct Directive {
     /// Whether the next round will do without this pod, which must first hand its snapshots to one that stays.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retires: bool,
-    /// For a pod that retires and is replaced: the [`Report::heir`] of each pod that stays. There may be none yet.
+    /// For a pod that retires and is replaced: the [`Report::successor`] of each pod that stays. There may be none yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub heirs: Option<Arc<[SocketAddr]>>,
+    pub successors: Option<Arc<[SocketAddr]>>,
     /// Whether all pods are to go, so that the latest snapshot must reach storage once the workers have stopped.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub halted: bool,
@@ -487,7 +489,7 @@ pub struct Directive {
     pub persist: Option<String>,
     /// Comes with [`Order::Round`], until the agent has reported work in that round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lineup: Option<Arc<Lineup>>,
+    pub round_layout: Option<Arc<RoundLayout>>,
     /// Comes with [`Order::Task`], until the agent has reported that task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub addresses: Option<Arc<Addresses>>,
@@ -566,12 +568,12 @@ impl Directive {
             heartbeat_timeout,
             fault_grace,
             retires: false,
-            heirs: None,
+            successors: None,
             halted: false,
             peers: Vec::new(),
             cold_imports: Arc::default(),
             persist: None,
-            lineup: None,
+            round_layout: None,
             addresses: None,
         }
     }
@@ -630,7 +632,7 @@ mod tests {
         let orders: Vec<Order> = from_value(recorded["orders"].clone()).unwrap();
         let stages: Vec<Stage> = from_value(recorded["stages"].clone()).unwrap();
         let hardware: Hardware = from_value(recorded["hardware"].clone()).unwrap();
-        let lineup: Lineup = from_value(recorded["lineup"].clone()).unwrap();
+        let round_layout: RoundLayout = from_value(recorded["round_layout"].clone()).unwrap();
         let task: TaskReport = from_value(recorded["task"].clone()).unwrap();
         let addresses: Addresses = from_value(recorded["addresses"].clone()).unwrap();
 
@@ -642,6 +644,6 @@ mod tests {
         assert_eq!(to_value(orders).unwrap(), recorded["orders"]);
         assert_eq!(to_value(stages).unwrap(), recorded["stages"]);
         assert_eq!(to_value(hardware).unwrap(), recorded["hardware"]);
-        assert_eq!(to_value(lineup).unwrap(), recorded["lineup"]);
+        assert_eq!(to_value(round_layout).unwrap(), recorded["round_layout"]);
     }
 }

@@ -74,13 +74,13 @@ pub enum Cause {
     /// Workers stood still, as described. The pod is known if one rank can be blamed.
     WorkerHung(Option<PodName>, String),
     /// A pod's container failed.
-    PodFailed(PodName, Death),
+    PodFailed(PodName, ContainerFailure),
     /// A pod failed its health check, as described.
     CheckFailed(PodName, String),
     /// A pod is slow, as described.
     Straggler(PodName, String),
     /// A pod vanished. Its name is not known if it never reached this coordinator.
-    PodLost(Option<PodName>, Sign),
+    PodLost(Option<PodName>, LossReason),
     /// A pod was deleted, evicted or signalled.
     PodLeft(PodName),
     /// A pod reached neither the coordinator nor its neighbour.
@@ -100,7 +100,7 @@ pub enum Cause {
 
 /// How a pod's container failed: its launcher did, or it ran out of memory.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Death {
+pub struct ContainerFailure {
     /// The end of a sentence about the pod.
     pub how: String,
     /// Absent if its command never ran.
@@ -138,7 +138,7 @@ pub enum Remedy {
 
 /// How a pod was found to be lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sign {
+pub enum LossReason {
     /// Its connection closed, and its peers' collectives failed or its owner gave it up.
     Closed,
     /// Nothing came from it for this long.
@@ -198,7 +198,7 @@ impl Cause {
         matches!(
             self,
             Self::WorkerFailed(_, Failure { kind: FailureKind::HostMemory, .. })
-                | Self::PodFailed(_, Death { is_out_of_memory: true, .. })
+                | Self::PodFailed(_, ContainerFailure { is_out_of_memory: true, .. })
         )
     }
 }
@@ -255,8 +255,8 @@ impl fmt::Display for Cause {
             Self::CheckFailed(pod, why) => write!(f, "pod {pod} failed its health check twice: {why}"),
             Self::Straggler(pod, why) => write!(f, "pod {pod} is slow: {why}"),
             Self::PodLost(None, _) => f.write_str("a pod of the running round did not reconnect"),
-            Self::PodLost(Some(pod), Sign::Closed) => write!(f, "pod {pod} died"),
-            Self::PodLost(Some(pod), Sign::Silent(time)) => write!(f, "pod {pod} was silent for {time:.1?}"),
+            Self::PodLost(Some(pod), LossReason::Closed) => write!(f, "pod {pod} died"),
+            Self::PodLost(Some(pod), LossReason::Silent(time)) => write!(f, "pod {pod} was silent for {time:.1?}"),
             Self::PodLeft(pod) => write!(f, "pod {pod} was told to stop"),
             Self::Partitioned(pod) => write!(f, "pod {pod} lost both the coordinator and a peer"),
             Self::ColdStart(pod, why) => write!(f, "pod {pod} needs a colder start: {why}"),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use flexor_api::{Cure, ElasticJobSpec, FailureRule, Span, Strategy, defaults};
 use regex::{Regex, RegexBuilder};
 
-use crate::{Place, PodName, Route};
+use crate::{PodName, Route, TaskId};
 
 /// What the one pool of a job with no roster is called.
 pub const ONLY_POOL: &str = "worker";
@@ -59,12 +59,12 @@ pub struct Rule {
 pub struct Roster {
     /// The pools, in rank order.
     pub pools: Vec<PoolSize>,
-    /// Every pod that has not ended. One that is not here counts as [`Standing::Leaving`].
-    pub pods: BTreeMap<PodName, Listing>,
+    /// Every pod that has not ended. One that is not here counts as [`PodPhase::Leaving`].
+    pub pods: BTreeMap<PodName, RosterEntry>,
     /// Whether the owner is taking all pods away. That is no incident: the round stops, and no other starts.
     pub halted: bool,
     /// In a parameter-server job: the addresses that the owner has set up for [`View::places`](crate::View::places).
-    pub routes: BTreeMap<Place, Route>,
+    pub routes: BTreeMap<TaskId, Route>,
 }
 
 /// The bounds of one pool.
@@ -83,13 +83,13 @@ pub struct PoolSize {
 
 /// One pod on the roster.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Listing {
+pub struct RosterEntry {
     /// Its pool's position in [`Roster::pools`].
     pub pool: usize,
     /// Its place in that pool, which orders pods that join together.
     pub index: u32,
     /// What the owner knows of it.
-    pub standing: Standing,
+    pub standing: PodPhase,
     /// Whether its replacement would get more memory, should it run out.
     pub may_grow: bool,
     /// Its node's value for the job's `topologyKey`.
@@ -98,7 +98,7 @@ pub struct Listing {
 
 /// What a pod's owner knows of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum PodPhase {
     /// It is being scheduled or started.
     Coming,
     /// It cannot start, and is not worth waiting for.
@@ -158,11 +158,12 @@ impl TryFrom<&FailureRule> for Rule {
 impl Roster {
     /// The pods that may be at work.
     pub(crate) fn running(&self) -> Vec<PodName> {
-        let runs = |it: &Listing| matches!(it.standing, Standing::Started | Standing::Retiring | Standing::Superseded);
+        let runs =
+            |it: &RosterEntry| matches!(it.standing, PodPhase::Started | PodPhase::Retiring | PodPhase::Superseded);
         self.pods.iter().filter(|(_, listing)| runs(listing)).map(|(pod, _)| pod.clone()).collect()
     }
 
-    pub(crate) fn standing(&self, pod: &PodName) -> Standing {
-        self.pods.get(pod).map_or(Standing::Leaving, |listing| listing.standing)
+    pub(crate) fn standing(&self, pod: &PodName) -> PodPhase {
+        self.pods.get(pod).map_or(PodPhase::Leaving, |listing| listing.standing)
     }
 }

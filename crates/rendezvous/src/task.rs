@@ -12,7 +12,7 @@ pub const MAX_TASKS: u32 = 1000;
 
 /// A task's name in its job. It has one address, whichever pod is in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
+pub struct TaskId {
     /// Its role.
     pub role: Role,
     /// Its number among those of that role.
@@ -23,7 +23,7 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     /// What it runs as.
-    pub place: Place,
+    pub place: TaskId,
     /// It rises with each task of one pod.
     pub attempt: u32,
     /// The round that it was started in or for. A round is one run of the chief, and the others may outlast it.
@@ -56,7 +56,7 @@ pub struct TaskReport {
     pub task: Task,
     /// Present once all its processes are gone.
     pub outcome: Option<Outcome>,
-    /// Their time on a processor.
+    /// Tsuccessor time on a processor.
     #[serde(rename = "processor_ms", with = "milliseconds")]
     pub processor: Duration,
     /// For how long they have hardly computed or transferred anything.
@@ -66,7 +66,7 @@ pub struct TaskReport {
     pub shards: Option<u64>,
 }
 
-/// What the owner has set up for a [`Place`].
+/// What the owner has set up for a [`TaskId`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     /// The pod that it leads to.
@@ -77,7 +77,7 @@ pub struct Route {
     pub shards_port: u16,
 }
 
-impl Place {
+impl TaskId {
     /// The chief's.
     pub const CHIEF: Self = Self { role: Role::Chief, index: 0 };
 }
@@ -89,7 +89,7 @@ impl TaskReport {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for TaskId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.role, self.index)
     }

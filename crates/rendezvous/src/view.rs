@@ -9,7 +9,7 @@ use std::{
 
 use flexor_api::{Ledger, Strategy};
 
-use crate::{Checkpoints, Place, PodName, Round, Step, Usage};
+use crate::{Checkpoints, PodName, Round, Step, TaskId, Usage};
 
 /// What changes only when something happens.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,7 +23,7 @@ pub struct View {
     /// The account of the rounds that have ended.
     pub ledger: Ledger,
     /// The pods that have called.
-    pub pods: BTreeMap<PodName, Presence>,
+    pub pods: BTreeMap<PodName, AgentState>,
     /// What they say of flags that have no effect.
     pub notes: BTreeSet<String>,
     /// What they say of their snapshots.
@@ -31,7 +31,7 @@ pub struct View {
     /// The pods that are to go, and must stay until their snapshots are safe.
     pub storing: BTreeSet<PodName>,
     /// Whether pods hold snapshots that have no storage, so that they can go only if another pod runs beside them.
-    pub needs_heirs: bool,
+    pub needs_successors: bool,
     /// Whether training has succeeded, and no pod has yet said that its last snapshot is in storage.
     pub is_end_unstored: bool,
     /// While nothing moves in the running round: who waits for whom, and where.
@@ -43,7 +43,7 @@ pub struct View {
     /// Whether that is so for pods of a newer spec, which should then not take over.
     pub refuses_newer_pods: bool,
     /// In a parameter-server job: the places that need an address, and the pod that each is to lead to.
-    pub places: BTreeMap<Place, Option<PodName>>,
+    pub places: BTreeMap<TaskId, Option<PodName>>,
 }
 
 /// What a job is doing.
@@ -95,7 +95,7 @@ pub struct Shortfall {
 
 /// What a pod that has called is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
+pub enum AgentState {
     /// It is warming up.
     Warming,
     /// It is waiting for a round.
@@ -115,7 +115,7 @@ pub enum Presence {
 
 /// What changes with every step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct JobProgress {
     /// The steps that were kept, with those of the running round.
     pub steps: Step,
     /// The time that they took.
@@ -141,7 +141,7 @@ pub struct ServerLoad {
 
 /// How the running round fares.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Pulse {
+pub struct RoundMetrics {
     /// Its number.
     pub round: Round,
     /// Its pods.
@@ -158,7 +158,7 @@ pub struct Pulse {
 
 /// What decides which numbers of pods make a round.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Grain {
+pub struct SizeConstraints {
     /// Each is a multiple of this.
     pub unit: u32,
     /// Each must fit this.

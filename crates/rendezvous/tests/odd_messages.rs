@@ -31,7 +31,7 @@ fn no_number_in_a_hello_or_a_report_makes_the_coordinator_panic() {
             hello["identity"]["pod"] = json!(random.choice(["a", "b"]));
             let wait = json!({"group": "0", "members": 2, "number": 1, "operations": [random.choice(["x", "y"])]});
             hello["report"]["work"]["stall"] =
-                json!({"quiet_ms": 1, "poses": [{"ranks": [0], "stack": "", "waits": [wait]}]});
+                json!({"quiet_ms": 1, "stack_groups": [{"ranks": [0], "stack": "", "waits": [wait]}]});
             distort(&mut hello, &mut random);
             let Ok(mut hello) = from_value::<Hello>(hello) else { continue };
 
@@ -47,7 +47,7 @@ fn no_number_in_a_hello_or_a_report_makes_the_coordinator_panic() {
             }
             now += Duration::from_millis(random.u64(..3000));
             coordinator.advance(now);
-            _ = (coordinator.view(), coordinator.tally());
+            _ = (coordinator.view(), coordinator.job_progress());
         }
     }
     assert!(admitted > 300, "only {admitted} messages got in");

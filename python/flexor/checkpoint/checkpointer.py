@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .. import _agent, strategy
+from .. import strategy
+from ..runtime import agent
 from . import agreement, boxes, folds, pinning, restoring, writing
 from .contents import Contents, gather_contents
 from .errors import CheckpointError, DamagedError
@@ -210,7 +211,7 @@ class Checkpointer:
             raise ValueError(f"step must be a count of steps, from 0 up, and is {step}")
         if self._fold:
             self._fold.reopen()
-        report_end = _agent.begin_save(step if self._leads_a_loop else None)
+        report_end = agent.begin_save(step if self._leads_a_loop else None)
         try:
             self._history.ownership.drop_unowned(self._ranks)
             self._save(step, Flat(state, self._ranks.rank), persist, report_end)

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from .. import _agent, strategy
+from .. import strategy
+from ..runtime import agent
 from ._appearance import Changes
 from ._balance import Balance
 from ._data import Source
@@ -20,7 +21,7 @@ _log = logging.getLogger("flexor")
 class Dealer:
     def __init__(self, plan: Plan, layout: Layout, source: Source, workers: int, steps: int) -> None:
         self._plan, self._layout, self._source, self._workers, self._steps = plan, layout, source, workers, steps
-        teams = _pools(layout.size) if _agent.lineup().get("excludes_stragglers") else []
+        teams = _pools(layout.size) if agent.round_layout().get("excludes_stragglers") else []
         self._balance = Balance(plan.micro_batches(0), layout.size, int(layout.keeps_ranks_busy), teams)
         self._batches: Generator[Any, None, None] | None = None
         #: The step and the epoch of the latest batch.

@@ -18,8 +18,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .._agent import Line
 from ..checkpoint import default_path
+from ..runtime.agent import LoopChannel
 from . import _collectives as collectives
 from . import _exact, _fingerprint, _guards, _leaving
 from ._cadence import Cadence
@@ -155,7 +155,7 @@ class Loop:
             cleanup.enter_context(self._run.training())
             cleanup.callback(progress.release)
             progress.begin()
-            line = cleanup.enter_context(contextlib.closing(Line(progress.finished_steps, self.steps)))
+            line = cleanup.enter_context(contextlib.closing(LoopChannel(progress.finished_steps, self.steps)))
             setting = self._set_up(line, cleanup)
             optimizers = self._optimizers = OptimizerGuard(self._layout.parameters, progress.state, self._layout.size)
             if self._run.path:
@@ -222,7 +222,7 @@ class Loop:
         self._run.finish(is_stopped, self._sample_data)
         reseed(self._plan.seed, *self._run.seed_position(), device=self._layout.device)
 
-    def _set_up(self, line: Line, cleanup: contextlib.ExitStack) -> Setting:
+    def _set_up(self, line: LoopChannel, cleanup: contextlib.ExitStack) -> Setting:
         meter = Meter(self._layout, is_on=self._balances)
 
         def vote(index: int) -> Votes:
@@ -263,7 +263,7 @@ class Loop:
     def _is_over(self) -> bool:
         return self._is_stopping or self.finished_steps >= self.steps
 
-    def _between_steps(self, votes: Votes, line: Line) -> None:
+    def _between_steps(self, votes: Votes, line: LoopChannel) -> None:
         if votes.skip_snapshot and not votes.pause:
             return
         # Never twice in a row, since a script may make an optimizer for each step.

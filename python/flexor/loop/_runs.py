@@ -349,7 +349,7 @@ class Run:
 
 
 def has_agent() -> bool:
-    return "FLEXOR_PROBE" in os.environ
+    return "FLEXOR_WORKER_CHANNEL" in os.environ
 
 
 def _latest_at(path: str | None) -> Run | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from .. import _agent
+from ..runtime import agent
 from . import _command
 from ._command import Answer, Named
 from ._types import Document, Pool, Strategy, StrategyError
@@ -26,7 +26,7 @@ def current(named: Named | None = None, checkpoint: str | os.PathLike[str] | Non
 
     What it returns is adopted. `checkpoint` defaults to the job's `spec.checkpoint.path`.
     """
-    given = _agent.lineup().get("strategy")
+    given = agent.round_layout().get("strategy")
     if given and given["source"] == "job":
         strategy = _command.parse(json.loads(Path(os.environ["FLEXOR_STRATEGY_FILE"]).read_text()))
         if named is not None and _size()[0] == 0:
@@ -61,13 +61,13 @@ def adopt(named: Named) -> Strategy:
 
 def in_force() -> Document | None:
     """What a checkpoint stores."""
-    return _adopted or (_agent.lineup().get("strategy") or {}).get("document")
+    return _adopted or (agent.round_layout().get("strategy") or {}).get("document")
 
 
 def pools() -> tuple[Pool, ...]:
     """The pools of this round, in rank order."""
     found, first_rank = [], 0
-    for shape in _agent.lineup().get("shapes", [{"pool": "worker", "ranks": _size()[1]}]):
+    for shape in agent.round_layout().get("shapes", [{"pool": "worker", "ranks": _size()[1]}]):
         found.append(Pool(shape["pool"], first_rank, shape["ranks"]))
         first_rank += shape["ranks"]
     return tuple(found)
@@ -85,11 +85,11 @@ def write(document: Document, path: str | os.PathLike[str]) -> None:
 def _adopt(answer: Answer) -> Strategy:
     global _adopted
     if _adopted is None and "fitsAnother" in answer:
-        _agent.announce_strategy(answer["fitsAnother"])
+        agent.announce_strategy(answer["fitsAnother"])
         time.sleep(_RESIZE_WAIT_S)
     strategy = _fitted(answer)
     if _adopted is None:
-        _agent.announce_strategy(strategy.document)
+        agent.announce_strategy(strategy.document)
     _adopted = strategy.document
     return strategy
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Trainer
 
-from .._agent import Line, lineup
 from ..checkpoint import Checkpointer, values
 from ..loop import _collectives as collectives
 from ..loop._attributes import Attributes
@@ -20,6 +19,7 @@ from ..loop._cadence import Cadence
 from ..loop._divergence import Divergence
 from ..loop._poll import Signal, poll
 from ..loop._runs import Run
+from ..runtime.agent import LoopChannel, round_layout
 from . import _record
 from ._batches import Shares, plan_for
 from ._counters import Counters
@@ -70,7 +70,7 @@ class Progress:
         self.record: _record.Record | None = None
         #: Whether the loss divides by `num_items_in_batch`, once a micro-batch has shown that.
         self.uses_count: bool | None = None
-        self._line: Line | None = None
+        self._line: LoopChannel | None = None
         self._averages: AverageGuard | None = None
         self._counters = Counters(trainer)
         self._attributes = Attributes()
@@ -98,7 +98,7 @@ class Progress:
                 group["lr"] = rate
         if self.record is not None:
             self.is_over = not self.is_stopped or bool(poll(Signal.STOP.when(self._run.was_stopped)))
-        self._line = Line(self._first_step, self._trainer.state.max_steps)
+        self._line = LoopChannel(self._first_step, self._trainer.state.max_steps)
         self._averages = AverageGuard(state["model"], state["optimizer"], lambda: state["model"], _CURE_OF_AVERAGE)
 
     def add_loss(self, loss: torch.Tensor) -> None:
@@ -229,7 +229,7 @@ class Progress:
 
 def _most_workers() -> int:
     """How many the job asks for, however many have come to this round."""
-    sizes = lineup().get("sizes", {"pools": [], "unit": 1})
+    sizes = round_layout().get("sizes", {"pools": [], "unit": 1})
     pods: list[int] = []
     for pool in sizes["pools"]:
         known = pool["processes"] or [int(os.environ.get("LOCAL_WORLD_SIZE", 1))]

@@ -27,11 +27,11 @@ def enter() -> None:
         except BaseException:  # `site` would go on to run the script, which has no rank here.
             sys.excepthook(*sys.exc_info())
             os._exit(1)
-    elif "FLEXOR_PROBE" in os.environ:
-        from . import probe
+    elif "FLEXOR_WORKER_CHANNEL" in os.environ:
+        from . import hooks
 
-        probe.install()
-        probe.start()
+        hooks.install()
+        hooks.start()
 
 
 def _run_shadowed_sitecustomize() -> None:

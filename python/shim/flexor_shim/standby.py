@@ -19,7 +19,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from . import checkup, command, generators, imports, probe, tracing
+from . import checkup, command, generators, hooks, imports, tracing
 from .forks import fork
 from .imports import Changes
 from .namespaces import Baseline
@@ -55,7 +55,7 @@ class Standby:
         _prctl(PR_SET_NAME, b"flexor-standby")
 
         imports.is_installed(__file__)  # Its first call reads files, which no import's trace must see.
-        probe.install()
+        hooks.install()
         tracing.start()
         self.first_entry = [entry] if (entry := command.first_path_entry()) else []
         sys.path[:0] = self.first_entry
@@ -203,7 +203,7 @@ class Standby:
         is_edited = self.scan.is_outdated()
         for entry in set(self.first_entry).intersection(sys.path):
             sys.path.remove(entry)  # The interpreter adds it.
-        probe.start()
+        hooks.start()
         if is_edited and self.preloads:
             restart_without(self.preloads[0], "was imported for a script that has been edited since", is_outdated=True)
 

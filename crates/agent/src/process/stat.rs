@@ -22,7 +22,7 @@ pub struct Stat {
 /// What some processes have done so far.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effort {
-    /// Their time on a processor.
+    /// Tsuccessor time on a processor.
     pub processor: Duration,
     /// What they have read and written.
     pub bytes: u64,

@@ -1,6 +1,6 @@
-//! Snapshots pass from pods that are being replaced to their *heirs*: new pods, which may not have run a worker yet.
+//! Snapshots pass from pods that are being replaced to their *successors*: new pods, which may not have run a worker yet.
 //!
-//! Heirs become keepers of the old round, with storage as their own variables describe it. So they can store what they
+//! Successors become keepers of the old round, with storage as their own variables describe it. So they can store what they
 //! are given, or pass it on, even if their script never starts.
 
 use std::{
@@ -39,13 +39,13 @@ const TRIAL_PLACE: usize = 99;
 const POLL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(2);
 
-/// What an heir must know of a shelf, apart from its parts.
+/// What a successor must know of a shelf, apart from its parts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Estate {
     /// The rest of the shelf's path, if that begins with the job's. Such a shelf follows an edit of the job's path.
     below_the_jobs_path: Option<String>,
     is_durable: bool,
-    heirs: Vec<SocketAddr>,
+    successors: Vec<SocketAddr>,
     run: Run,
     epoch: Stamp,
     parts: u32,
@@ -58,11 +58,11 @@ pub struct Estate {
     stored: Stamp,
     missed: [Stamp; 2],
     seen: Option<Stamp>,
-    /// The memory that training has needed, which an heir must leave for its own workers.
+    /// The memory that training has needed, which a successor must leave for its own workers.
     training_bytes: u64,
 }
 
-/// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the heirs get `parts` instead.
+/// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the successors get `parts` instead.
 pub async fn store_or_bequeath(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, parts: &[Arc<Part>]) -> Result<(), Error> {
     let result = if shelf.session().storage.is_durable() {
         tokio::select! {
@@ -79,13 +79,13 @@ pub async fn store_or_bequeath(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, parts: 
         let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
         Err(Error::Refused(why.into()))
     };
-    match (result, heirs(keeper)) {
-        (Err(error), Some(heirs)) => bequeath(keeper, shelf, parts, heirs).await.or(Err(error)),
+    match (result, successors(keeper)) {
+        (Err(error), Some(successors)) => bequeath(keeper, shelf, parts, successors).await.or(Err(error)),
         (result, _) => result,
     }
 }
 
-/// Makes this keeper an heir to the caller's shelf at `old_path`, and returns its own shelf for that.
+/// Makes this keeper a successor to the caller's shelf at `old_path`, and returns its own shelf for that.
 ///
 /// It returns `None` if the job is going back to a path where it has stored a later step.
 pub async fn inherit(keeper: &Arc<Shared>, old_path: &str, estate: &Estate) -> Result<Option<Arc<Shelf>>, Error> {
@@ -149,7 +149,7 @@ pub async fn receive(
 /// Returns once this pod is being replaced, and its storage fails or hangs. One that is only slow is the better place.
 pub async fn until_storage_is_given_up(keeper: &Shared, shelf: &Shelf) {
     let late = Instant::now() + persist::lateness(&shelf.session());
-    while heirs(keeper).is_none() || (Instant::now() < late && is_storage_in_order(keeper, shelf).await) {
+    while successors(keeper).is_none() || (Instant::now() < late && is_storage_in_order(keeper, shelf).await) {
         sleep(RETRY).await;
     }
 }
@@ -176,9 +176,9 @@ async fn is_storage_in_order(keeper: &Shared, shelf: &Shelf) -> bool {
     !survey.has_storage_failed && matches!(journal, Ok(Ok(_)))
 }
 
-/// Tries for as long as this pod is to have heirs, and returns whether they have the parts.
+/// Tries for as long as this pod is to have successors, and returns whether they have the parts.
 async fn insist(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>]) -> bool {
-    while let Some(named) = heirs(keeper) {
+    while let Some(named) = successors(keeper) {
         let pause = if named.is_empty() { POLL } else { RETRY };
         let result = bequeath(keeper, shelf, parts, named).await;
         let message = result.as_ref().err().map(|why| {
@@ -193,16 +193,21 @@ async fn insist(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>]) -> bool {
     false
 }
 
-async fn bequeath(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>], heirs: Vec<SocketAddr>) -> Result<(), Error> {
+async fn bequeath(
+    keeper: &Shared,
+    shelf: &Shelf,
+    parts: &[Arc<Part>],
+    successors: Vec<SocketAddr>,
+) -> Result<(), Error> {
     let from = keeper.peers.address().ok_or_else(|| Error::keeper("it does not listen"))?;
-    let Some(heirs) = introduce(keeper, shelf, heirs).await? else { return Ok(()) };
+    let Some(successors) = introduce(keeper, shelf, successors).await? else { return Ok(()) };
     for Part { label, .. } in parts.iter().map(Arc::as_ref) {
         let mut result = Err(Error::Refused("none of them is running. Make room for one".into()));
         // In the order of the ranks, so that most ranks find their own part in their own pod.
-        let first = label.rank as usize * heirs.len() / label.snapshot.parts.max(1) as usize;
-        for (heir, path) in heirs.iter().cycle().skip(first).take(heirs.len()) {
+        let first = label.rank as usize * successors.len() / label.snapshot.parts.max(1) as usize;
+        for (successor, path) in successors.iter().cycle().skip(first).take(successors.len()) {
             let request = Request::Bequeath { label: label.clone(), from, old_path: shelf.path.clone() };
-            result = keeper.peers.call(*heir, path, request).await;
+            result = keeper.peers.call(*successor, path, request).await;
             if result.is_ok() {
                 break;
             }
@@ -212,23 +217,23 @@ async fn bequeath(keeper: &Shared, shelf: &Shelf, parts: &[Arc<Part>], heirs: Ve
     Ok(())
 }
 
-/// Tells all heirs of the shelf, since any may come to store it. Returns those in reach, each with its path for it,
+/// Tells all successors of the shelf, since any may come to store it. Returns those in reach, each with its path for it,
 /// or `None` if they have no use for it.
 async fn introduce(
     keeper: &Shared,
     shelf: &Shelf,
-    heirs: Vec<SocketAddr>,
+    successors: Vec<SocketAddr>,
 ) -> Result<Option<Vec<(SocketAddr, String)>>, Error> {
-    let estate = &Estate::of(keeper, shelf, heirs.clone());
-    let tell = |heir| async move {
-        (heir, keeper.peers.call(heir, &shelf.path, Request::Inherit(estate.clone().into())).await)
+    let estate = &Estate::of(keeper, shelf, successors.clone());
+    let tell = |successor| async move {
+        (successor, keeper.peers.call(successor, &shelf.path, Request::Inherit(estate.clone().into())).await)
     };
-    let mut replies = stream::iter(heirs).map(tell).buffered(FAN_OUT);
+    let mut replies = stream::iter(successors).map(tell).buffered(FAN_OUT);
     let mut willing = Vec::new();
     let mut silence = None;
-    while let Some((heir, reply)) = replies.next().await {
+    while let Some((successor, reply)) = replies.next().await {
         match reply {
-            Ok(Reply::Inherited(path)) => willing.push((heir, path)),
+            Ok(Reply::Inherited(path)) => willing.push((successor, path)),
             Ok(Reply::Outdated) => return Ok(None),
             Ok(_) => {}
             Err(error @ Error::Peer(..)) => silence = Some(error),
@@ -283,7 +288,7 @@ fn join_the_round(state: &mut State, estate: &Estate, storage: Storage) {
     state.latest = if members.is_empty() { estate.latest } else { state.latest.max(estate.latest) };
     state.whole = if members.is_empty() { estate.whole } else { state.whole.max(estate.whole) };
     let known = BTreeSet::from_iter(members.iter().map(|member| member.address));
-    let others = estate.heirs.iter().filter(|heir| !known.contains(heir));
+    let others = estate.successors.iter().filter(|successor| !known.contains(successor));
     members.extend(others.map(|&address| Member { address, node: String::new(), run: estate.run.clone() }));
 
     let Estate { run, epoch, parts, settings, .. } = estate.clone();
@@ -291,8 +296,8 @@ fn join_the_round(state: &mut State, estate: &Estate, storage: Storage) {
     state.session = Session { storage, run, epoch, members, parts, settings }.into();
 }
 
-fn heirs(keeper: &Shared) -> Option<Vec<SocketAddr>> {
-    lock(&keeper.heirs).clone()
+fn successors(keeper: &Shared) -> Option<Vec<SocketAddr>> {
+    lock(&keeper.successors).clone()
 }
 
 /// The job's path, as `resolved_path` in `checkpointer.py` gives it to a keeper.
@@ -314,12 +319,12 @@ fn jobs_path(keeper: &Shared) -> String {
 }
 
 impl Estate {
-    fn of(keeper: &Shared, shelf: &Shelf, heirs: Vec<SocketAddr>) -> Self {
+    fn of(keeper: &Shared, shelf: &Shelf, successors: Vec<SocketAddr>) -> Self {
         let rest = shelf.path.strip_prefix(&jobs_path(keeper)).filter(|rest| rest.is_empty() || rest.starts_with('/'));
         shelf.read(|state| Self {
             below_the_jobs_path: rest.map(String::from),
             is_durable: state.session.storage.is_durable(),
-            heirs,
+            successors,
             run: state.ownership.run.clone(),
             epoch: state.session.epoch,
             parts: state.session.parts,

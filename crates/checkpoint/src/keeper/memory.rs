@@ -51,7 +51,7 @@ struct Pool {
     spares: Vec<Slot>,
     /// The slots that exist, spare or not.
     alive: BTreeSet<u64>,
-    /// Their size, and that of the claims.
+    /// Tsuccessor size, and that of the claims.
     held: u64,
     made: u64,
     workers: BTreeSet<User>,

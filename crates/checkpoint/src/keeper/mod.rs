@@ -98,7 +98,7 @@ struct Shared {
     /// The keepers of the job's pods that are not in the round.
     outsiders: Mutex<Vec<SocketAddr>>,
     /// While its pod is being replaced: the keepers of the new pods.
-    heirs: Mutex<Option<Vec<SocketAddr>>>,
+    successors: Mutex<Option<Vec<SocketAddr>>>,
     news: Reporter,
 }
 
@@ -145,14 +145,14 @@ impl Keeper {
         self.shared.peers.address()
     }
 
-    /// Names the keepers of live pods that are not in the round. Their snapshots count as the members' do.
+    /// Names the keepers of live pods that are not in the round. Tsuccessor snapshots count as the members' do.
     pub fn set_peers(&self, outsiders: Vec<SocketAddr>) {
         *lock(&self.shared.outsiders) = outsiders;
     }
 
     /// Names the keepers of the pods that replace this one, which may be none yet. `None` if no pods will.
-    pub fn set_heirs(&self, heirs: Option<Vec<SocketAddr>>) {
-        *lock(&self.shared.heirs) = heirs;
+    pub fn set_successors(&self, successors: Option<Vec<SocketAddr>>) {
+        *lock(&self.shared.successors) = successors;
     }
 
     /// Takes parts again after a hand-over, because its pod stays after all.
@@ -189,7 +189,7 @@ impl Keeper {
         async { Ok(results.await?.into_iter().flatten().max().map(|stored| stored.step)) }
     }
 
-    /// Gives what only this keeper holds to keepers that stay, else to storage, else to its heirs. The workers must
+    /// Gives what only this keeper holds to keepers that stay, else to storage, else to its successors. The workers must
     /// be gone.
     pub fn hand_over(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         self.shared.leaving.store(true, Ordering::SeqCst);
@@ -233,7 +233,7 @@ impl Shared {
             leaving: AtomicBool::new(false),
             is_signalled: AtomicBool::new(false),
             outsiders: Mutex::default(),
-            heirs: Mutex::default(),
+            successors: Mutex::default(),
             news: Reporter::default(),
         })
     }

@@ -54,9 +54,9 @@ pub enum Request {
     Leftovers { epoch: Stamp, insists: bool, has_storage_failed: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: Label, is_replica: bool, from: SocketAddr },
-    /// Become an heir to the caller's shelf.
+    /// Become a successor to the caller's shelf.
     Inherit(Box<Estate>),
-    /// As its heir, fetch this part from the caller, which has it under `old_path`.
+    /// As its successor, fetch this part from the caller, which has it under `old_path`.
     Bequeath { label: Label, from: SocketAddr, old_path: String },
     /// Send these bytes, unless they are the ones that the caller has.
     Fetch { stamp: Stamp, rank: u32, range: Range<u64>, unless: Option<Fingerprint> },
@@ -78,9 +78,9 @@ pub enum Reply {
         held: Option<Held>,
         max_memory: Option<u64>,
     },
-    /// The heir's path for the shelf.
+    /// The successor's path for the shelf.
     Inherited(String),
-    /// The heir's path has a later step of the job's own.
+    /// The successor's path has a later step of the job's own.
     Outdated,
     Unchanged,
     /// This many bytes follow.

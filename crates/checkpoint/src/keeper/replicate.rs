@@ -70,7 +70,7 @@ pub fn shed(keeper: &Shared) {
     }
 }
 
-/// Sees to it that a keeper which stays, storage or an heir has each part that a later round could resume from.
+/// Sees to it that a keeper which stays, storage or a successor has each part that a later round could resume from.
 pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Error> {
     shelf.until(|state| state.unfinished.is_empty()).await;
     let parts = shelf.read(|state| {

@@ -34,7 +34,7 @@ pub struct Shelf {
     pub securing: tokio::sync::Mutex<()>,
     /// Held while its heartbeat is written or deleted.
     pub beating: tokio::sync::Mutex<()>,
-    /// Held while it takes a part as an heir.
+    /// Held while it takes a part as a successor.
     pub inheriting: tokio::sync::Mutex<()>,
     pub demand: Demand,
 }

@@ -69,10 +69,10 @@ async fn a_writer_that_dies_at_any_stage_leaves_the_old_checkpoints_or_the_new_a
             dying.life.store(changes, Ordering::SeqCst);
             _ = persist(&dying, seed + 10, seed + 11).await;
 
-            let heir = open(&folder);
-            outcomes.push(sound_checkpoints(&heir).await);
-            persist(&heir, seed + 20, seed + 21).await.unwrap();
-            assert_eq!(sound_checkpoints(&heir).await, [outcomes[changes as usize][1], seed + 21]);
+            let successor = open(&folder);
+            outcomes.push(sound_checkpoints(&successor).await);
+            persist(&successor, seed + 20, seed + 21).await.unwrap();
+            assert_eq!(sound_checkpoints(&successor).await, [outcomes[changes as usize][1], seed + 21]);
             assert_eq!(fs::read_dir(&folder).unwrap().count(), KEEP + 1, "after {changes} changes");
             if dying.life.load(Ordering::SeqCst) >= 0 {
                 break;

@@ -122,7 +122,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Makes this run the owner, and the heir to all that is there.
+    /// Makes this run the owner, and the successor to all that is there.
     fn take_over(self, journal: &mut Journal) -> Result<bool, Error> {
         self.check(journal)?;
         if journal.is_owned_by(self.run) {

@@ -113,11 +113,11 @@ impl<'a> Bid<'a> {
                 has.of(resource) / pods.unwrap_or(1).max(1)
             };
             let most = (self.nodes.iter().map(share).max().unwrap_or(0) as f64 * MOST_OF_A_NODE) as u64;
-            let (peak, grain, total) = match resource {
+            let (peak, size_constraints, total) = match resource {
                 "cpu" => (self.history.peak_millicores.into(), 10, &mut self.pod.millicores),
                 _ => (self.history.peak_memory_bytes, 1 << 20, &mut self.pod.memory_bytes),
             };
-            let amount = ((peak as f64 * HEADROOM) as u64).min(most).next_multiple_of(grain);
+            let amount = ((peak as f64 * HEADROOM) as u64).min(most).next_multiple_of(size_constraints);
             if amount > 0 {
                 *total = total.saturating_add(amount);
                 let written = if resource == "cpu" { format!("{amount}m").into() } else { quantity::of_bytes(amount) };
@@ -128,12 +128,12 @@ impl<'a> Bid<'a> {
 }
 
 /// Those that the unit and the strategy allow. If none is, the job is left as its spec has it, and says why itself.
-fn allowed_sizes(least: u32, Latitude { pool, grain, most, asked, .. }: &Latitude) -> Vec<u32> {
+fn allowed_sizes(least: u32, Latitude { pool, size_constraints, most, asked, .. }: &Latitude) -> Vec<u32> {
     let fits = |pods: &u32| {
-        grain.strategy.as_ref().zip(grain.processes).is_none_or(|(strategy, per_pod)| {
+        size_constraints.strategy.as_ref().zip(size_constraints.processes).is_none_or(|(strategy, per_pod)| {
             strategy.fit(&[Shape { pool: pool.clone(), ranks: pods * per_pod, per_pod }]).is_ok()
         })
     };
-    let sizes = Vec::from_iter((least..=*most).filter(|pods| pods.is_multiple_of(grain.unit)).filter(fits));
+    let sizes = Vec::from_iter((least..=*most).filter(|pods| pods.is_multiple_of(size_constraints.unit)).filter(fits));
     if sizes.is_empty() { vec![*asked] } else { sizes }
 }

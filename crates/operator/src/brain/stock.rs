@@ -91,7 +91,7 @@ impl Watches {
 }
 
 impl<'a> Stock<'a> {
-    /// All that is not taken by pods other than those of `claims`, by job UID. Their spares count as others.
+    /// All that is not taken by pods other than those of `claims`, by job UID. Tsuccessor spares count as others.
     pub fn commons(&self, claims: &[(&'a str, &'a Claim)]) -> Commons<'a> {
         let pools = || claims.iter().flat_map(|(_, claim)| claim.pools.iter().map(move |pool| (*claim, pool)));
         let accelerators = BTreeSet::from_iter(pools().filter_map(|(_, pool)| pool.accelerator.as_deref()));

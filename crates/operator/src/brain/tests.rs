@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use flexor_brain::{History, Lesson, Size};
-use flexor_rendezvous::Grain;
+use flexor_rendezvous::SizeConstraints;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
@@ -57,7 +57,7 @@ fn elastic(nodes: &[u32]) -> Claim {
         pool: "worker".into(),
         asked: 1,
         most: 6,
-        grain: Grain { unit: 1, strategy: None, processes: Some(1), least: Default::default() },
+        size_constraints: SizeConstraints { unit: 1, strategy: None, processes: Some(1), least: Default::default() },
         may_move: true,
         workload: String::new(),
         left_out: Vec::new(),
@@ -135,9 +135,9 @@ fn other_pods_taints_quotas_limits_units_and_strategies_each_bound_a_job() {
     let (mut scene, job) = (Scene::new(), elastic(&[0]));
     assert_eq!(scene.size(&job), 6);
     assert_eq!(scene.size(&with(job.clone(), |it| it.most = 5)), 5);
-    assert_eq!(scene.size(&with(elastic(&[]), |it| it.grain.unit = 4)), 4);
+    assert_eq!(scene.size(&with(elastic(&[]), |it| it.size_constraints.unit = 4)), 4);
     let strategy = serde_json::from_value(json!({"version": 1, "mesh": {"pipeline": 5}})).unwrap();
-    assert_eq!(scene.size(&with(elastic(&[]), |it| it.grain.strategy = Some(strategy))), 5);
+    assert_eq!(scene.size(&with(elastic(&[]), |it| it.size_constraints.strategy = Some(strategy))), 5);
 
     scene.others.push(other("n1", 1));
     assert_eq!(scene.size(&job), 5);

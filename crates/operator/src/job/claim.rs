@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use flexor_api::{Chooser, ElasticJob, ElasticJobStatus, LeavingPod, Phase, quantity::Amounts};
-use flexor_rendezvous::{Grain, PodName};
+use flexor_rendezvous::{PodName, SizeConstraints};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
@@ -56,7 +56,7 @@ pub(crate) struct Latitude {
     pub pool: String,
     pub asked: u32,
     pub most: u32,
-    pub grain: Grain,
+    pub size_constraints: SizeConstraints,
     pub may_move: bool,
     pub workload: String,
     /// The resources that its template leaves out, until it has had a pod.
@@ -108,7 +108,7 @@ pub(super) struct Facts<'a> {
     pub fleet: &'a Fleet<'a>,
     pub gauge: &'a Gauge,
     pub avoided: &'a [String],
-    pub grain: &'a Grain,
+    pub size_constraints: &'a SizeConstraints,
     pub has_started: bool,
     /// The latest failure to make or keep a pod.
     pub setback: Option<&'static str>,
@@ -261,7 +261,7 @@ impl Facts<'_> {
         }
         // A pod that has a node will soon tell, and may be enough.
         let for_now = || if self.fleet.placed(name).next().is_some() { 1 } else { by_the_spec };
-        self.grain.least.get(name).copied().unwrap_or_else(for_now)
+        self.size_constraints.least.get(name).copied().unwrap_or_else(for_now)
     }
 
     fn pool(&self, name: &str) -> PoolClaim {
@@ -300,7 +300,10 @@ impl Facts<'_> {
             pool: name.into(),
             asked: own.replicas,
             most: for_the_brain(own, allowed),
-            grain: Grain { processes: self.grain.processes.or(spec.processes(pool)), ..self.grain.clone() },
+            size_constraints: SizeConstraints {
+                processes: self.size_constraints.processes.or(spec.processes(pool)),
+                ..self.size_constraints.clone()
+            },
             may_move,
             workload: workload(self.sized)?,
             left_out: ["cpu", "memory"].into_iter().filter(may_fill).collect(),

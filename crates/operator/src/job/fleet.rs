@@ -6,7 +6,7 @@ use std::{
 };
 
 use flexor_api::{ElasticJob, ElasticJobStatus, quantity::Amounts};
-use flexor_rendezvous::{Activity, Listing, PodName, PoolSize, Presence, Roster, Standing, View};
+use flexor_rendezvous::{Activity, AgentState, PodName, PodPhase, PoolSize, Roster, RosterEntry, View};
 
 use super::placement::{Topology, is_oversized, more_memory, raised_memory};
 use crate::pod::{NewPod, PodState, PodView, Trouble, revision};
@@ -29,7 +29,7 @@ pub struct Fleet<'a> {
     outgoing: Vec<&'a PodView>,
     is_handing_over: bool,
     /// Whether they would hand over, if any pod that stays were there to take their snapshots.
-    pub lacks_an_heir: bool,
+    pub lacks_an_successor: bool,
     /// Those that are to leave, and train on while their pool has too few others that are warm.
     stand_ins: Vec<&'a PodView>,
     /// What the replacements of those ask for, by pool and index.
@@ -60,8 +60,8 @@ impl<'a> Fleet<'a> {
         let departures = BTreeMap::from_iter(status.leaving_pods.iter().map(|it| (it.name.as_str(), it)));
         for pod in pods.iter().filter(|pod| !pod.deleting && !pod.state.has_ended()) {
             match view.pods.get(&pod.name) {
-                Some(&Presence::Lost(since)) => fleet.lost.push((pod, since)),
-                Some(Presence::Dismissed) => fleet.dismissed.push(pod),
+                Some(&AgentState::Lost(since)) => fleet.lost.push((pod, since)),
+                Some(AgentState::Dismissed) => fleet.dismissed.push(pod),
                 _ if !job.spec.replica_specs.contains_key(&pod.pool) => fleet.retiring.push(pod),
                 _ if departures.contains_key(pod.name.as_str()) => {
                     fleet.bequests.insert((&pod.pool, pod.index), departures[pod.name.as_str()].resources.clone());
@@ -83,7 +83,7 @@ impl<'a> Fleet<'a> {
             let presence = view.pods.get(&pod.name);
             let is_running = matches!(pod.state, PodState::Running(_));
             (
-                presence != Some(&Presence::Seated),
+                presence != Some(&AgentState::Seated),
                 presence.is_none(),
                 !is_running,
                 pod.state != PodState::Coming,
@@ -106,30 +106,30 @@ impl<'a> Fleet<'a> {
             fleet.see_off(leaving.iter().copied().filter(|pod| pod.pool == *name), name, pool.replicas, view);
         }
         let is_due = fleet.may_hand_over(job, view, limits);
-        let has_an_heir = fleet.active.iter().any(|pod| view.pods.contains_key(&pod.name));
-        fleet.lacks_an_heir = is_due && fleet.is_being_renewed() && view.needs_heirs && !has_an_heir;
-        fleet.is_handing_over = is_due && !fleet.lacks_an_heir;
+        let has_an_successor = fleet.active.iter().any(|pod| view.pods.contains_key(&pod.name));
+        fleet.lacks_an_successor = is_due && fleet.is_being_renewed() && view.needs_successors && !has_an_successor;
+        fleet.is_handing_over = is_due && !fleet.lacks_an_successor;
         fleet
     }
 
     pub fn roster(&self, job: &ElasticJob, status: &ElasticJobStatus, topology: &Topology, halted: bool) -> Roster {
         let (pools, renewed) = (&job.spec.replica_specs, self.renewed_pools());
         let active = self.active.iter().map(|&pod| match pod.state {
-            _ if !self.is_handing_over && renewed.contains(&pod.pool) => (pod, Standing::Held),
-            PodState::Coming => (pod, Standing::Coming),
-            PodState::Running(_) => (pod, Standing::Started),
-            _ => (pod, Standing::Stuck),
+            _ if !self.is_handing_over && renewed.contains(&pod.pool) => (pod, PodPhase::Held),
+            PodState::Coming => (pod, PodPhase::Coming),
+            PodState::Running(_) => (pod, PodPhase::Started),
+            _ => (pod, PodPhase::Stuck),
         });
         let others = self.lost.iter().map(|(pod, _)| pod).chain(&self.dismissed).chain(&self.stand_ins);
-        let others = others.map(|&pod| (pod, Standing::Started));
-        let standing = if self.is_handing_over { Standing::Superseded } else { Standing::Started };
+        let others = others.map(|&pod| (pod, PodPhase::Started));
+        let standing = if self.is_handing_over { PodPhase::Superseded } else { PodPhase::Started };
         let outgoing = self.outgoing.iter().map(|&pod| (pod, standing));
-        let retiring = self.retiring.iter().map(|&pod| (pod, Standing::Retiring));
-        let listing = |(pod, standing): (&PodView, Standing)| {
+        let retiring = self.retiring.iter().map(|&pod| (pod, PodPhase::Retiring));
+        let listing = |(pod, standing): (&PodView, PodPhase)| {
             let pool = pools.keys().position(|name| *name == pod.pool).unwrap_or(pools.len());
             let may_grow = more_memory(job, status, pod).is_some();
             let topology = job.spec.topology_key.as_ref().and_then(|_| topology.of(pod));
-            (pod.name.clone(), Listing { pool, index: pod.index, standing, may_grow, topology })
+            (pod.name.clone(), RosterEntry { pool, index: pod.index, standing, may_grow, topology })
         };
         Roster {
             pools: pools
@@ -189,7 +189,7 @@ impl<'a> Fleet<'a> {
                 && !view.storing.contains(&pod.name)
                 && !matches!(
                     view.pods.get(&pod.name),
-                    Some(Presence::Seated | Presence::Dismissed | Presence::Finished { .. })
+                    Some(AgentState::Seated | AgentState::Dismissed | AgentState::Finished { .. })
                 )
         };
         let overdue = self.lost.iter().filter(|(_, since)| now >= *since + LOST_POD_GRACE).map(|(pod, _)| pod);
@@ -204,9 +204,9 @@ impl<'a> Fleet<'a> {
         let renewed = self.renewed_pools();
         let new = || self.active.iter().filter(|pod| renewed.contains(&pod.pool));
         let wanted: u32 = renewed.iter().map(|pool| job.spec.replica_specs[*pool].pods()).sum();
-        let is_settled = |pod: &&PodView| view.pods.get(&pod.name) == Some(&Presence::Idle) || lacks_room(pod);
+        let is_settled = |pod: &&PodView| view.pods.get(&pod.name) == Some(&AgentState::Idle) || lacks_room(pod);
         let are_settled = (new().count() == wanted as usize || limits.is_at_quota) && new().all(is_settled);
-        let has_begun = new().any(|pod| view.pods.get(&pod.name) == Some(&Presence::Seated));
+        let has_begun = new().any(|pod| view.pods.get(&pod.name) == Some(&AgentState::Seated));
         let can_train = !limits.is_refused && !view.refuses_newer_pods;
         is_known(view) && (has_begun || (can_train && (are_settled || matches!(view.activity, Activity::Waiting(_)))))
     }
@@ -250,7 +250,7 @@ impl<'a> Fleet<'a> {
 
     /// Keeps as many of the `leaving` pods of a pool as it needs in order to have `replicas` that can train.
     fn see_off(&mut self, leaving: impl Iterator<Item = &'a PodView>, pool: &str, replicas: u32, view: &View) {
-        let is_warm = |pod: &PodView| matches!(view.pods.get(&pod.name), Some(Presence::Idle | Presence::Seated));
+        let is_warm = |pod: &PodView| matches!(view.pods.get(&pod.name), Some(AgentState::Idle | AgentState::Seated));
         let warm = self.active.iter().filter(|pod| pod.pool == pool && is_warm(pod)).count();
         let mut lacking = (replicas as usize).saturating_sub(warm);
         for pod in leaving {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use flexor_api::{ElasticJobStatus, FixedBatch, Usage};
 use flexor_brain::{Lesson, Size};
-use flexor_rendezvous::{Cause, Notice, Pulse, Step};
+use flexor_rendezvous::{Cause, Notice, RoundMetrics, Step};
 
 /// A window closes once it has both. A job is looked at a little less often than this.
 const WINDOW: (Duration, u64) = (Duration::from_secs(3), 2);
@@ -16,7 +16,7 @@ const ROUNDING: f64 = 0.1;
 #[derive(Debug, Default)]
 pub struct Gauge {
     /// The start of the window.
-    start: Option<Pulse>,
+    start: Option<RoundMetrics>,
     /// The time of a step in the last window of this round.
     last: Option<f64>,
     /// Since when this round has been seen to take steps.
@@ -49,14 +49,14 @@ impl Gauge {
     pub fn watch(
         &mut self,
         status: &mut ElasticJobStatus,
-        pulse: Option<Pulse>,
+        round_metrics: Option<RoundMetrics>,
         nodes: u32,
         now: Instant,
     ) -> Vec<Lesson> {
         // The first step warms up, and its length is only a guess until the second has ended.
-        let pulse = pulse.filter(|pulse| pulse.steps > Step(1));
-        let Some((start, end)) = self.start.zip(pulse).filter(|(start, end)| start.round == end.round) else {
-            (self.start, self.last, self.since) = (pulse, None, pulse.map(|_| now));
+        let round_metrics = round_metrics.filter(|round_metrics| round_metrics.steps > Step(1));
+        let Some((start, end)) = self.start.zip(round_metrics).filter(|(start, end)| start.round == end.round) else {
+            (self.start, self.last, self.since) = (round_metrics, None, round_metrics.map(|_| now));
             return Vec::new();
         };
         let (time, steps) = (end.trained.saturating_sub(start.trained), end.steps.0.saturating_sub(start.steps.0));
@@ -117,10 +117,12 @@ mod tests {
     fn readings(gauge: &mut Gauge, status: &mut ElasticJobStatus, pods: u32, samples: u32, steps: &[u64]) -> Vec<f64> {
         let usage = Some(flexor_rendezvous::Usage { samples: Some(samples), ..Default::default() });
         let round = Round(pods.into());
-        let mut pulse = Pulse { round, pods, world_size: pods, steps: Step(0), trained: Duration::ZERO, usage };
+        let mut round_metrics =
+            RoundMetrics { round, pods, world_size: pods, steps: Step(0), trained: Duration::ZERO, usage };
         let lessons = steps.iter().flat_map(|&steps| {
-            (pulse.steps, pulse.trained) = (Step(pulse.steps.0 + steps), pulse.trained + Duration::from_secs(5));
-            gauge.watch(status, Some(pulse), 1, Instant::now())
+            (round_metrics.steps, round_metrics.trained) =
+                (Step(round_metrics.steps.0 + steps), round_metrics.trained + Duration::from_secs(5));
+            gauge.watch(status, Some(round_metrics), 1, Instant::now())
         });
         lessons.filter_map(|it| if let Lesson::Steps { seconds, .. } = it { Some(seconds) } else { None }).collect()
     }

@@ -26,8 +26,8 @@ use std::{
 use flexor_api::{AvoidedNode, ConditionType, ElasticJob, ElasticJobStatus, Phase, Pool, ScalePlan, labels};
 use flexor_brain::Lesson;
 use flexor_rendezvous::{
-    Activity, Coordinate, Coordinator, Host, Notice, Place, PodName, Roster, Round, Route, Settings, TaskCoordinator,
-    View,
+    Activity, Coordinate, Coordinator, Host, Notice, ParameterServerCoordinator, PodName, Roster, Round, Route,
+    Settings, TaskId, View,
 };
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -90,7 +90,7 @@ pub struct LiveJob {
     idle_settings: Vec<String>,
     /// Why checkpoints would be lost with the pods.
     path_problem: Option<String>,
-    routes: BTreeMap<Place, Route>,
+    routes: BTreeMap<TaskId, Route>,
     sizer: ServerSizer,
 }
 
@@ -115,7 +115,7 @@ pub struct Actions {
     pub stop: Vec<PodName>,
     /// Places of a parameter-server job to give an address that lasts, and the pod that it is to lead to.
     /// Report each with [`LiveJob::handle_routed`].
-    pub route: Vec<(Place, Option<PodName>)>,
+    pub route: Vec<(TaskId, Option<PodName>)>,
     /// Nodes that every job is to avoid.
     pub ban: Vec<AvoidedNode>,
     /// Whether the job's time to live is over.
@@ -267,7 +267,7 @@ impl LiveJob {
     }
 
     /// Notes that `place` has its address. Decide again soon, since its task waits for that.
-    pub fn handle_routed(&mut self, place: Place, route: Route) {
+    pub fn handle_routed(&mut self, place: TaskId, route: Route) {
         self.routes.insert(place, route);
         self.trouble.take_if(|trouble| trouble.reason == "ServiceRefused");
     }
@@ -317,11 +317,11 @@ impl LiveJob {
             ServerSizer::start(&mut recorder, job);
         }
         if let Some(plan) = self.plan.take() {
-            let grain = self.host.update(|coordinator| {
+            let size_constraints = self.host.update(|coordinator| {
                 coordinator.set_settings(Settings::from(&job.spec));
-                coordinator.grain()
+                coordinator.size_constraints()
             });
-            recorder.take_up(&plan, job, pods, &grain);
+            recorder.take_up(&plan, job, pods, &size_constraints);
         }
         if is_live && is_suspended(job) && !job.spec.has_servers() {
             self.claimant.suspend(recorder.status);
@@ -395,7 +395,7 @@ fn coordinator(job: &ElasticJob, status: &ElasticJobStatus, pods: &[PodView], no
     let roster = fleet.roster(job, status, &Topology::default(), false);
     let settings = Settings::from(&job.spec);
     match job.spec.has_servers() {
-        true => Box::new(TaskCoordinator::new(settings, roster, status.into(), now.instant)),
+        true => Box::new(ParameterServerCoordinator::new(settings, roster, status.into(), now.instant)),
         false => Box::new(Coordinator::with_roster(settings, roster, status.into(), now.instant)),
     }
 }

@@ -7,7 +7,7 @@ use flexor_api::{
     PlannedPod, Problem, ScalePlan, ScalePlanSpec,
     quantity::{self, Amounts},
 };
-use flexor_rendezvous::{Grain, Settings};
+use flexor_rendezvous::{Settings, SizeConstraints};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
@@ -23,7 +23,13 @@ pub const JOIN_WAIT: Duration = Duration::from_secs(300);
 
 impl Recorder<'_> {
     /// `job` is the user's own.
-    pub fn take_up(&mut self, plan: &ScalePlan, job: &ElasticJob, pods: &[PodView], grain: &Grain) {
+    pub fn take_up(
+        &mut self,
+        plan: &ScalePlan,
+        job: &ElasticJob,
+        pods: &[PodView],
+        size_constraints: &SizeConstraints,
+    ) {
         // A plan that was deleted on its way may never have got pods with its resources.
         let deleted = self.status.scale_plan.take().filter(|record| record.phase == PlanPhase::Scaling);
         let unproven = deleted.map(|record| record.former_resources).unwrap_or_default();
@@ -35,7 +41,7 @@ impl Recorder<'_> {
         let mut trial = Recorder { status: &mut status, events: Vec::new(), now: self.now };
         let applied = trial.apply(&name, &plan.spec, job, pods);
         let (phase, message) =
-            match applied.and_then(|story| check(job, self.status, trial.status, grain).and(Ok(story))) {
+            match applied.and_then(|story| check(job, self.status, trial.status, size_constraints).and(Ok(story))) {
                 Ok(message) => {
                     self.events.append(&mut trial.events);
                     *self.status = status;
@@ -192,7 +198,12 @@ impl Recorder<'_> {
 }
 
 /// Refuses a change of status that the job's spec, flags or strategy rule out.
-fn check(job: &ElasticJob, before: &ElasticJobStatus, after: &ElasticJobStatus, grain: &Grain) -> Result<(), String> {
+fn check(
+    job: &ElasticJob,
+    before: &ElasticJobStatus,
+    after: &ElasticJobStatus,
+    size_constraints: &SizeConstraints,
+) -> Result<(), String> {
     let (spec, mut left) = (&sized(job, after).spec, allowance(&job.spec));
     for (name, pool) in &spec.replica_specs {
         let (replicas, bounds, charge) = (pool.replicas, bounds(pool), charge(spec, pool));
@@ -214,11 +225,11 @@ fn check(job: &ElasticJob, before: &ElasticJobStatus, after: &ElasticJobStatus, 
         left = (0..pool.pods()).fold(left, |left, _| left.less(charge));
     }
     let total = |spec: &ElasticJobSpec| spec.replica_specs.values().map(|pool| pool.replicas).sum::<u32>();
-    let (pods, unit) = (total(spec), grain.unit);
+    let (pods, unit) = (total(spec), size_constraints.unit);
     if pods != total(&sized(job, before).spec) && !pods.is_multiple_of(unit) {
         return Err(format!("the job would have {pods} pods: make that a multiple of its size unit, {unit}"));
     }
-    let problems = grain.strategy.as_ref().map(|strategy| spec.check_strategy(strategy)).unwrap_or_default();
+    let problems = size_constraints.strategy.as_ref().map(|strategy| spec.check_strategy(strategy)).unwrap_or_default();
     if problems.is_empty() { Ok(()) } else { Err(Problem::list(&problems)) }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use flexor_api::{ConditionType, ElasticJobStatus, Incident, MAX_INCIDENTS, Phase, Resume, ResumeSource};
-use flexor_rendezvous::{Activity, Cause, Checkpoints, Notice, Restart, Tally, View};
+use flexor_rendezvous::{Activity, Cause, Checkpoints, JobProgress, Notice, Restart, View};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
@@ -100,18 +100,19 @@ impl Recorder<'_> {
         }
     }
 
-    pub fn record_progress(&mut self, view: &View, tally: &Tally) {
+    pub fn record_progress(&mut self, view: &View, job_progress: &JobProgress) {
         (self.status.round, self.status.restarts, self.status.ledger) =
             (view.round.0, view.restarts, view.ledger.clone());
         self.set_while(ConditionType::Stalled, "NothingMoves", view.stall.as_deref());
         self.set_while(ConditionType::Straggling, "SlowRank", view.straggler.as_deref());
-        self.status.step = tally.shards.unwrap_or(self.status.step);
-        let (Some(first), Some(last)) = (tally.first_step, tally.last_step) else { return };
+        self.status.step = job_progress.shards.unwrap_or(self.status.step);
+        let (Some(first), Some(last)) = (job_progress.first_step, job_progress.last_step) else { return };
         let (first, last) = (self.wall(first), self.wall(last));
         let first = self.status.first_step_time.get_or_insert(Time(first)).0;
-        let goodput = tally.kept.as_secs_f64() / last.duration_since(first).as_secs_f64();
+        let goodput = job_progress.kept.as_secs_f64() / last.duration_since(first).as_secs_f64();
         // Reading the two clocks anew shifts the ratio a little, which is no news while no step has been taken.
-        if std::mem::replace(&mut self.status.step, tally.steps.0) != tally.steps.0 && goodput.is_finite() {
+        if std::mem::replace(&mut self.status.step, job_progress.steps.0) != job_progress.steps.0 && goodput.is_finite()
+        {
             self.status.goodput = Some(rounded(goodput.clamp(0.0, 1.0)));
         }
     }
@@ -161,7 +162,7 @@ impl Recorder<'_> {
     }
 
     /// Sets the phase, and the conditions Running and Resizing, of a job that is neither suspended nor finished.
-    pub fn record_activity(&mut self, view: &View, lacks_an_heir: bool) {
+    pub fn record_activity(&mut self, view: &View, lacks_an_successor: bool) {
         let round = view.round;
         let (running, reason, message) = match &view.activity {
             // Status still says what the last coordinator knew, which stands until this one knows better.
@@ -199,7 +200,7 @@ impl Recorder<'_> {
             self.event(true, reason, message);
         }
 
-        if lacks_an_heir {
+        if lacks_an_successor {
             let why = "the edit waits, and the old pods stay: the job has no checkpoint.path, so only they have its \
                        state, and no new pod runs beside them to take it. Make room for one new pod, or undo the \
                        edit. To start again from step 0, delete the old pods";

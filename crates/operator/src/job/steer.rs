@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use flexor_api::{ConditionType, ElasticJob, Phase};
 use flexor_brain::Lesson;
-use flexor_rendezvous::{Activity, Death, PodName, Presence, Roster, Round, Settings, View};
+use flexor_rendezvous::{Activity, AgentState, ContainerFailure, PodName, Roster, Round, Settings, View};
 
 use super::{
     Actions, LiveJob, Now, REFRESH, advice, aftermath,
@@ -71,7 +71,7 @@ impl LiveJob {
                 fleet: &fleet,
                 gauge: &self.gauge,
                 avoided: limits.avoided,
-                grain: &self.host.update(|coordinator| coordinator.grain()),
+                size_constraints: &self.host.update(|coordinator| coordinator.size_constraints()),
                 has_started: has_started || self.status.phase == Phase::Running,
                 setback: self.trouble.as_ref().map(|trouble| trouble.reason),
                 now,
@@ -101,8 +101,9 @@ impl LiveJob {
 
     /// Records what the coordinator has to say, and returns its view.
     fn take_news(&mut self, pass: &Pass<'_>, fleet: &Fleet<'_>, actions: &mut Actions) -> View {
-        let (&Pass { job, pods, now, .. }, pulse) = (pass, self.host.update(|coordinator| coordinator.pulse()));
-        let (view, tally, notices) = self.host.observe();
+        let (&Pass { job, pods, now, .. }, round_metrics) =
+            (pass, self.host.update(|coordinator| coordinator.round_metrics()));
+        let (view, job_progress, notices) = self.host.observe();
         let mut recorder = Recorder { status: &mut self.status, events: Vec::new(), now };
         let known = Vec::from_iter(pods.iter().chain(&self.departed));
         for notice in notices {
@@ -111,7 +112,7 @@ impl LiveJob {
         }
         aftermath::record_ends(&mut recorder, &known);
         self.squeeze.watch(&mut recorder, job, fleet, self.trouble.as_ref());
-        recorder.record_progress(&view, &tally);
+        recorder.record_progress(&view, &job_progress);
         recorder.record_checkpoints(&view.checkpoints, self.path_problem.as_deref());
         if let Some(answer) = view.checkpoints.persisted.clone() {
             recorder.record_persist(answer);
@@ -127,9 +128,9 @@ impl LiveJob {
         }
         recorder.record_strategy_refusal(pass.refusal.as_deref().or(view.strategy_refusal.as_deref()));
 
-        let seated = pods.iter().filter(|pod| view.pods.get(&pod.name) == Some(&Presence::Seated));
+        let seated = pods.iter().filter(|pod| view.pods.get(&pod.name) == Some(&AgentState::Seated));
         let nodes = BTreeSet::from_iter(seated.map(|pod| &pod.details.node)).len() as u32;
-        actions.lessons.extend(self.gauge.watch(recorder.status, pulse, nodes, now.instant));
+        actions.lessons.extend(self.gauge.watch(recorder.status, round_metrics, nodes, now.instant));
         actions.events.append(&mut recorder.events);
         view
     }
@@ -165,7 +166,7 @@ impl LiveJob {
             let why = format!("the job ran for longer than its activeDeadlineSeconds of {}", deadline.as_secs());
             recorder.finish(Err(("DeadlineExceeded", why)));
         } else if !is_suspended {
-            recorder.record_activity(view, fleet.lacks_an_heir);
+            recorder.record_activity(view, fleet.lacks_an_successor);
             if !has_succeeded && (view.activity != Activity::Reconnecting || recorder.status.phase != Phase::Running) {
                 let queued = self.claimant.gives_way.as_ref().map(|why| Trouble {
                     reason: "Queued",
@@ -245,7 +246,7 @@ impl LiveJob {
 
     /// How the command of a pod failed or was cut short, after the training that it took part in had succeeded.
     fn late_failure(&mut self, job: &ElasticJob, pods: &[PodView], view: &View) -> Option<String> {
-        let has_trained = |pod: &PodName| view.pods.get(pod) == Some(&Presence::Finished { trained: true });
+        let has_trained = |pod: &PodName| view.pods.get(pod) == Some(&AgentState::Finished { trained: true });
         self.finishing.retain(has_trained);
         pods.iter().filter(|pod| has_trained(&pod.name)).find_map(|pod| {
             let how = match &pod.state {
@@ -266,7 +267,9 @@ impl LiveJob {
     /// Charges the pods that have ended badly, unless they are `excused`, and delays their replacements.
     fn mourn(&mut self, job: &ElasticJob, pods: &[PodView], excused: bool, now: Now) {
         for pod in pods.iter().filter(|pod| !pod.deleting) {
-            let (PodState::Failed(Death { how, .. }) | PodState::Disrupted(how)) = &pod.state else { continue };
+            let (PodState::Failed(ContainerFailure { how, .. }) | PodState::Disrupted(how)) = &pod.state else {
+                continue;
+            };
             if !self.mourned.insert(pod.name.clone()) || excused {
                 continue;
             }
@@ -276,7 +279,8 @@ impl LiveJob {
             }
             if pod.id >= self.wave {
                 self.wave = self.status.next_pod_id;
-                let (had_a_seat, step) = self.host.update(|it| (it.has_had_a_seat(&pod.name), it.tally().steps.0));
+                let (had_a_seat, step) =
+                    self.host.update(|it| (it.has_had_a_seat(&pod.name), it.job_progress().steps.0));
                 self.backoff.record(step, had_a_seat && matches!(pod.state, PodState::Disrupted(_)), now.instant);
                 self.trouble = Some(Trouble { reason: "PodsFailing", message: format!("pod {} {how}", pod.name) });
             }
@@ -287,7 +291,7 @@ impl LiveJob {
 /// Whether all the pods that finished training have gone without storing its result.
 fn has_lost_its_end(pods: &[PodView], view: &View) -> bool {
     let has_stored = |pod: &PodView| {
-        pod.state == PodState::Succeeded && view.pods.get(&pod.name) == Some(&Presence::Finished { trained: true })
+        pod.state == PodState::Succeeded && view.pods.get(&pod.name) == Some(&AgentState::Finished { trained: true })
     };
     view.is_end_unstored && !is_finishing(pods, view) && !pods.iter().any(has_stored)
 }
@@ -298,7 +302,7 @@ fn is_finishing(pods: &[PodView], view: &View) -> bool {
         return true;
     }
     // A coordinator that is newer than the end of training cannot tell which pods those are.
-    let is_finished = |presence: &Presence| matches!(presence, Presence::Finished { .. });
+    let is_finished = |presence: &AgentState| matches!(presence, AgentState::Finished { .. });
     let knows = view.pods.values().any(is_finished);
     let mut living = pods.iter().filter(|pod| !pod.deleting && !pod.state.has_ended());
     living.any(|pod| view.pods.get(&pod.name).map_or(!knows && matches!(pod.state, PodState::Running(_)), is_finished))

@@ -1,5 +1,5 @@
 use flexor_api::{Chooser, Launch, PlanPhase};
-use flexor_rendezvous::{Checkpoints, Death, Hello, Identity, Release, Report};
+use flexor_rendezvous::{Checkpoints, ContainerFailure, Hello, Identity, Release, Report};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -171,9 +171,9 @@ async fn a_container_that_runs_out_of_memory_gets_twice_as_much_for_free_up_to_t
         if case.pods.is_empty() {
             case.create(&PodState::Coming);
         }
-        case.pods
-            .iter_mut()
-            .for_each(|pod| pod.state = PodState::Failed(Death { is_out_of_memory: true, ..Death::default() }));
+        case.pods.iter_mut().for_each(|pod| {
+            pod.state = PodState::Failed(ContainerFailure { is_out_of_memory: true, ..ContainerFailure::default() })
+        });
         given.push((case.pods[1].details.memory.unwrap() >> 30, case.live.status().restarts));
         case.create(&PodState::Coming);
         case.pass(60);
@@ -203,7 +203,8 @@ async fn only_the_latest_bad_nodes_are_avoided_and_a_pod_that_waits_for_a_forgiv
 
 #[tokio::test]
 async fn a_raise_that_fits_no_node_is_taken_back_for_good() {
-    let (mut case, starved) = (Case::new(1), PodState::Failed(Death { is_out_of_memory: true, ..Death::default() }));
+    let (mut case, starved) =
+        (Case::new(1), PodState::Failed(ContainerFailure { is_out_of_memory: true, ..ContainerFailure::default() }));
     case.create(&starved);
     case.create(&PodState::Stuck(Trouble { reason: "Unschedulable", message: "3 Insufficient memory".into() }));
     case.decide();

@@ -8,7 +8,7 @@ mod queue;
 
 pub use build::{AgentImage, NewPod, launch_flag, revision, variables};
 pub(crate) use build::{build, fingerprint, owner_reference, secret_name};
-use flexor_rendezvous::{Death, PodName};
+use flexor_rendezvous::{ContainerFailure, PodName};
 pub(crate) use index::Index;
 use jiff::Timestamp;
 pub(crate) use needs::{Demand, NodeView, Reach};
@@ -68,7 +68,7 @@ pub enum PodState {
     /// Its command, and the training in it, succeeded.
     Succeeded,
     /// Its command failed.
-    Failed(Death),
+    Failed(ContainerFailure),
     /// Something other than its command ended it, as described.
     Disrupted(String),
 }
@@ -93,14 +93,14 @@ impl PodState {
             137 | 143 => Self::Disrupted(format!("was stopped (exit code {code})")),
             _ => {
                 let how = format!("exited with code {code}{}{said}", if said.is_empty() { "" } else { ":" });
-                Self::Failed(Death { how, exit_code: code.try_into().ok(), is_out_of_memory: false })
+                Self::Failed(ContainerFailure { how, exit_code: code.try_into().ok(), is_out_of_memory: false })
             }
         }
     }
 
     /// The state of a pod whose command never ran, as the end of a sentence about the pod describes.
     pub fn unstarted(how: String) -> Self {
-        Self::Failed(Death { how, ..Death::default() })
+        Self::Failed(ContainerFailure { how, ..ContainerFailure::default() })
     }
 
     /// Whether the container has ended.

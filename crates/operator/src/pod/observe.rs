@@ -1,5 +1,5 @@
 use flexor_api::{labels, quantity};
-use flexor_rendezvous::Death;
+use flexor_rendezvous::ContainerFailure;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
 use kube::ResourceExt;
 
@@ -58,7 +58,11 @@ fn state(status: &PodStatus, main: Option<&ContainerStatus>) -> PodState {
             // Under cgroup v1 the reason stays from any earlier kill, which the container has outlived.
             _ if !matches!(ended.exit_code, 0 | 143) && ended.reason.as_deref() == Some("OOMKilled") => {
                 let how = "ran out of memory: raise resources.limits.memory".into();
-                PodState::Failed(Death { how, exit_code: ended.exit_code.try_into().ok(), is_out_of_memory: true })
+                PodState::Failed(ContainerFailure {
+                    how,
+                    exit_code: ended.exit_code.try_into().ok(),
+                    is_out_of_memory: true,
+                })
             }
             _ => PodState::exited(ended.exit_code, &text(&ended.message)),
         };

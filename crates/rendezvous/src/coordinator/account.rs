@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use flexor_api::Ledger;
 
-use crate::{Notice, Progress, Restart, Restored, Round, Step, Tally};
+use crate::{JobProgress, Notice, Progress, Restart, Restored, Round, Step};
 
 /// This much training, with a save in it, clears the count of failures.
 const CALM: Duration = Duration::from_secs(600);
@@ -137,8 +137,8 @@ impl Account {
         Step(self.steps_before(progress).saturating_add(progress.steps.0))
     }
 
-    pub fn tally(&self, running: &Progress) -> Tally {
-        Tally {
+    pub fn job_progress(&self, running: &Progress) -> JobProgress {
+        JobProgress {
             shards: None,
             steps: self.step(running),
             kept: Duration::from_millis(self.ledger.kept_milliseconds) + running.trained,

@@ -14,7 +14,7 @@ use super::{
     round::{Current, Seat},
 };
 use crate::{
-    Activity, Cause, Notice, PodName, Progress, Remedy, Round, Stage, Standing, Step, clock::Clock,
+    Activity, Cause, Notice, PodName, PodPhase, Progress, Remedy, Round, Stage, Step, clock::Clock,
     remedy::Circumstances,
 };
 
@@ -222,7 +222,7 @@ impl Coordinator {
     fn call_off_retirements(&self, round: &mut Current) {
         let Some(roster) = &self.roster else { return };
         for seat in round.seats.iter_mut().flatten().filter(|seat| seat.is_unwanted) {
-            seat.retires = roster.standing(&seat.pod) != Standing::Started;
+            seat.retires = roster.standing(&seat.pod) != PodPhase::Started;
         }
     }
 

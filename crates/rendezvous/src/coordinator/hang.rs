@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use super::round::Current;
-use crate::{Cause, Failure, FailureKind, PodName, Pose, Rank, Step};
+use crate::{Cause, Failure, FailureKind, PodName, Rank, StackGroup, Step};
 
 /// A round in which nothing has moved for this long is reported.
 const SUSPICION: Duration = Duration::from_secs(10);
@@ -18,27 +18,27 @@ pub enum Verdict {
     Hung(Cause),
 }
 
-type Poses<'a> = Vec<(&'a PodName, &'a Pose)>;
+type Poses<'a> = Vec<(&'a PodName, &'a StackGroup)>;
 
 /// `None` while any pod shows life. A `timeout` of zero never runs out.
 pub fn judge(round: &Current, timeout: Duration) -> Option<Verdict> {
-    let (mut quiet, mut poses) = (Duration::MAX, Poses::new());
+    let (mut quiet, mut stack_groups) = (Duration::MAX, Poses::new());
     for seat in round.seats.iter() {
         let seat = seat.as_ref()?;
         let stall = seat.work.stall.as_ref().filter(|stall| !stall.quiet.is_zero())?;
         quiet = quiet.min(stall.quiet);
-        poses.extend(stall.poses.iter().map(|pose| (&seat.pod, pose)));
+        stack_groups.extend(stall.stack_groups.iter().map(|pose| (&seat.pod, pose)));
     }
     let hung = |culprits: &Poses, why: String| {
         let pod = culprits.first().map(|(pod, _)| (*pod).clone());
-        Some(Verdict::Hung(Cause::WorkerHung(pod, format!("{why}{}", stacks(culprits, &poses)))))
+        Some(Verdict::Hung(Cause::WorkerHung(pod, format!("{why}{}", stacks(culprits, &stack_groups)))))
     };
-    if let Some((odd_ones, why)) = mismatch(&poses) {
+    if let Some((odd_ones, why)) = mismatch(&stack_groups) {
         return hung(&odd_ones, why);
     }
 
     // With neither a step nor a collective, nothing says that the script is meant to be busy.
-    let (waiting, mut late): (Poses, Poses) = poses.iter().partition(|(_, pose)| !pose.waits.is_empty());
+    let (waiting, mut late): (Poses, Poses) = stack_groups.iter().partition(|(_, pose)| !pose.waits.is_empty());
     if round.progress.steps == Step(0) && waiting.is_empty() {
         return None;
     }
@@ -52,32 +52,34 @@ pub fn judge(round: &Current, timeout: Duration) -> Option<Verdict> {
     if !timeout.is_zero() && quiet >= timeout {
         return hung(&late, format!("nothing has moved for {timeout:?}, and {who}"));
     }
-    (quiet >= SUSPICION).then(|| Verdict::Stalled(format!("nothing moves, and {who}{}", stacks(&late, &poses))))
+    (quiet >= SUSPICION).then(|| Verdict::Stalled(format!("nothing moves, and {who}{}", stacks(&late, &stack_groups))))
 }
 
 /// The cause of a collective's timeout in `pod`, which is only the first to have tired of waiting.
 pub fn explain_timeout(round: &Current, pod: PodName, failure: Failure) -> Cause {
-    let mut poses = Poses::new();
+    let mut stack_groups = Poses::new();
     for seat in round.taken() {
         let Some(stall) = &seat.work.stall else { return Cause::WorkerFailed(pod, failure) };
-        poses.extend(stall.poses.iter().map(|pose| (&seat.pod, pose)));
+        stack_groups.extend(stall.stack_groups.iter().map(|pose| (&seat.pod, pose)));
     }
-    let (waiting, late): (Poses, Poses) = poses.iter().partition(|(_, pose)| !pose.waits.is_empty());
+    let (waiting, late): (Poses, Poses) = stack_groups.iter().partition(|(_, pose)| !pose.waits.is_empty());
     match late.first() {
         _ if waiting.is_empty() => Cause::WorkerFailed(pod, failure),
         Some(&(culprit, _)) => {
             let why = format!("a collective timed out while the others waited for {}", ranks(&late));
-            Cause::WorkerHung(Some(culprit.clone()), why + &stacks(&late, &poses))
+            Cause::WorkerHung(Some(culprit.clone()), why + &stacks(&late, &stack_groups))
         }
-        None if all_have_joined(&poses) => Cause::WorkerFailed(pod, Failure { kind: FailureKind::Network, ..failure }),
+        None if all_have_joined(&stack_groups) => {
+            Cause::WorkerFailed(pod, Failure { kind: FailureKind::Network, ..failure })
+        }
         None => Cause::WorkerFailed(pod, failure),
     }
 }
 
 /// Whether every collective that is waited for has been called alike by all of its group. Then no script is late.
-fn all_have_joined(poses: &Poses) -> bool {
+fn all_have_joined(stack_groups: &Poses) -> bool {
     let mut callers: BTreeMap<_, usize> = BTreeMap::new();
-    for (_, pose) in poses {
+    for (_, pose) in stack_groups {
         for wait in &pose.waits {
             let call = (&wait.group, wait.number, wait.operations.first(), wait.is_p2p, wait.members);
             *callers.entry(call).or_default() += pose.ranks.len();
@@ -87,9 +89,9 @@ fn all_have_joined(poses: &Poses) -> bool {
 }
 
 /// Proof of a deadlock: all members of a group wait in it, and they differ on what the oldest of those collectives is.
-fn mismatch<'a>(poses: &Poses<'a>) -> Option<(Poses<'a>, String)> {
+fn mismatch<'a>(stack_groups: &Poses<'a>) -> Option<(Poses<'a>, String)> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for &(pod, pose) in poses {
+    for &(pod, pose) in stack_groups {
         for wait in pose.waits.iter().filter(|wait| !wait.is_p2p) {
             groups.entry((&wait.group, wait.members)).or_default().push((pod, pose, wait));
         }
@@ -106,9 +108,10 @@ fn mismatch<'a>(poses: &Poses<'a>) -> Option<(Poses<'a>, String)> {
         (all_wait && sides.len() > 1).then(|| (group, number, Vec::from_iter(sides)))
     })?;
 
-    let count = |poses: &Poses| poses.iter().map(|(_, pose)| pose.ranks.len()).sum::<usize>();
-    sides.sort_by_key(|(_, poses)| count(poses));
-    let described = sides.iter().take(4).map(|(operation, poses)| format!("{operation} on {}", ranks(poses)));
+    let count = |stack_groups: &Poses| stack_groups.iter().map(|(_, pose)| pose.ranks.len()).sum::<usize>();
+    sides.sort_by_key(|(_, stack_groups)| count(stack_groups));
+    let described =
+        sides.iter().take(4).map(|(operation, stack_groups)| format!("{operation} on {}", ranks(stack_groups)));
     let why = format!("collective {number} of group {group} is {}", Vec::from_iter(described).join(", but "));
     let has_a_minority = count(&sides[0].1) < count(&sides[1].1);
     Some((if has_a_minority { sides.swap_remove(0).1 } else { Poses::new() }, why))
@@ -121,12 +124,14 @@ fn stacks(culprits: &Poses, all: &Poses) -> String {
         alike.entry(&pose.stack).or_default().push((pod, pose));
     }
     let mut alike = Vec::from_iter(alike);
-    alike.sort_by_cached_key(|(stack, poses)| (culprits.iter().all(|(_, pose)| pose.stack != *stack), poses.len()));
+    alike.sort_by_cached_key(|(stack, stack_groups)| {
+        (culprits.iter().all(|(_, pose)| pose.stack != *stack), stack_groups.len())
+    });
 
     let mut text = String::new();
-    for (stack, poses) in alike {
+    for (stack, stack_groups) in alike {
         let stack = if stack.is_empty() { "no answer: it is not Python, or native code holds the GIL" } else { stack };
-        _ = write!(text, "\n{}:\n  {}", ranks(&poses), stack.replace('\n', "\n  "));
+        _ = write!(text, "\n{}:\n  {}", ranks(&stack_groups), stack.replace('\n', "\n  "));
         if text.len() > MOST_BYTES {
             text.truncate(text.floor_char_boundary(MOST_BYTES));
             return text + "\n...";
@@ -136,8 +141,8 @@ fn stacks(culprits: &Poses, all: &Poses) -> String {
 }
 
 /// Such as "ranks 0-3, 7".
-fn ranks(poses: &Poses) -> String {
-    let mut all: Vec<Rank> = poses.iter().flat_map(|(_, pose)| &pose.ranks).copied().collect();
+fn ranks(stack_groups: &Poses) -> String {
+    let mut all: Vec<Rank> = stack_groups.iter().flat_map(|(_, pose)| &pose.ranks).copied().collect();
     all.sort();
     let runs = all.chunk_by(|one, next| one.0.checked_add(1) == Some(next.0)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -171,9 +176,9 @@ mod tests {
             let is_p2p = ["send", "recv"].contains(operation);
             let wait = Wait { group: "0".into(), members: size, number, operations, is_p2p };
             let waits = Vec::from_iter((!operation.is_empty()).then_some(wait));
-            let pose = Pose { ranks: vec![Rank(rank)], stack: format!("train.py:1 in _{operation}"), waits };
+            let pose = StackGroup { ranks: vec![Rank(rank)], stack: format!("train.py:1 in _{operation}"), waits };
             let mut seat = Seat::new(format!("pod-{rank}").as_str().into(), assignment(rank, size));
-            seat.work.stall = Some(Stall { quiet: Duration::from_secs(seconds), poses: vec![pose] });
+            seat.work.stall = Some(Stall { quiet: Duration::from_secs(seconds), stack_groups: vec![pose] });
             Some(seat)
         };
         Current::new(Round(1), size, (0..).zip(operations).map(seat).collect(), Instant::now())

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::Coordinator;
-use crate::{Grain, Pulse, Usage};
+use crate::{RoundMetrics, SizeConstraints, Usage};
 
 impl Coordinator {
-    pub(super) fn take_the_pulse(&self) -> Option<Pulse> {
+    pub(super) fn take_the_pulse(&self) -> Option<RoundMetrics> {
         let round = self.current.as_ref().filter(|round| !round.is_stopping() && !round.has_vacancies())?;
         let most = |one: Usage, other: Usage| Usage {
             millicores: one.millicores.max(other.millicores),
@@ -15,7 +15,7 @@ impl Coordinator {
             samples: one.samples.max(other.samples),
             total_steps: one.total_steps.max(other.total_steps),
         };
-        Some(Pulse {
+        Some(RoundMetrics {
             round: round.number,
             pods: round.size(),
             world_size: round.world_size,
@@ -26,13 +26,13 @@ impl Coordinator {
     }
 
     /// Going by the spec, the launcher's flags and the script.
-    pub(super) fn find_the_grain(&self) -> Grain {
+    pub(super) fn find_the_grain(&self) -> SizeConstraints {
         let bounds = self.bounds();
         let latest = self.agents.values().max_by_key(|agent| agent.arrival);
         let listed = self.roster.iter().flat_map(|roster| self.agents.keys().filter_map(|pod| roster.pods.get(pod)));
         let called = BTreeSet::from_iter(listed.map(|listing| listing.pool));
         let pools = called.into_iter().filter_map(|pool| bounds.pools.get(pool));
-        Grain {
+        SizeConstraints {
             least: pools.map(|(name, sizes)| (name.clone(), *sizes.start())).collect(),
             unit: bounds.unit,
             strategy: bounds.strategy,

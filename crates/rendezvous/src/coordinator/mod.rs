@@ -5,7 +5,6 @@ mod decide;
 mod exam;
 mod hang;
 mod health;
-mod heirs;
 mod measure;
 mod membership;
 mod resize;
@@ -13,6 +12,7 @@ mod round;
 mod snapshots;
 mod start;
 mod strategy;
+mod successors;
 #[cfg(test)]
 mod tests;
 
@@ -33,9 +33,9 @@ use self::{
     strategy::Rulings,
 };
 use crate::{
-    Activity, Cause, ColdImport, Coordinate, Death, Directive, Grain, Hello, Identity, MAX_PODS, MAX_PROCESSES, Notice,
-    Order, Outcome, PodName, Presence, Progress, Pulse, Rank, Remedy, Report, Roster, Round, Settings, Sign, Standing,
-    Tally, View, Work, remedy::History,
+    Activity, AgentState, Cause, ColdImport, ContainerFailure, Coordinate, Directive, Hello, Identity, JobProgress,
+    LossReason, MAX_PODS, MAX_PROCESSES, Notice, Order, Outcome, PodName, PodPhase, Progress, Rank, Remedy, Report,
+    Roster, Round, RoundMetrics, Settings, SizeConstraints, View, Work, remedy::History,
 };
 
 /// How many more agents than its roster has pods a job may have. New pods may call before they are listed.
@@ -97,7 +97,7 @@ pub enum Refusal {
 
 /// What an earlier coordinator of the same job left in its status.
 #[derive(Clone, Debug, Default)]
-pub struct Inheritance {
+pub struct PriorState {
     pub(crate) round: Round,
     pub(crate) reserved: Round,
     pub(crate) restarts: u32,
@@ -122,13 +122,13 @@ struct Agent {
 impl Coordinator {
     /// A coordinator that takes whoever calls, and numbers rounds as it likes.
     pub fn open(settings: Settings, now: Instant) -> Self {
-        let mut coordinator = Self::with_roster(settings, Roster::default(), Inheritance::default(), now);
+        let mut coordinator = Self::with_roster(settings, Roster::default(), PriorState::default(), now);
         (coordinator.roster, coordinator.reserved) = (None, Round(u64::MAX));
         coordinator
     }
 
     /// A coordinator for the pods on a roster. It starts no round until [`Self::set_reserved_rounds`] allows one.
-    pub fn with_roster(settings: Settings, roster: Roster, inheritance: Inheritance, now: Instant) -> Self {
+    pub fn with_roster(settings: Settings, roster: Roster, inheritance: PriorState, now: Instant) -> Self {
         Self {
             settings,
             inherited_pods: roster.running(),
@@ -166,7 +166,7 @@ impl Coordinate for Coordinator {
     }
 
     fn set_roster(&mut self, roster: Roster) {
-        if roster.pods.values().any(|listing| matches!(listing.standing, Standing::Held | Standing::Superseded)) {
+        if roster.pods.values().any(|listing| matches!(listing.standing, PodPhase::Held | PodPhase::Superseded)) {
             self.cold_imports = Arc::default(); // The next template may have another script.
         }
         self.roster = Some(roster);
@@ -199,7 +199,7 @@ impl Coordinate for Coordinator {
 
         if is_new {
             if let Some(seat) = self.seat_mut(&pod) {
-                seat.lost = Some(Sign::Closed);
+                seat.lost = Some(LossReason::Closed);
             }
             self.arrivals = self.arrivals.wrapping_add(1);
             let (arrival, report, health) = (self.arrivals, Report::default(), Health::Untested);
@@ -271,7 +271,7 @@ impl Coordinate for Coordinator {
 
     /// A job is charged once for each round that pods fail in. One that fails on its way in is charged only if it
     /// `is_news`, and no round trains well without it.
-    fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool) {
+    fn handle_pod_failure(&mut self, pod: &PodName, death: ContainerFailure, may_grow: bool, is_news: bool) {
         let seat = self.agents.get(pod).and_then(|agent| agent.seat);
         let (round, is_charged) = match seat {
             Some((round, _)) => (round, self.charged_round < Some(round)),
@@ -308,15 +308,16 @@ impl Coordinate for Coordinator {
                 _ => Order::Wait { imports: self.imports.clone(), spare: self.current.is_some(), donor: self.donor() },
             },
         };
-        let lineup = seat.filter(|seat| !seat.has_begun).and_then(|_| self.current.as_ref()?.lineup.clone());
+        let round_layout =
+            seat.filter(|seat| !seat.has_begun).and_then(|_| self.current.as_ref()?.round_layout.clone());
         Directive {
             retires: self.retires(pod),
-            heirs: self.heirs_for(pod),
+            successors: self.successors_for(pod),
             halted: self.is_halted() && !self.awaits_the_rounds_end(),
             peers: self.peers_for(seat),
             cold_imports: self.cold_imports.clone(),
             persist: self.persist_request_for(pod),
-            lineup,
+            round_layout,
             ..Directive::new(order, &self.settings)
         }
     }
@@ -331,14 +332,14 @@ impl Coordinate for Coordinator {
 
     fn view(&self) -> View {
         let presence = |pod, agent: &Agent| match agent.lost_since {
-            _ if self.is_behind(agent) => Presence::Finished {
+            _ if self.is_behind(agent) => AgentState::Finished {
                 trained: agent.seat.is_some_and(|(round, _)| round.0 == self.account.ledger.round),
             },
-            None if agent.is_dismissed() => Presence::Dismissed,
-            _ if self.seat(pod).is_some() => Presence::Seated,
-            Some(since) => Presence::Lost(since),
-            None if agent.report.offer.is_none() => Presence::Warming,
-            None => Presence::Idle,
+            None if agent.is_dismissed() => AgentState::Dismissed,
+            _ if self.seat(pod).is_some() => AgentState::Seated,
+            Some(since) => AgentState::Lost(since),
+            None if agent.report.offer.is_none() => AgentState::Warming,
+            None => AgentState::Idle,
         };
         let notes = BTreeSet::from_iter(self.agents.values().flat_map(|agent| &agent.identity.notes));
         View {
@@ -350,7 +351,7 @@ impl Coordinate for Coordinator {
             notes: notes.into_iter().take(MOST_NOTES).cloned().collect(),
             checkpoints: self.checkpoints(),
             storing: self.custody.storing.clone(),
-            needs_heirs: self.needs_heirs(),
+            needs_successors: self.needs_successors(),
             is_end_unstored: self.is_end_unstored(),
             stall: self.current.as_ref().and_then(|round| round.stall.clone()),
             straggler: self.current.as_ref().and_then(|round| Some(round.straggler.as_ref()?.1.clone())),
@@ -360,19 +361,19 @@ impl Coordinate for Coordinator {
         }
     }
 
-    fn tally(&self) -> Tally {
-        self.account.tally(&self.current.as_ref().map(|round| round.progress).unwrap_or_default())
+    fn job_progress(&self) -> JobProgress {
+        self.account.job_progress(&self.current.as_ref().map(|round| round.progress).unwrap_or_default())
     }
 
     fn advance(&mut self, now: Instant) {
         self.decide(now);
     }
 
-    fn grain(&self) -> Grain {
+    fn size_constraints(&self) -> SizeConstraints {
         self.find_the_grain()
     }
 
-    fn pulse(&self) -> Option<Pulse> {
+    fn round_metrics(&self) -> Option<RoundMetrics> {
         self.take_the_pulse()
     }
 }
@@ -495,7 +496,7 @@ impl Agent {
     }
 }
 
-impl From<&ElasticJobStatus> for Inheritance {
+impl From<&ElasticJobStatus> for PriorState {
     fn from(status: &ElasticJobStatus) -> Self {
         let (round, reserved) = (Round(status.round), Round(status.reserved_rounds));
         Self { round, reserved, restarts: status.restarts, ledger: status.ledger.clone() }

@@ -7,11 +7,11 @@ use std::{
 
 use super::{Agents, Coordinator, hang};
 use crate::{
-    Assignment, BEATS_PER_TIMEOUT, Cause, Failure, FailureKind, Lineup, Outcome, PodName, Progress, Rank, Round,
-    Settings, Sign, Stage, Standing, Step, Work, clock::Clock,
+    Assignment, BEATS_PER_TIMEOUT, Cause, Failure, FailureKind, LossReason, Outcome, PodName, PodPhase, Progress, Rank,
+    Round, RoundLayout, Settings, Stage, Step, Work, clock::Clock,
 };
 
-/// How long the pods of a healthy round get to find a new operator. Their calls may first go to the dead one.
+/// How long the pods of a healthy round get to find a new operator. Tsuccessor calls may first go to the dead one.
 pub const FAILOVER_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
@@ -21,7 +21,7 @@ pub struct Current {
     /// A seat is vacant while a new coordinator has not heard from the pod that holds it.
     pub seats: Vec<Option<Seat>>,
     /// `None` if it is inherited. Its pods have had that from the coordinator before.
-    pub lineup: Option<Arc<Lineup>>,
+    pub round_layout: Option<Arc<RoundLayout>>,
     pub stage: Stage,
     /// When it started, or when it began to stop.
     pub since: Instant,
@@ -61,7 +61,7 @@ pub struct Seat {
     pub retires: bool,
     /// Whether that is because its owner has asked for it, who may yet call it off.
     pub is_unwanted: bool,
-    pub lost: Option<Sign>,
+    pub lost: Option<LossReason>,
 }
 
 impl Seat {
@@ -94,7 +94,7 @@ impl Current {
             number,
             world_size,
             seats,
-            lineup: None,
+            round_layout: None,
             stage: Stage::Run,
             since: now,
             progress: Progress::default(),
@@ -197,7 +197,7 @@ impl Current {
 
         for seat in self.seats.iter_mut().flatten().filter(|seat| seat.lost.is_none()) {
             let agent = &agents[&seat.pod];
-            let given_up = roster.is_some_and(|roster| roster.standing(&seat.pod) == Standing::Leaving);
+            let given_up = roster.is_some_and(|roster| roster.standing(&seat.pod) == PodPhase::Leaving);
             seat.leaving |= agent.report.leaving;
             seat.given_up = given_up && agent.is_heard(settings, clock.now);
 
@@ -207,9 +207,9 @@ impl Current {
                 can_judge && clock.reached(patience(agent.heard.max(self.listening_since), timeout))
             };
             if !agent.connected && (given_up || seat.leaving || (broken && can_judge)) {
-                seat.lost = Some(Sign::Closed);
+                seat.lost = Some(LossReason::Closed);
             } else if silent {
-                seat.lost = Some(Sign::Silent(clock.now - agent.heard));
+                seat.lost = Some(LossReason::Silent(clock.now - agent.heard));
             }
         }
 
@@ -237,7 +237,7 @@ impl Current {
         let left = || self.taken().find(|seat| seat.is_leaving()).map(|seat| Cause::PodLeft(seat.pod.clone()));
         let unfinished = || self.taken().filter(|seat| !seat.has_succeeded());
         let lost = || unfinished().find_map(|seat| Some(Cause::PodLost(Some(seat.pod.clone()), seat.lost?)));
-        let absent = Cause::PodLost(None, Sign::Closed);
+        let absent = Cause::PodLost(None, LossReason::Closed);
         // A pod that fails while the coordinator is away looks like a partition to its neighbour.
         let has_own_fault = first_failure.as_ref().is_some_and(|(_, failure)| failure.kind < FailureKind::Network);
         let given_up = || {

@@ -10,8 +10,8 @@ use std::{
 
 use super::{
     Agent, Coordinator,
-    heirs::Succession,
     round::{Current, FAILOVER_WAIT, Seat},
+    successors::Succession,
 };
 use crate::{
     Activity, Checkpoints, Donor, Notice, Outcome, Persisted, PodName, Release, Restart, Round, Stage, Step,
@@ -49,7 +49,7 @@ pub struct Custody {
 impl Coordinator {
     pub(super) fn review_snapshots(&mut self, clock: &mut Clock) {
         self.custody.storing = self.find_the_storing(clock);
-        self.custody.succession = self.find_the_heirs(clock.now);
+        self.custody.succession = self.find_the_successors(clock.now);
         self.review_the_loss();
 
         let holders = self.agents.iter().filter(|(_, agent)| agent.holds_snapshots() && agent.lost_since.is_none());
@@ -69,11 +69,11 @@ impl Coordinator {
         }
     }
 
-    /// Whether a pod that has just trained, or its heir, is still handing over. The next round would shut it out of
+    /// Whether a pod that has just trained, or its successor, is still handing over. The next round would shut it out of
     /// storage, or miss its parts.
     pub(super) fn awaits_a_hand_over(&self, now: Instant) -> bool {
-        let heirs = self.agents.iter().filter(|(_, agent)| agent.seat.is_none() && agent.keeper().is_some());
-        (self.latest_holders().chain(heirs))
+        let successors = self.agents.iter().filter(|(_, agent)| agent.seat.is_none() && agent.keeper().is_some());
+        (self.latest_holders().chain(successors))
             .any(|(pod, agent)| agent.release().is_none() && agent.is_heard(&self.settings, now) && self.retires(pod))
     }
 

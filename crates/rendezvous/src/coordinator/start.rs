@@ -9,7 +9,7 @@ use super::{
     round::{Current, Seat},
 };
 use crate::{
-    Activity, Assignment, Coordinate, MAX_PODS, Notice, ONLY_POOL, PodName, Rank, Roster, Round, Standing, clock::Clock,
+    Activity, Assignment, Coordinate, MAX_PODS, Notice, ONLY_POOL, PodName, PodPhase, Rank, Roster, Round, clock::Clock,
 };
 
 impl Coordinator {
@@ -59,7 +59,7 @@ impl Coordinator {
     }
 
     fn start(&mut self, chosen: Vec<Candidate>, now: Instant) {
-        let (round, lineup) = (self.next_round(), Some(self.lineup(&chosen).into()));
+        let (round, round_layout) = (self.next_round(), Some(self.round_layout(&chosen).into()));
         let chosen = Vec::from_iter(chosen.into_iter().map(|candidate| candidate.pod));
         let assignments = self.assign(round, &chosen);
         let Assignment { seats: pods, world_size, .. } = assignments[0];
@@ -70,7 +70,7 @@ impl Coordinator {
             Some(Seat::new(pod, assignment))
         });
 
-        self.current = Some(Current { lineup, ..Current::new(round, world_size, seats.collect(), now) });
+        self.current = Some(Current { round_layout, ..Current::new(round, world_size, seats.collect(), now) });
         (self.latest, self.has_started_a_round, self.inherits_since, self.gathering_since) = (round, true, None, None);
         self.notices.push_back(Notice::Started { round, pods, world_size });
     }
@@ -115,7 +115,7 @@ impl Coordinator {
         };
         let on_their_way = match &self.roster {
             Some(roster) => roster.pods.iter().any(|(pod, listing)| {
-                matches!(listing.standing, Standing::Coming | Standing::Started)
+                matches!(listing.standing, PodPhase::Coming | PodPhase::Started)
                     && self.agents.get(pod).is_none_or(|agent| is_warming(pod, agent))
             }),
             None => self.agents.iter().any(|(pod, agent)| is_warming(pod, agent)),
@@ -156,7 +156,7 @@ impl Coordinator {
     pub(super) fn place_on_roster(&self, pod: &PodName, agent: &Agent) -> Option<(usize, u32)> {
         let Some(roster) = &self.roster else { return Some((0, agent.arrival)) };
         let listing = roster.pods.get(pod).filter(|listing| listing.pool < roster.pools.len() && !roster.halted)?;
-        let stays = matches!(listing.standing, Standing::Coming | Standing::Stuck | Standing::Started);
+        let stays = matches!(listing.standing, PodPhase::Coming | PodPhase::Stuck | PodPhase::Started);
         stays.then_some((listing.pool, listing.index))
     }
 

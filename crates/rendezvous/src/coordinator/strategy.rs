@@ -12,7 +12,9 @@ use super::{
     membership::{Candidate, Precedence},
     round::{Current, Seat},
 };
-use crate::{Activity, Lineup, MAX_HOSTS, MAX_HOSTS_UNASKED, Notice, Source, Sourced, Standing, Step};
+use crate::{
+    Activity, MAX_HOSTS, MAX_HOSTS_UNASKED, Notice, PodPhase, RoundLayout, SourcedStrategy, Step, StrategySource,
+};
 
 /// How many rounds in a row may end for the script's strategy, with no step taken in between.
 const MOST_OUTGROWN: u32 = 3;
@@ -30,7 +32,7 @@ pub struct Rulings {
 /// The verdict on the strategy that some pods ask for. It is kept until that or their sizes change.
 #[derive(Debug, Default)]
 struct Ruling {
-    wanted: Option<Sourced>,
+    wanted: Option<SourcedStrategy>,
     /// `None` until a pod of each pool has said how many workers it runs.
     sizes: Option<Sizes>,
     misfit: Option<String>,
@@ -39,7 +41,7 @@ struct Ruling {
 }
 
 impl Rulings {
-    pub fn in_force(&self) -> Option<&Sourced> {
+    pub fn in_force(&self) -> Option<&SourcedStrategy> {
         self.present.in_force()
     }
 
@@ -60,8 +62,8 @@ impl Rulings {
 
 impl Ruling {
     /// A checkpoint's strategy gives way where it cannot fit, since the script may be about to name another.
-    fn in_force(&self) -> Option<&Sourced> {
-        self.wanted.as_ref().filter(|wanted| self.misfit.is_none() || wanted.source > Source::Checkpoint)
+    fn in_force(&self) -> Option<&SourcedStrategy> {
+        self.wanted.as_ref().filter(|wanted| self.misfit.is_none() || wanted.source > StrategySource::Checkpoint)
     }
 
     fn refusal(&self) -> Option<&String> {
@@ -81,7 +83,7 @@ impl Coordinator {
         let had_a_misfit = present.misfit.is_some();
         let present = self.rule(&pods, present);
 
-        let held = || self.roster.iter().flat_map(|it| &it.pods).filter(|(_, it)| it.standing == Standing::Held);
+        let held = || self.roster.iter().flat_map(|it| &it.pods).filter(|(_, it)| it.standing == PodPhase::Held);
         let renewed = BTreeSet::from_iter(held().map(|(_, listing)| listing.pool));
         pods.retain(|pod| !renewed.contains(&pod.pool));
         pods.extend(held().filter_map(|(pod, listing)| {
@@ -100,7 +102,9 @@ impl Coordinator {
 
     /// Whether the workers of `round` wait for another size, because they have named a strategy that theirs does not fit.
     pub(super) fn is_outgrown(&self, round: &Current) -> bool {
-        let Some(Sourced { source: Source::Script, document }) = self.rulings.in_force() else { return false };
+        let Some(SourcedStrategy { source: StrategySource::Script, document }) = self.rulings.in_force() else {
+            return false;
+        };
         let candidate = |seat: &Seat| self.candidate(&seat.pod, &self.agents[&seat.pod]);
         let members: Option<Vec<_>> = round.seats.iter().map(|seat| candidate(seat.as_ref()?)).collect();
         !self.rulings.bar_rounds() && members.is_some_and(|members| document.fit(&self.shapes(&members)).is_err())
@@ -119,14 +123,16 @@ impl Coordinator {
     /// Whether `round` runs under a strategy that the spec no longer has.
     pub(super) fn is_outdated(&self, round: &Current) -> bool {
         let differs = |seat: &Seat| match &self.agents[&seat.pod].report.strategy {
-            Some(Ok(Sourced { source: Source::Job, document })) => Some(document) != self.settings.strategy.as_ref(),
+            Some(Ok(SourcedStrategy { source: StrategySource::Job, document })) => {
+                Some(document) != self.settings.strategy.as_ref()
+            }
             _ => false,
         };
         self.settings.strategy.is_some() && round.taken().any(|seat| seat.has_begun && differs(seat))
     }
 
     /// For a round of `members`, which have all made an offer.
-    pub(super) fn lineup(&self, members: &[Candidate]) -> Lineup {
+    pub(super) fn round_layout(&self, members: &[Candidate]) -> RoundLayout {
         let (shapes, strategy) = (self.shapes(members), self.rulings.in_force().cloned());
         let agent = |member: &Candidate| &self.agents[&member.pod];
         let hardware = |member| agent(member).identity.hardware.as_ref();
@@ -138,7 +144,7 @@ impl Coordinator {
         let vendors: Option<BTreeSet<_>> = members.iter().map(|member| Some(&hardware(member)?.vendor)).collect();
         let host = |member| Some((agent(member).report.offer?.beacon.ip(), member.processes, member.pool));
         let most_hosts = if strategy.is_some() || shapes.len() > 1 { MAX_HOSTS } else { MAX_HOSTS_UNASKED };
-        Lineup {
+        RoundLayout {
             device_types: shapes.iter().enumerate().map(device_type).collect(),
             is_cross_vendor: vendors.is_some_and(|vendors| vendors.len() > 1),
             excludes_stragglers: members.iter().any(|member| self.excludes_stragglers(&member.pod)),
@@ -162,7 +168,7 @@ impl Coordinator {
         if (&wanted, &sizes) == (&before.wanted, &before.sizes) {
             return Ruling { unreadable, ..before };
         }
-        let misfit = wanted.as_ref().and_then(|Sourced { document, .. }| match &document.problems()[..] {
+        let misfit = wanted.as_ref().and_then(|SourcedStrategy { document, .. }| match &document.problems()[..] {
             [] => sizes.as_ref()?.check(document).err(),
             problems => Some(Problem::list(problems)),
         });
@@ -171,13 +177,17 @@ impl Coordinator {
 
     /// The spec's, else the best that a pod knows. Pods take on that of their round, so the latest round's first pod
     /// speaks for the job, whatever a file that has been edited since tells newer pods.
-    fn wanted_by(&self, pods: &[Candidate]) -> Option<Sourced> {
+    fn wanted_by(&self, pods: &[Candidate]) -> Option<SourcedStrategy> {
         let agents = pods.iter().map(|candidate| &self.agents[&candidate.pod]);
         let known = agents.filter_map(|agent| Some((agent.report.strategy.as_ref()?.as_ref().ok()?, agent)));
         let seniority =
             |agent: &Agent| (agent.seat.map(|(round, seat)| (round, Reverse(seat))), Reverse(agent.arrival));
         let of_pods = || Some(known.max_by_key(|(known, agent)| (known.source, seniority(agent)))?.0.clone());
-        self.settings.strategy.clone().map(|document| Sourced { source: Source::Job, document }).or_else(of_pods)
+        self.settings
+            .strategy
+            .clone()
+            .map(|document| SourcedStrategy { source: StrategySource::Job, document })
+            .or_else(of_pods)
     }
 
     fn shapes(&self, members: &[Candidate]) -> Vec<Shape> {

@@ -4,8 +4,9 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::*;
 use crate::{
-    Assignment, Checked, Checkpoints, Donor, Failure, FailureKind, Flags, Listing, Load, Offer, PoolSize, Pose,
-    Release, Restored, Rule, Shortfall, Source, Sourced, Stage, Stall, Standing, Step, Store, Wait,
+    Assignment, Checked, Checkpoints, Donor, Failure, FailureKind, Flags, Load, Offer, PodPhase, PoolSize, Release,
+    Restored, RosterEntry, Rule, Shortfall, SourcedStrategy, StackGroup, Stage, Stall, Step, Store, StrategySource,
+    Wait,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -24,7 +25,8 @@ struct Job {
 impl Job {
     /// A job whose pods are on the roster, and have not called yet.
     fn new(least: u32, pods: &str) -> Self {
-        let listing = |index| Listing { pool: 0, index, standing: Standing::Started, may_grow: false, topology: None };
+        let listing =
+            |index| RosterEntry { pool: 0, index, standing: PodPhase::Started, may_grow: false, topology: None };
         let roster = Roster {
             routes: BTreeMap::new(),
             pools: vec![PoolSize {
@@ -37,8 +39,7 @@ impl Job {
             halted: false,
         };
         let now = Instant::now() + Duration::from_secs(86_400);
-        let mut coordinator =
-            Coordinator::with_roster(Settings::default(), roster.clone(), Inheritance::default(), now);
+        let mut coordinator = Coordinator::with_roster(Settings::default(), roster.clone(), PriorState::default(), now);
         coordinator.set_reserved_rounds(Round(100));
         Self { coordinator, roster, now, agents: BTreeMap::new(), steps: false, notices: Vec::new() }
     }
@@ -69,11 +70,11 @@ impl Job {
         self.silence(pod)
     }
 
-    fn list(&mut self, pod: char, standing: Standing) {
+    fn list(&mut self, pod: char, standing: PodPhase) {
         self.roster
             .pods
             .entry(name(pod))
-            .or_insert(Listing { pool: 0, index: 99, standing, may_grow: false, topology: None })
+            .or_insert(RosterEntry { pool: 0, index: 99, standing, may_grow: false, topology: None })
             .standing = standing;
         self.coordinator.set_roster(self.roster.clone());
     }
@@ -92,7 +93,7 @@ impl Job {
     fn restart(&mut self) -> BTreeMap<PodName, Report> {
         let view = self.coordinator.view();
         let inheritance =
-            Inheritance { round: view.round, reserved: Round(100), restarts: view.restarts, ledger: view.ledger };
+            PriorState { round: view.round, reserved: Round(100), restarts: view.restarts, ledger: view.ledger };
         self.coordinator = Coordinator::with_roster(Settings::default(), self.roster.clone(), inheritance, self.now);
         self.coordinator.set_reserved_rounds(Round(200));
         std::mem::take(&mut self.agents)
@@ -242,7 +243,7 @@ fn the_start_waits_briefly_for_a_pod_on_its_way_and_never_for_one_that_is_stuck(
         }
         (job.now - began).as_secs()
     };
-    assert_eq!((start_after(Standing::Coming), start_after(Standing::Stuck)), (15, 0));
+    assert_eq!((start_after(PodPhase::Coming), start_after(PodPhase::Stuck)), (15, 0));
 }
 
 #[test]
@@ -287,13 +288,13 @@ fn a_wholly_silent_round_is_replaced_only_when_its_pods_are_given_up() {
     let mut job = Job::running(1, "ab");
     job.silence('a');
     job.close('b');
-    job.list('c', Standing::Started);
+    job.list('c', PodPhase::Started);
     job.join('c');
     job.pass(120.0);
     assert_eq!((job.members().as_str(), job.coordinator.view().activity), ("ab", Activity::Unheard));
 
-    job.list('a', Standing::Leaving);
-    job.list('b', Standing::Leaving);
+    job.list('a', PodPhase::Leaving);
+    job.list('b', PodPhase::Leaving);
     job.settle();
     assert_eq!(job.members(), "c");
 }
@@ -355,7 +356,7 @@ fn a_joiner_is_told_where_to_fetch_ahead_only_while_the_others_train() {
     let donor = Some(Donor { keeper: ([127, 0, 0, 1], 1).into(), path: "/saved".into() });
     let checkpoints = Checkpoints { donor: donor.clone(), ..Checkpoints::default() };
     job.agents.get_mut(&name('a')).unwrap().checkpoints = Some(checkpoints);
-    job.list('c', Standing::Started);
+    job.list('c', PodPhase::Started);
     job.call('c', Report::default());
     job.settle();
     assert_eq!(told(&job), donor);
@@ -368,13 +369,13 @@ fn a_joiner_is_told_where_to_fetch_ahead_only_while_the_others_train() {
 #[test]
 fn growth_waits_for_the_next_save_and_keeps_the_work() {
     let mut job = Job::new(2, "abc");
-    job.list('c', Standing::Stuck);
+    job.list('c', PodPhase::Stuck);
     job.join('a');
     job.join('b');
     job.steps = true;
     job.pass(1.0);
     job.work('a').progress.saved_steps = Some(Step(5));
-    job.list('c', Standing::Started);
+    job.list('c', PodPhase::Started);
     job.join('c');
     job.pass(100.0);
     assert_eq!(job.members(), "ab");
@@ -390,7 +391,7 @@ fn growth_waits_for_the_next_save_and_keeps_the_work() {
 fn a_new_coordinator_takes_over_a_running_round_and_never_repeats_a_number() {
     let mut job = Job::running(1, "ab");
     let mut agents = job.restart();
-    job.list('c', Standing::Started);
+    job.list('c', PodPhase::Started);
     job.join('c');
     job.pass(60.0);
     assert_eq!(job.coordinator.view().activity, Activity::Reconnecting, "a and b may be training");
@@ -443,7 +444,7 @@ fn training_succeeds_only_when_every_pod_has() {
 fn a_pod_that_leaves_after_its_workers_succeeded_does_not_restart_the_rest() {
     let mut job = Job::running(1, "ab");
     job.work('b').outcome = Some(Outcome::Succeeded);
-    job.list('b', Standing::Leaving);
+    job.list('b', PodPhase::Leaving);
     job.pass(1.0);
     job.close('b');
     job.pass(60.0);
@@ -471,8 +472,8 @@ fn a_pod_that_is_newer_than_the_coordinator_hides_no_round() {
     let mut job = Job::running(1, "a");
     job.restart();
     job.roster.pods.clear();
-    job.list('b', Standing::Started);
-    job.list('c', Standing::Started);
+    job.list('b', PodPhase::Started);
+    job.list('c', PodPhase::Started);
     job.join('c');
     job.settle();
     assert_eq!(job.members(), "c");
@@ -555,8 +556,8 @@ fn a_rule_does_not_retry_for_ever() {
     job.coordinator.set_settings(settings);
     for _ in 0..31 {
         assert!(!job.coordinator.has_failed());
-        job.coordinator.handle_pod_failure(&name('a'), Death::default(), false, true);
-        job.coordinator.handle_pod_failure(&name('b'), Death::default(), false, false);
+        job.coordinator.handle_pod_failure(&name('a'), ContainerFailure::default(), false, true);
+        job.coordinator.handle_pod_failure(&name('b'), ContainerFailure::default(), false, false);
     }
     assert!(matches!(job.coordinator.activity, Activity::Failed("NoProgress", _)));
 }
@@ -566,8 +567,8 @@ fn a_timeout_names_the_rank_that_was_late_and_not_the_one_that_died_of_it() {
     let mut job = Job::running(2, "ab");
     let wait = Wait { group: "0".into(), members: 2, number: 1, operations: vec![], is_p2p: false };
     for (pod, rank, waits) in [('a', 0, vec![wait]), ('b', 1, vec![])] {
-        let poses = vec![Pose { ranks: vec![Rank(rank)], stack: String::new(), waits }];
-        job.work(pod).stall = Some(Stall { quiet: Duration::ZERO, poses });
+        let stack_groups = vec![StackGroup { ranks: vec![Rank(rank)], stack: String::new(), waits }];
+        job.work(pod).stall = Some(Stall { quiet: Duration::ZERO, stack_groups });
     }
     job.settle();
     job.work('a').stall = None;
@@ -587,9 +588,9 @@ fn a_straggler_trains_until_its_replacement_is_warm_and_a_rank_is_replaced_only_
         job.pass(1.0);
     };
     slow_down(&mut job);
-    assert_eq!((job.members().as_str(), job.coordinator.view().pods[&name('a')]), ("abc", Presence::Dismissed));
+    assert_eq!((job.members().as_str(), job.coordinator.view().pods[&name('a')]), ("abc", AgentState::Dismissed));
 
-    job.list('d', Standing::Started);
+    job.list('d', PodPhase::Started);
     job.join('d');
     job.settle();
     assert!(matches!(job.coordinator.directive(&name('a')).order, Order::Leave(why) if why.contains("works 90%")));
@@ -601,11 +602,11 @@ fn a_straggler_trains_until_its_replacement_is_warm_and_a_rank_is_replaced_only_
 #[test]
 fn a_superseded_round_makes_room_though_no_other_can_start() {
     let mut job = Job::running(1, "a");
-    job.list('a', Standing::Retiring);
+    job.list('a', PodPhase::Retiring);
     job.pass(60.0);
     assert_eq!(job.members(), "a");
     job.work('a').progress = Progress { steps: Step(1), saved_steps: Some(Step(1)), ..Progress::default() };
-    job.list('a', Standing::Superseded);
+    job.list('a', PodPhase::Superseded);
     job.settle();
     assert_eq!((job.members().as_str(), job.causes()), ("", vec!["Resized -".to_owned()]));
 }
@@ -636,7 +637,8 @@ fn a_note_that_many_pods_repeat_hides_no_other() {
 fn a_strategy_that_only_the_pods_know_outlives_the_coordinator() {
     let document = serde_json::from_str(r#"{"version": 1, "mesh": {"pipeline": 4}}"#).unwrap();
     let mut job = Job::running(1, "abcd");
-    job.agents.get_mut(&name('a')).unwrap().strategy = Some(Ok(Sourced { source: Source::Script, document }));
+    job.agents.get_mut(&name('a')).unwrap().strategy =
+        Some(Ok(SourcedStrategy { source: StrategySource::Script, document }));
     job.pass(1.0);
     let agents = job.restart();
     "abcd".chars().for_each(|pod| job.call(pod, agents[&name(pod)].clone()));
@@ -646,7 +648,7 @@ fn a_strategy_that_only_the_pods_know_outlives_the_coordinator() {
     job.close('d');
     job.fail('a', FailureKind::Echo);
     assert_eq!(job.members(), "ab", "6 ranks make no 4 stages");
-    assert_eq!(job.coordinator.directive(&name('a')).lineup, None, "it is sent only until the pod has begun");
+    assert_eq!(job.coordinator.directive(&name('a')).round_layout, None, "it is sent only until the pod has begun");
 }
 
 #[test]
@@ -695,7 +697,7 @@ fn a_surplus_pod_that_a_fault_has_unseated_hands_over_before_the_next_round() {
     let mut job = Job::running(1, "ab");
     job.use_keepers();
     job.work('a').outcome = Some(Outcome::Failed(Failure::default()));
-    job.list('b', Standing::Retiring);
+    job.list('b', PodPhase::Retiring);
     job.pass(60.0);
     assert!(job.coordinator.directive(&name('b')).retires && job.storing() == "b" && job.members().is_empty());
     job.release('b', Release::HandedOver);
@@ -703,22 +705,22 @@ fn a_surplus_pod_that_a_fault_has_unseated_hands_over_before_the_next_round() {
 }
 
 #[test]
-fn replaced_pods_are_told_of_their_heirs_and_stay_until_all_have_handed_over() {
+fn replaced_pods_are_told_of_their_successors_and_stay_until_all_have_handed_over() {
     let mut job = Job::running(1, "ab");
     job.use_keepers();
     job.work('a').outcome = Some(Outcome::Failed(Failure::default()));
-    job.list('a', Standing::Superseded);
-    job.list('b', Standing::Superseded);
+    job.list('a', PodPhase::Superseded);
+    job.list('b', PodPhase::Superseded);
     job.pass(1.0);
-    let heirs = |job: &Job| job.coordinator.directive(&name('a')).heirs.map(|heirs| heirs.to_vec());
-    assert_eq!(heirs(&job), Some(Vec::new()));
+    let successors = |job: &Job| job.coordinator.directive(&name('a')).successors.map(|successors| successors.to_vec());
+    assert_eq!(successors(&job), Some(Vec::new()));
 
-    let heir = SocketAddr::from(([10, 0, 0, 2], 1));
-    job.list('c', Standing::Started);
-    job.call('c', Report { offer: Some(offer()), heir: Some(heir), ..Report::default() });
+    let successor = SocketAddr::from(([10, 0, 0, 2], 1));
+    job.list('c', PodPhase::Started);
+    job.call('c', Report { offer: Some(offer()), successor: Some(successor), ..Report::default() });
     job.release('b', Release::HandedOver);
     job.pass(60.0);
-    assert_eq!((heirs(&job), job.storing().as_str(), job.members().as_str()), (Some(vec![heir]), "ab", ""));
+    assert_eq!((successors(&job), job.storing().as_str(), job.members().as_str()), (Some(vec![successor]), "ab", ""));
     job.release('a', Release::HandedOver);
     job.pass(60.0);
     assert_eq!((job.storing().as_str(), job.members().as_str()), ("", "c"));
@@ -768,7 +770,7 @@ fn a_loss_is_counted_from_the_step_that_was_resumed() {
         account.interrupt(Round(2), &Progress { resumed_at: first_step.map(Step), ..Progress::default() });
         let restart = account.restart(Round(3), restored, first_step.map(Step));
         assert_eq!((restart.step.0, restart.lost_steps.0, restart.has_lost_saves), expected, "{case:?}");
-        assert_eq!(account.tally(&Progress::default()).kept, Duration::from_secs(expected.0), "{case:?}");
+        assert_eq!(account.job_progress(&Progress::default()).kept, Duration::from_secs(expected.0), "{case:?}");
     }
 }
 
@@ -782,8 +784,8 @@ fn a_new_coordinator_knows_which_pods_hold_the_snapshots_of_a_round_that_has_clo
     };
     let mut job = Job::running(1, "a");
     job.use_keepers();
-    job.list('a', Standing::Superseded);
-    job.list('b', Standing::Started);
+    job.list('a', PodPhase::Superseded);
+    job.list('b', PodPhase::Started);
     job.join('b');
     job.pass(600.0);
     restart(&mut job);
@@ -831,7 +833,7 @@ fn a_pod_that_gives_up_during_a_stop_is_a_loss_only_if_no_other_stores_the_snaps
 fn a_pod_that_sits_out_stores_only_once_the_round_has_stopped_or_is_out_of_reach() {
     for is_silent in [false, true] {
         let mut job = Job::running(2, "ab");
-        job.list('c', Standing::Started);
+        job.list('c', PodPhase::Started);
         job.join('c');
         job.use_keepers();
         let members = [job.silence('a'), job.silence('b')];
@@ -871,7 +873,7 @@ fn a_later_call_of_torchrun_loses_nothing_of_the_one_before_and_counts_its_own_l
         account.interrupt(Round(2), &progress_to(53, 50, 50));
         let restart = account.restart(Round(3), loaded(20), first_step.map(|_| Step(20)));
         assert_eq!((restart.lost_steps, restart.has_lost_saves), (Step(33), true));
-        assert_eq!(account.tally(&Progress::default()).kept, Duration::from_secs(1020));
+        assert_eq!(account.job_progress(&Progress::default()).kept, Duration::from_secs(1020));
     }
 }
 
@@ -914,7 +916,7 @@ fn a_round_that_stops_between_the_loads_of_two_loops_is_no_step_backwards() {
     let restart = |job: &mut Job| {
         job.halt();
         job.roster.halted = false;
-        job.list('a', Standing::Started);
+        job.list('a', PodPhase::Started);
         job.pass(60.0);
     };
     job.work('a').progress = progress_to(150, 150, 50);

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use flexor_api::{Role, defaults};
 
-use super::{Charge, TaskCoordinator};
+use super::{Charge, ParameterServerCoordinator};
 use crate::{
-    Activity, Cause, Failure, Notice, Outcome, Place, PodName, Remedy, Sign, Stage, Standing, Step,
+    Activity, Cause, Failure, LossReason, Notice, Outcome, PodName, PodPhase, Remedy, Stage, Step, TaskId,
     clock::Clock,
     remedy::{Circumstances, History},
 };
@@ -22,7 +22,7 @@ const LULL: Duration = Duration::from_secs(60);
 /// An agent that is gone is remembered for this long, in case its container turns out to have failed.
 const AFTERLIFE: Duration = Duration::from_secs(60);
 
-impl TaskCoordinator {
+impl ParameterServerCoordinator {
     /// Waits for the pods of a round that may be running, and takes those that never call for silent.
     pub(super) fn take_over(&mut self, clock: &mut Clock) -> Option<Activity> {
         let (pods, since) = self.inherited.as_ref()?;
@@ -36,7 +36,7 @@ impl TaskCoordinator {
             return Some(Activity::Reconnecting);
         }
         self.inherited = None;
-        let sign = if has_unheard { Sign::Silent(self.settings.reconnect_wait) } else { Sign::Closed };
+        let sign = if has_unheard { LossReason::Silent(self.settings.reconnect_wait) } else { LossReason::Closed };
         for place in Vec::from_iter(self.places().filter(|place| !self.seats.contains_key(place))) {
             self.restart_after(place.role, sign);
         }
@@ -58,7 +58,7 @@ impl TaskCoordinator {
             // No shard is finished without the servers.
             let is_a_server = self.place_of(pod).is_some_and(|place| place.role == Role::Ps);
             let alive = self.progressed.filter(|_| is_a_server).map_or(agent.heard, |time| time.max(agent.heard));
-            self.roster.standing(pod) == Standing::Leaving
+            self.roster.standing(pod) == PodPhase::Leaving
                 || self.listening_since.is_some_and(|since| clock.reached(since.max(alive) + patience))
         });
         for pod in Vec::from_iter(lost.map(|(pod, _)| pod.clone())) {
@@ -76,19 +76,19 @@ impl TaskCoordinator {
             let was_running = agent.duty.as_ref().is_some_and(|duty| duty.stage == Stage::Run);
             let Some(outcome) = agent.outcome().cloned() else { continue };
             match &outcome {
-                Outcome::Succeeded if place == Place::CHIEF => self.activity = Activity::Trained,
-                Outcome::Failed(_) if was_running && place == Place::CHIEF && self.awaits_a_server(agent.ended) => {
+                Outcome::Succeeded if place == TaskId::CHIEF => self.activity = Activity::Trained,
+                Outcome::Failed(_) if was_running && place == TaskId::CHIEF && self.awaits_a_server(agent.ended) => {
                     continue;
                 }
                 Outcome::Failed(failure) if was_running => self.handle_failure(place, &pod, failure.clone(), now),
                 _ => {}
             }
             if place.role == Role::Ps && outcome != Outcome::Succeeded {
-                self.restart_after(Role::Ps, Sign::Closed);
+                self.restart_after(Role::Ps, LossReason::Closed);
             }
             self.agents.entry(pod).and_modify(|it| (it.duty, it.is_done) = (None, outcome == Outcome::Succeeded));
         }
-        let chief = self.seats.get(&Place::CHIEF);
+        let chief = self.seats.get(&TaskId::CHIEF);
         for (_, agent) in self.agents.iter_mut().filter(|(pod, agent)| Some(*pod) != chief && agent.outcome().is_some())
         {
             agent.duty = None;
@@ -147,7 +147,7 @@ impl TaskCoordinator {
     }
 
     /// A worker's failure is charged only if its place has failed lately, with no shard done since.
-    fn handle_failure(&mut self, place: Place, pod: &PodName, failure: Failure, now: Instant) {
+    fn handle_failure(&mut self, place: TaskId, pod: &PodName, failure: Failure, now: Instant) {
         let last = self.failures.insert(place, (now, self.shards));
         let is_repeated = last.is_some_and(|(time, shards)| {
             now < time + MEMORY && (self.shards == shards || place.role == Role::Evaluator)
@@ -175,8 +175,9 @@ impl TaskCoordinator {
         agent.lost_since = Some(now);
         let Some(place) = place else { return };
         // A chief that has only lost its line to here would train on.
-        let may_live = place == Place::CHIEF && self.roster.standing(pod) != Standing::Leaving;
-        let sign = if agent.is_overdue || may_live { Sign::Silent(now - agent.heard) } else { Sign::Closed };
+        let may_live = place == TaskId::CHIEF && self.roster.standing(pod) != PodPhase::Leaving;
+        let sign =
+            if agent.is_overdue || may_live { LossReason::Silent(now - agent.heard) } else { LossReason::Closed };
         if !agent.is_mourned && !self.roster.halted {
             self.apply(Cause::PodLost(Some(pod.clone()), sign), Remedy::Resume);
         }
@@ -186,11 +187,11 @@ impl TaskCoordinator {
 
     /// gRPC waits for ever on a peer that has gone without closing its connections. And a chief that is only cut off
     /// must lose its variables, or it would go on saving them.
-    fn restart_after(&mut self, role: Role, sign: Sign) {
+    fn restart_after(&mut self, role: Role, sign: LossReason) {
         let roles: &[Role] = match (role, sign) {
-            (Role::Ps, Sign::Closed) | (Role::Worker, Sign::Silent(_)) => &[Role::Chief],
-            (Role::Ps, Sign::Silent(_)) => &[Role::Chief, Role::Worker],
-            (Role::Chief, Sign::Silent(_)) => &[Role::Ps],
+            (Role::Ps, LossReason::Closed) | (Role::Worker, LossReason::Silent(_)) => &[Role::Chief],
+            (Role::Ps, LossReason::Silent(_)) => &[Role::Chief, Role::Worker],
+            (Role::Chief, LossReason::Silent(_)) => &[Role::Ps],
             _ => &[],
         };
         self.stop(|place| roles.contains(&place.role), false);

@@ -21,19 +21,19 @@ use std::{
 use flexor_api::Role;
 
 use crate::{
-    Activity, Addresses, Cause, Coordinate, Death, Directive, Grain, Hello, Inheritance, Notice, Order, Outcome, Place,
-    PodName, Presence, Refusal, Report, Roster, Round, ServerLoad, Settings, Sizes, Stage, Tally, Task, TaskReport,
-    View, clock::Clock, coordinator::MOST_UNLISTED,
+    Activity, Addresses, AgentState, Cause, ContainerFailure, Coordinate, Directive, Hello, JobProgress, Notice, Order,
+    Outcome, PodName, PriorState, Refusal, Report, Roster, Round, ServerLoad, Settings, SizeConstraints, Sizes, Stage,
+    Task, TaskId, TaskReport, View, clock::Clock, coordinator::MOST_UNLISTED,
 };
 
 /// Decides which pod runs which task of a parameter-server job, and when.
 #[derive(Debug)]
-pub struct TaskCoordinator {
+pub struct ParameterServerCoordinator {
     settings: Settings,
     roster: Roster,
     agents: BTreeMap<PodName, Agent>,
     /// A pod keeps its place from one task to the next.
-    seats: BTreeMap<Place, PodName>,
+    seats: BTreeMap<TaskId, PodName>,
     /// Those of the running round, or of the one that is being made ready.
     sizes: Sizes,
     latest: Round,
@@ -52,7 +52,7 @@ pub struct TaskCoordinator {
     /// The last failure that was charged.
     charge: Option<Charge>,
     /// When each place last failed, and how many shards had been finished by then.
-    failures: BTreeMap<Place, (Instant, Option<u64>)>,
+    failures: BTreeMap<TaskId, (Instant, Option<u64>)>,
     shards: Option<u64>,
     /// When that count last rose.
     progressed: Option<Instant>,
@@ -72,7 +72,7 @@ struct Agent {
     is_overdue: bool,
     lost_since: Option<Instant>,
     /// From when it is given a task until that is known to have ended.
-    duty: Option<Duty>,
+    duty: Option<TaskState>,
     /// Whether its task has succeeded in this round.
     is_done: bool,
     /// When its task was first heard to have ended.
@@ -90,16 +90,16 @@ struct Charge {
 }
 
 #[derive(Debug)]
-struct Duty {
+struct TaskState {
     task: Task,
     since: Instant,
     stage: Stage,
     addresses: Option<Arc<Addresses>>,
 }
 
-impl TaskCoordinator {
+impl ParameterServerCoordinator {
     /// It starts no round until [`Coordinate::set_reserved_rounds`] allows one.
-    pub fn new(settings: Settings, roster: Roster, inheritance: Inheritance, now: Instant) -> Self {
+    pub fn new(settings: Settings, roster: Roster, inheritance: PriorState, now: Instant) -> Self {
         Self {
             settings,
             inherited: (inheritance.reserved > Round(0)).then(|| (roster.running(), now)),
@@ -155,37 +155,37 @@ impl TaskCoordinator {
         if stays && self.seats.keys().filter_map(|&place| self.duty_in(place)).all(|it| it.task.round <= task.round) {
             self.sizes = task.sizes;
         }
-        if stays && task.place == Place::CHIEF {
+        if stays && task.place == TaskId::CHIEF {
             self.latest = self.latest.max(task.round);
         }
         let stage = if stays { Stage::Run } else { Stage::Stop { planned: false } };
         self.agents
             .entry(pod.clone())
-            .and_modify(|it| it.duty = Some(Duty { task: *task, since: now, stage, addresses: None }));
+            .and_modify(|it| it.duty = Some(TaskState { task: *task, since: now, stage, addresses: None }));
     }
 
     /// Stops the tasks in the chosen places.
-    fn stop(&mut self, is_chosen: impl Fn(Place) -> bool, planned: bool) {
+    fn stop(&mut self, is_chosen: impl Fn(TaskId) -> bool, planned: bool) {
         for (_, pod) in self.seats.iter().filter(|(place, _)| is_chosen(**place)) {
             let duty = self.agents.get_mut(pod).and_then(|agent| agent.duty.as_mut());
             duty.filter(|duty| duty.stage == Stage::Run).into_iter().for_each(|it| it.stage = Stage::Stop { planned });
         }
     }
 
-    fn agent_in(&self, place: Place) -> Option<&Agent> {
+    fn agent_in(&self, place: TaskId) -> Option<&Agent> {
         self.agents.get(self.seats.get(&place)?)
     }
 
-    fn duty_in(&self, place: Place) -> Option<&Duty> {
+    fn duty_in(&self, place: TaskId) -> Option<&TaskState> {
         self.agent_in(place)?.duty.as_ref()
     }
 
-    fn place_of(&self, pod: &PodName) -> Option<Place> {
+    fn place_of(&self, pod: &PodName) -> Option<TaskId> {
         self.seats.iter().find_map(|(place, seated)| (seated == pod).then_some(*place))
     }
 
     fn stage_of_the_chief(&self) -> Option<Stage> {
-        self.duty_in(Place::CHIEF).map(|duty| duty.stage)
+        self.duty_in(TaskId::CHIEF).map(|duty| duty.stage)
     }
 
     fn has_ended(&self) -> bool {
@@ -193,7 +193,7 @@ impl TaskCoordinator {
     }
 }
 
-impl Coordinate for TaskCoordinator {
+impl Coordinate for ParameterServerCoordinator {
     fn set_settings(&mut self, settings: Settings) {
         self.settings = settings;
     }
@@ -228,7 +228,7 @@ impl Coordinate for TaskCoordinator {
         (agent.report, agent.is_leaving) = (report.task, report.leaving);
         (agent.connected, agent.heard, agent.is_overdue, agent.lost_since) = (true, now, false, None);
         agent.ended = agent.outcome().and(agent.ended.or(Some(now)));
-        if self.seats.get(&Place::CHIEF) == Some(pod) {
+        if self.seats.get(&TaskId::CHIEF) == Some(pod) {
             let shards = agent.begun().and_then(|report| report.shards).or(self.shards);
             self.progressed = (shards > self.shards).then_some(now).or(self.progressed);
             self.shards = shards;
@@ -239,7 +239,7 @@ impl Coordinate for TaskCoordinator {
         self.agents.entry(pod.clone()).and_modify(|agent| agent.connected = false);
     }
 
-    fn handle_pod_failure(&mut self, pod: &PodName, death: Death, may_grow: bool, is_news: bool) {
+    fn handle_pod_failure(&mut self, pod: &PodName, death: ContainerFailure, may_grow: bool, is_news: bool) {
         let cause = Cause::PodFailed(pod.clone(), death);
         let is_spared = self
             .agents
@@ -266,7 +266,7 @@ impl Coordinate for TaskCoordinator {
         let order = match (&self.activity, duty, agent.and_then(|agent| agent.dismissal.as_ref())) {
             (Activity::Failed(_, why), ..) => Order::Fail(why.clone()),
             (Activity::Trained, ..) => Order::Succeed,
-            (_, Some(&Duty { task, stage, .. }), _) => Order::Task { task, stage },
+            (_, Some(&TaskState { task, stage, .. }), _) => Order::Task { task, stage },
             (.., Some(why)) => Order::Leave(why.clone()),
             _ => Order::Wait { imports: Arc::default(), spare: false, donor: None },
         };
@@ -285,13 +285,13 @@ impl Coordinate for TaskCoordinator {
     fn view(&self) -> View {
         let seated = BTreeSet::from_iter(self.seats.values());
         let presence = |pod, agent: &Agent| match agent.lost_since {
-            Some(since) => Presence::Lost(since),
+            Some(since) => AgentState::Lost(since),
             None if self.activity == Activity::Trained => {
-                Presence::Finished { trained: self.seats.get(&Place::CHIEF) == Some(pod) }
+                AgentState::Finished { trained: self.seats.get(&TaskId::CHIEF) == Some(pod) }
             }
-            None if agent.dismissal.is_some() => Presence::Dismissed,
-            None if seated.contains(pod) => Presence::Seated,
-            None => Presence::Idle,
+            None if agent.dismissal.is_some() => AgentState::Dismissed,
+            None if seated.contains(pod) => AgentState::Seated,
+            None => AgentState::Idle,
         };
         let places = self.places().filter(|_| self.inherited.is_none() && self.sizes.servers > 0 && !self.has_ended());
         View {
@@ -304,8 +304,8 @@ impl Coordinate for TaskCoordinator {
         }
     }
 
-    fn tally(&self) -> Tally {
-        Tally { shards: self.shards, ..Tally::default() }
+    fn job_progress(&self) -> JobProgress {
+        JobProgress { shards: self.shards, ..JobProgress::default() }
     }
 
     fn next_round(&self) -> Round {
@@ -316,9 +316,9 @@ impl Coordinate for TaskCoordinator {
         self.agents.get(pod).is_some_and(|agent| agent.report.is_some())
     }
 
-    fn grain(&self) -> Grain {
+    fn size_constraints(&self) -> SizeConstraints {
         let least = Role::ALL.map(|role| (role.pool().into(), self.least(role))).into();
-        Grain { unit: 1, strategy: None, processes: Some(1), least }
+        SizeConstraints { unit: 1, strategy: None, processes: Some(1), least }
     }
 
     fn server_load(&self) -> Option<ServerLoad> {

@@ -4,19 +4,19 @@ use std::{cmp::Ordering, collections::BTreeSet, sync::Arc};
 
 use flexor_api::Role;
 
-use super::{Duty, TaskCoordinator};
+use super::{ParameterServerCoordinator, TaskState};
 use crate::{
-    Activity, Addresses, Cause, Coordinate, MAX_TASKS, Notice, Place, PodName, PoolSize, Remedy, Round, Shortfall,
-    Sizes, Stage, Standing, Task, clock::Clock,
+    Activity, Addresses, Cause, Coordinate, MAX_TASKS, Notice, PodName, PodPhase, PoolSize, Remedy, Round, Shortfall,
+    Sizes, Stage, Task, TaskId, clock::Clock,
 };
 
 /// The roles that a round cannot do without.
 const TRAINING: [Role; 3] = [Role::Ps, Role::Worker, Role::Chief];
 
-impl TaskCoordinator {
+impl ParameterServerCoordinator {
     /// Those of the round, whether a pod is in them or not.
-    pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        Role::ALL.into_iter().flat_map(|role| (0..self.size(role)).map(move |index| Place { role, index }))
+    pub(super) fn places(&self) -> impl Iterator<Item = TaskId> {
+        Role::ALL.into_iter().flat_map(|role| (0..self.size(role)).map(move |index| TaskId { role, index }))
     }
 
     /// The fewest of `role` that a round starts with. By default servers are never fewer than they have been.
@@ -41,8 +41,8 @@ impl TaskCoordinator {
             if self.stays(&pod) && place.index < self.size(place.role) && !self.roster.halted {
                 continue;
             }
-            let is_retired = matches!(self.roster.standing(&pod), Standing::Retiring | Standing::Superseded);
-            let is_deleted = self.roster.standing(&pod) == Standing::Leaving;
+            let is_retired = matches!(self.roster.standing(&pod), PodPhase::Retiring | PodPhase::Superseded);
+            let is_deleted = self.roster.standing(&pod) == PodPhase::Leaving;
             let Some(agent) = self.agents.get_mut(&pod) else { continue };
             let is_idle = agent.duty.is_none();
             // The owner may learn of a pod's death before its line closes. One that lives stops its task.
@@ -59,7 +59,7 @@ impl TaskCoordinator {
             };
             match is_missed {
                 true if is_retired => self.resize(),
-                true => self.stop(|it| it == Place::CHIEF, true),
+                true => self.stop(|it| it == TaskId::CHIEF, true),
                 false => {}
             }
             if is_idle {
@@ -117,10 +117,11 @@ impl TaskCoordinator {
         self.staff(round, clock);
         // The chief must not find a process that is about to end.
         let runs = |place| {
-            self.agent_in(place).is_some_and(|it| it.begun().is_some() && it.duty.as_ref().is_some_and(Duty::goes_on))
+            self.agent_in(place)
+                .is_some_and(|it| it.begun().is_some() && it.duty.as_ref().is_some_and(TaskState::goes_on))
         };
         let are_up = self.places().filter(|place| matches!(place.role, Role::Ps | Role::Worker)).all(runs);
-        if !(are_up && round <= self.reserved && self.start(Place::CHIEF, round, clock)) {
+        if !(are_up && round <= self.reserved && self.start(TaskId::CHIEF, round, clock)) {
             return Activity::Gathering;
         }
         (self.latest, self.gathering_since) = (round, None);
@@ -147,7 +148,7 @@ impl TaskCoordinator {
     }
 
     /// Returns whether the pod in `place` was idle, and could be given its task.
-    fn start(&mut self, place: Place, round: Round, clock: &mut Clock) -> bool {
+    fn start(&mut self, place: TaskId, round: Round, clock: &mut Clock) -> bool {
         let Some(pod) = self.seats.get(&place).filter(|pod| self.stays(pod)) else { return false };
         let is_routed = self.roster.routes.get(&place).is_some_and(|route| route.pod.as_ref() == Some(pod));
         let agent = &self.agents[pod];
@@ -157,14 +158,14 @@ impl TaskCoordinator {
         };
         let attempt = agent.report.as_ref().map_or(0, |report| report.task.attempt.wrapping_add(1));
         let task = Task { place, attempt, round, sizes: self.sizes };
-        let duty = Duty { task, since: clock.now, stage: Stage::Run, addresses: Some(Arc::new(addresses)) };
+        let duty = TaskState { task, since: clock.now, stage: Stage::Run, addresses: Some(Arc::new(addresses)) };
         self.agents.entry(pod.clone()).and_modify(|agent| agent.duty = Some(duty));
         true
     }
 
     /// TensorFlow's strategy refuses a cluster that lists evaluators, so only they are told of themselves.
     fn addresses(&self, reader: Role) -> Option<Addresses> {
-        let chief = self.roster.routes.get(&Place::CHIEF)?;
+        let chief = self.roster.routes.get(&TaskId::CHIEF)?;
         let shards = (chief.address.ip(), chief.shards_port).into();
         let mut addresses = Addresses { tasks: Default::default(), shards };
         for place in self.places().filter(|place| place.role != Role::Evaluator || reader == Role::Evaluator) {
@@ -180,7 +181,7 @@ impl TaskCoordinator {
 
     fn end_the_round(&mut self, cause: Cause) {
         if self.stage_of_the_chief() == Some(Stage::Run) {
-            self.stop(|place| place == Place::CHIEF, true);
+            self.stop(|place| place == TaskId::CHIEF, true);
             self.gathering_since = None;
             self.apply(cause, Remedy::Resume);
         }
@@ -206,7 +207,7 @@ impl TaskCoordinator {
 
     /// Whether pods are missing that may yet come.
     fn awaits_more(&self, role: Role) -> bool {
-        let stuck = self.listed(role).filter(|pod| self.roster.standing(pod) == Standing::Stuck);
+        let stuck = self.listed(role).filter(|pod| self.roster.standing(pod) == PodPhase::Stuck);
         self.count(role) + (stuck.count() as u32) < self.wanted(role)
     }
 
@@ -221,7 +222,7 @@ impl TaskCoordinator {
 
     /// Whether `pod` has called, and is neither lost nor on its way out.
     fn stays(&self, pod: &PodName) -> bool {
-        matches!(self.roster.standing(pod), Standing::Coming | Standing::Started)
+        matches!(self.roster.standing(pod), PodPhase::Coming | PodPhase::Started)
             && self
                 .agents
                 .get(pod)
@@ -233,7 +234,7 @@ impl TaskCoordinator {
     }
 }
 
-impl Duty {
+impl TaskState {
     fn goes_on(&self) -> bool {
         self.stage == Stage::Run
     }

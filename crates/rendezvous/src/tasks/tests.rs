@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, time::Duration};
 use flexor_api::ElasticJobStatus;
 
 use super::*;
-use crate::{Failure, Flags, Identity, Listing, PoolSize, Route, Standing};
+use crate::{Failure, Flags, Identity, PodPhase, PoolSize, RosterEntry, Route};
 
 const TICK: Duration = Duration::from_millis(100);
 
 /// A pod is named by the first letter of its role, and a digit.
 struct Job {
-    coordinator: TaskCoordinator,
+    coordinator: ParameterServerCoordinator,
     roster: Roster,
     now: Instant,
     agents: BTreeMap<PodName, Report>,
@@ -30,7 +30,8 @@ impl Job {
         };
         let pools = Role::ALL.into_iter().zip([1, 2, 0, 1]).map(pool).collect();
         let (roster, now) = (Roster { pools, ..Roster::default() }, Instant::now());
-        let coordinator = TaskCoordinator::new(Settings::default(), roster.clone(), Inheritance::default(), now);
+        let coordinator =
+            ParameterServerCoordinator::new(Settings::default(), roster.clone(), PriorState::default(), now);
         let (agents, silent, started, incidents) = Default::default();
         let mut job = Self { coordinator, roster, now, agents, silent, started, incidents };
         ["p0", "w0", "w1", "c0"].into_iter().for_each(|pod| job.add(pod));
@@ -40,7 +41,7 @@ impl Job {
 
     fn add(&mut self, pod: &str) {
         let (pool, index) = ("pwec".find(&pod[..1]).unwrap(), pod[1..].parse().unwrap());
-        let listing = Listing { pool, index, standing: Standing::Started, may_grow: false, topology: None };
+        let listing = RosterEntry { pool, index, standing: PodPhase::Started, may_grow: false, topology: None };
         self.roster.pods.insert(pod.into(), listing);
         self.agents.insert(pod.into(), Report::default());
     }
@@ -64,7 +65,8 @@ impl Job {
         let (round, reserved_rounds) = (self.coordinator.latest.0, self.coordinator.reserved.0);
         let status = ElasticJobStatus { round, reserved_rounds, ..Default::default() };
         self.roster.routes.clear();
-        self.coordinator = TaskCoordinator::new(Settings::default(), self.roster.clone(), (&status).into(), self.now);
+        self.coordinator =
+            ParameterServerCoordinator::new(Settings::default(), self.roster.clone(), (&status).into(), self.now);
     }
 
     /// The pods whose tasks start, in order.
@@ -116,7 +118,7 @@ fn a_silent_pod_restarts_those_that_would_hang_on_it_or_that_it_could_still_writ
         assert_eq!(job.incidents, [("PodLost", false)]);
 
         job.hush("");
-        let is_seated = |job: &mut Job| (job.tick(), job.coordinator.view().pods[&lost.into()] == Presence::Seated).1;
+        let is_seated = |job: &mut Job| (job.tick(), job.coordinator.view().pods[&lost.into()] == AgentState::Seated).1;
         assert!(!(0..5).any(|_| is_seated(&mut job)), "or its owner would keep it, and not its replacement");
         assert_eq!(job.starts_within(20), "");
         assert!(job.agents[&lost.into()].task.as_ref().unwrap().outcome.is_some(), "one that returns is stopped");

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use flexor_rendezvous::{
-    Assignment, Checked, Checkpoints, Destination, Directive, Duty, Failure, FailureKind, Member, Offer, Outcome,
-    PodName, Release, Report, Round, Stage, Store, Work,
+    AgentAction, Assignment, Checked, Checkpoints, Destination, Directive, Failure, FailureKind, Member, Offer,
+    Outcome, PodName, Release, Report, Round, Stage, Store, Work,
 };
 
 const GRACE: Duration = Duration::from_secs(30);
@@ -166,16 +166,16 @@ impl Pod {
         self.checking.is_none() && self.report.work.as_ref().is_none_or(|work| work.ended)
     }
 
-    fn carry_out(&mut self, duties: Vec<Duty>) {
+    fn carry_out(&mut self, duties: Vec<AgentAction>) {
         for duty in duties {
             match duty {
-                Duty::Begin(given) => {
+                AgentAction::Begin(given) => {
                     (self.report.work, self.report.offer, self.ends_at) = (Some(Work::new(given)), None, None)
                 }
-                Duty::Enter(stage) => self.stage = stage,
-                Duty::Stop { outcome, .. } => self.stop(outcome),
-                Duty::Check(given) => (self.checking, self.report.offer) = (Some(given), None),
-                Duty::CallOffCheck => {
+                AgentAction::Enter(stage) => self.stage = stage,
+                AgentAction::Stop { outcome, .. } => self.stop(outcome),
+                AgentAction::Check(given) => (self.checking, self.report.offer) = (Some(given), None),
+                AgentAction::CallOffCheck => {
                     let called_off =
                         self.checking.take().map(|assignment| Checked { assignment, result: Err(String::new()) });
                     self.report.checked = called_off.or(self.report.checked.take());

@@ -8,9 +8,9 @@ use std::{
 use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
-    Assignment, BEATS_PER_TIMEOUT, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags, Hello,
-    Identity, Listing, Notice, Order, PoolSize, Presence, Release, Report, Restart, Restored, Roster, Round, Settings,
-    Standing, Step,
+    AgentState, Assignment, BEATS_PER_TIMEOUT, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags,
+    Hello, Identity, Notice, Order, PodPhase, PoolSize, Release, Report, Restart, Restored, Roster, RosterEntry, Round,
+    Settings, Step,
 };
 
 use crate::{
@@ -159,14 +159,15 @@ impl World {
         });
         roster.halted = self.now < self.suspended_until;
         let mut listed = Vec::from_iter(self.pods.values().filter(|pod| pod.deleted.is_none()));
-        listed.sort_by_key(|pod| (view.pods.get(&pod.name) != Some(&Presence::Seated), pod.id));
+        listed.sort_by_key(|pod| (view.pods.get(&pod.name) != Some(&AgentState::Seated), pod.id));
         for pod in listed {
-            let is_lost = matches!(view.pods.get(&pod.name), Some(Presence::Lost(_) | Presence::Dismissed));
-            let standing = if is_lost || room > 0 { Standing::Started } else { Standing::Retiring };
+            let is_lost = matches!(view.pods.get(&pod.name), Some(AgentState::Lost(_) | AgentState::Dismissed));
+            let standing = if is_lost || room > 0 { PodPhase::Started } else { PodPhase::Retiring };
             room = room.saturating_sub(u32::from(!is_lost));
-            roster
-                .pods
-                .insert(pod.name.clone(), Listing { pool: 0, index: pod.id, standing, may_grow: true, topology: None });
+            roster.pods.insert(
+                pod.name.clone(),
+                RosterEntry { pool: 0, index: pod.id, standing, may_grow: true, topology: None },
+            );
         }
 
         if self.coordinator.is_none() && self.now >= self.next_leader {
@@ -183,17 +184,17 @@ impl World {
         let view = coordinator.view();
         let is_storing = self.pods.values().any(|pod| view.storing.contains(&pod.name));
         for pod in self.pods.values_mut().filter(|pod| pod.deleted.is_none()) {
-            let is_retiring = roster.pods.get(&pod.name).is_some_and(|it| it.standing == Standing::Retiring);
+            let is_retiring = roster.pods.get(&pod.name).is_some_and(|it| it.standing == PodPhase::Retiring);
             match view.pods.get(&pod.name) {
                 _ if roster.halted && is_storing => continue,
                 _ if roster.halted => {}
                 _ if view.storing.contains(&pod.name) => continue,
-                Some(Presence::Lost(since)) if self.now >= *since + Duration::from_secs(60) => {}
-                Some(Presence::Idle | Presence::Warming) if is_retiring => {}
+                Some(AgentState::Lost(since)) if self.now >= *since + Duration::from_secs(60) => {}
+                Some(AgentState::Idle | AgentState::Warming) if is_retiring => {}
                 _ => continue,
             }
             let is_in_reach =
-                pod.is_alive && matches!(view.pods.get(&pod.name), Some(it) if !matches!(it, Presence::Lost(_)));
+                pod.is_alive && matches!(view.pods.get(&pod.name), Some(it) if !matches!(it, AgentState::Lost(_)));
             let is_safe = pod.snapshot <= self.stored || pod.snapshot <= pod.handed_over;
             assert!(is_safe || !is_in_reach, "the only copy is deleted: {pod:#?} in {view:#?}");
             pod.deleted = Some(self.now);

@@ -22,18 +22,18 @@ fn new_pods_resume_what_the_old_ones_could_not_store() {
         counts = play(seed, counts);
     }
     println!("{counts:#?}");
-    for event in ["no storage", "broken storage", "first path", "death in an edit", "heirs store", "edit undone"] {
+    for event in ["no storage", "broken storage", "first path", "death in an edit", "successors store", "edit undone"] {
         assert!(!is_broad || counts.contains_key(event), "no seed has a case of {event}");
     }
 }
 
 #[test]
-fn a_pod_that_sits_out_with_parts_of_the_latest_snapshot_waits_for_its_heirs_too() {
+fn a_pod_that_sits_out_with_parts_of_the_latest_snapshot_waits_for_its_successors_too() {
     play(260, BTreeMap::new());
 }
 
 #[test]
-fn heirs_store_a_snapshot_that_is_older_than_the_round_that_they_took_it_from() {
+fn successors_store_a_snapshot_that_is_older_than_the_round_that_they_took_it_from() {
     play(434, BTreeMap::new());
 }
 
@@ -64,7 +64,7 @@ impl Simulation {
             self.world.pass(span);
         }
         if self.world.path != NO_STORAGE && self.one_in(4) {
-            self.count_if(self.members.iter().all(|pod| !self.pods.contains(pod)), "heirs store");
+            self.count_if(self.members.iter().all(|pod| !self.pods.contains(pod)), "successors store");
             self.suspend();
         }
     }
@@ -73,27 +73,27 @@ impl Simulation {
         let old_path = self.world.path;
         self.change_the_storage();
         let job = format!("job {}", self.job);
-        let heirs = Vec::from_iter((0..self.world.random.usize(1..=3)).map(|_| self.world.add_pod(&job)));
-        let listen = join_all(heirs.iter().map(|&pod| self.keeper(pod).listen()));
+        let successors = Vec::from_iter((0..self.world.random.usize(1..=3)).map(|_| self.world.add_pod(&job)));
+        let listen = join_all(successors.iter().map(|&pod| self.keeper(pod).listen()));
         let addresses = Vec::from_iter(self.world.run("listening", listen).into_iter().map(Result::unwrap));
-        self.world.note(format!("pods {heirs:?} replace {:?}, on {}", self.pods, self.world.path));
-        self.pods.iter().for_each(|&pod| self.keeper(pod).set_heirs(Some(addresses.clone())));
+        self.world.note(format!("pods {successors:?} replace {:?}, on {}", self.pods, self.world.path));
+        self.pods.iter().for_each(|&pod| self.keeper(pod).set_successors(Some(addresses.clone())));
 
-        let is_through = self.hand_over_to_heirs();
+        let is_through = self.hand_over_to_successors();
         self.is_replicated = false;
         if is_through {
             self.end_the_old_pods();
-            self.pods = heirs;
+            self.pods = successors;
             return;
         }
-        assert!(!self.settings["max_memory"].is_null(), "a hand-over is stuck, though the heirs have room");
+        assert!(!self.settings["max_memory"].is_null(), "a hand-over is stuck, though the successors have room");
         self.world.note("the edit is undone");
         self.count_if(true, "edit undone");
-        heirs.into_iter().for_each(|pod| self.world.remove_pod(pod));
+        successors.into_iter().for_each(|pod| self.world.remove_pod(pod));
         self.world.path = old_path;
         self.world.storage.mend_the_abandoned();
         for &pod in &self.pods {
-            self.keeper(pod).set_heirs(None);
+            self.keeper(pod).set_successors(None);
             self.keeper(pod).stay();
         }
     }
@@ -114,7 +114,7 @@ impl Simulation {
     }
 
     /// Returns whether all old pods that live are through.
-    fn hand_over_to_heirs(&mut self) -> bool {
+    fn hand_over_to_successors(&mut self) -> bool {
         let hand_over = |&pod: &PodId| {
             let work = self.keeper(pod).hand_over();
             (pod, Box::pin(work))

@@ -4,13 +4,13 @@
 
 use std::time::{Duration, Instant};
 
-use flexor_rendezvous::{Pose, Progress, Rank, Stall, Step, Wait};
+use flexor_rendezvous::{Progress, Rank, StackGroup, Stall, Step, Wait};
 use serde::Deserialize;
 
 use crate::{
-    probe::Asker,
     process::{self, Effort, Pid},
     stacks::Inquiry,
+    worker_channel::Responder,
     xid::Xids,
 };
 
@@ -52,7 +52,7 @@ struct Watched {
     rank: Rank,
     pid: Pid,
     /// The interpreter, which may be below a wrapper, and the line to its thread.
-    witness: Option<(Pid, Asker)>,
+    witness: Option<(Pid, Responder)>,
     stopped_ticks: u32,
     answer: Option<Glimpse>,
     seen: Option<Glimpse>,
@@ -87,7 +87,7 @@ impl Vigil {
         });
     }
 
-    pub fn add_witness(&mut self, local_rank: u32, pid: Pid, line: Asker) {
+    pub fn add_witness(&mut self, local_rank: u32, pid: Pid, line: Responder) {
         self.workers[local_rank as usize].witness = Some((pid, line));
     }
 
@@ -102,7 +102,7 @@ impl Vigil {
                 self.workers.iter_mut().for_each(|worker| worker.shown = None);
                 self.workers.iter().for_each(Watched::prompt);
             }
-            Inquiry::Collect(asker) => _ = asker.send(self.poses(|worker| &worker.shown)),
+            Inquiry::Collect(responder) => _ = responder.send(self.stack_groups(|worker| &worker.shown)),
         }
     }
 
@@ -149,22 +149,22 @@ impl Vigil {
         }
         let last_life = self.looks.filter(|_| !is_alive).map_or(now, |(_, life)| life);
         if self.looks.replace((now, last_life)).is_some() {
-            let mut poses = self.poses(|worker| &worker.seen);
-            poses.truncate(MOST_POSES);
-            self.stall = Some(Stall { quiet: now - last_life, poses });
+            let mut stack_groups = self.stack_groups(|worker| &worker.seen);
+            stack_groups.truncate(MOST_POSES);
+            self.stall = Some(Stall { quiet: now - last_life, stack_groups });
         }
     }
 
-    fn poses(&self, glimpse: impl Fn(&Watched) -> &Option<Glimpse>) -> Vec<Pose> {
-        let mut poses: Vec<Pose> = Vec::new();
+    fn stack_groups(&self, glimpse: impl Fn(&Watched) -> &Option<Glimpse>) -> Vec<StackGroup> {
+        let mut stack_groups: Vec<StackGroup> = Vec::new();
         for worker in &self.workers {
             let Glimpse { stack, waits, .. } = glimpse(worker).clone().unwrap_or_default();
-            match poses.iter_mut().find(|pose| (&pose.stack, &pose.waits) == (&stack, &waits)) {
+            match stack_groups.iter_mut().find(|pose| (&pose.stack, &pose.waits) == (&stack, &waits)) {
                 Some(pose) => pose.ranks.push(worker.rank),
-                None => poses.push(Pose { ranks: vec![worker.rank], stack, waits }),
+                None => stack_groups.push(StackGroup { ranks: vec![worker.rank], stack, waits }),
             }
         }
-        poses
+        stack_groups
     }
 }
 

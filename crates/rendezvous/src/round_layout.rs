@@ -16,7 +16,7 @@ pub const MAX_HOSTS_UNASKED: usize = 256;
 /// What all pods of a round are told alike, until they have begun it.
 // With `Eq`, an `Arc` of it compares by address first, as each pass does once for each pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lineup {
+pub struct RoundLayout {
     /// Its pools, in rank order.
     pub shapes: Vec<Shape>,
     /// The device type of each.
@@ -30,14 +30,14 @@ pub struct Lineup {
     /// What other rounds the job allows.
     pub sizes: Sizes,
     /// The strategy, which fits `shapes`.
-    pub strategy: Option<Sourced>,
+    pub strategy: Option<SourcedStrategy>,
 }
 
 /// A strategy, and who asks for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sourced {
+pub struct SourcedStrategy {
     /// Who asks.
-    pub source: Source,
+    pub source: StrategySource,
     /// For what.
     pub document: Arc<Strategy>,
 }
@@ -45,7 +45,7 @@ pub struct Sourced {
 /// Where a strategy comes from. Each wins over those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Source {
+pub enum StrategySource {
     /// The latest checkpoint was written under it.
     Checkpoint,
     /// A worker has named it, or found it by dry runs.

@@ -64,7 +64,7 @@ def install() -> None:
 
 def start() -> None:
     """Begin to report to the agent that the environment names."""
-    channel.open_to(os.environ["FLEXOR_PROBE"])
+    channel.open_to(os.environ["FLEXOR_WORKER_CHANNEL"])
     settings.note_start()
     if not _is_worker():
         return  # A process that the worker started: its imports and exceptions are not the worker's.

@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     standby::{Import, Rejection},
-    vigil::Glimpse,
+    watchdog::Glimpse,
     xid::Xid,
 };
 
@@ -23,13 +23,13 @@ const MAX_LINE_BYTES: u64 = 128 << 10;
 
 /// Something that a worker's process did.
 #[derive(Debug)]
-pub struct Sighting {
+pub struct WorkerEvent {
     pub round: Round,
     pub local_rank: u32,
     /// Tells the processes of one worker apart.
     pub process: u64,
     pub event: Event,
-    pub asker: Asker,
+    pub responder: Responder,
 }
 
 #[derive(Debug, Deserialize)]
@@ -118,9 +118,9 @@ pub struct Difference {
 
 /// Whoever may be waiting for an answer to an event.
 #[derive(Clone, Debug, Default)]
-pub struct Asker(Option<Arc<OwnedWriteHalf>>);
+pub struct Responder(Option<Arc<OwnedWriteHalf>>);
 
-impl Asker {
+impl Responder {
     pub fn answer(&self) {
         self.say(b"!");
     }
@@ -139,7 +139,7 @@ impl Asker {
 }
 
 /// Listens at `path` for as long as the runtime lives.
-pub fn listen(path: &Path, sightings: UnboundedSender<Sighting>) -> io::Result<()> {
+pub fn listen(path: &Path, sightings: UnboundedSender<WorkerEvent>) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     tokio::spawn(async move {
         for process in 0.. {
@@ -152,9 +152,9 @@ pub fn listen(path: &Path, sightings: UnboundedSender<Sighting>) -> io::Result<(
     Ok(())
 }
 
-async fn relay(stream: UnixStream, process: u64, sightings: UnboundedSender<Sighting>) {
+async fn relay(stream: UnixStream, process: u64, sightings: UnboundedSender<WorkerEvent>) {
     let (reader, writer) = stream.into_split();
-    let (mut reader, asker) = (BufReader::new(reader), Asker(Some(writer.into())));
+    let (mut reader, responder) = (BufReader::new(reader), Responder(Some(writer.into())));
     let (mut line, mut worker) = (Vec::new(), None);
     loop {
         line.clear();
@@ -170,7 +170,9 @@ async fn relay(stream: UnixStream, process: u64, sightings: UnboundedSender<Sigh
         }
         let is_last = matches!(event, Event::Gone);
         let Some((round, local_rank)) = worker else { return };
-        if sightings.send(Sighting { round, local_rank, process, event, asker: asker.clone() }).is_err() || is_last {
+        if sightings.send(WorkerEvent { round, local_rank, process, event, responder: responder.clone() }).is_err()
+            || is_last
+        {
             return;
         }
     }

@@ -4,40 +4,41 @@ use std::{fmt::Display, fs, io, path::Path};
 
 use flexor_api::{
     env::{
-        BACKEND, CROSS_VENDOR, DEVICE_TYPES, HOSTFILE, LAYER_SPLIT, LINEUP_FILE, PARALLEL_SIZES, PRECISION,
-        PROCESS_MESHES, SHARDING, STRATEGY_FILE,
+        BACKEND, CROSS_VENDOR, DEVICE_TYPES, HOSTFILE, LAYER_SPLIT, PARALLEL_SIZES, PRECISION, PROCESS_MESHES,
+        ROUND_LAYOUT_FILE, SHARDING, STRATEGY_FILE,
     },
     strategy::{Degrees, Fitted},
 };
-use flexor_rendezvous::{Lineup, Rank};
+use flexor_rendezvous::{Rank, RoundLayout};
 use serde_json::json;
 
 use crate::contract::Variables;
 
 /// The names of what [`publish`] may set.
 pub fn varying() -> impl Iterator<Item = &'static str> {
-    let of_round = [LINEUP_FILE, HOSTFILE, DEVICE_TYPES, CROSS_VENDOR, BACKEND];
+    let of_round = [ROUND_LAYOUT_FILE, HOSTFILE, DEVICE_TYPES, CROSS_VENDOR, BACKEND];
     of_round.into_iter().chain([STRATEGY_FILE, PROCESS_MESHES, LAYER_SPLIT, SHARDING, PRECISION]).chain(PARALLEL_SIZES)
 }
 
 /// Writes the round's files into `folder`, and returns the variables of the pod that has `rank`.
-pub fn publish(lineup: &Lineup, rank: Rank, folder: &Path) -> io::Result<Variables> {
+pub fn publish(round_layout: &RoundLayout, rank: Rank, folder: &Path) -> io::Result<Variables> {
     let write = |name: &str, text: String| {
         let path = folder.join(name);
         fs::write(&path, text).map(|()| path.display().to_string())
     };
     let mut variables = Variables::from([
-        (LINEUP_FILE, write("lineup.json", json!(lineup).to_string())?),
-        (DEVICE_TYPES, words(&lineup.device_types)),
+        (ROUND_LAYOUT_FILE, write("round_layout.json", json!(round_layout).to_string())?),
+        (DEVICE_TYPES, words(&round_layout.device_types)),
     ]);
-    if !lineup.hosts.is_empty() {
-        variables.insert(HOSTFILE, write("hostfile", hostfile(lineup))?);
+    if !round_layout.hosts.is_empty() {
+        variables.insert(HOSTFILE, write("hostfile", hostfile(round_layout))?);
     }
-    if lineup.is_cross_vendor {
+    if round_layout.is_cross_vendor {
         variables.extend([(CROSS_VENDOR, "1".into()), (BACKEND, "gloo".into())]);
     }
-    if let Some(strategy) = &lineup.strategy {
-        let fitted = strategy.document.fit(&lineup.shapes).map_err(|misfit| io::Error::other(misfit.to_string()))?;
+    if let Some(strategy) = &round_layout.strategy {
+        let fitted =
+            strategy.document.fit(&round_layout.shapes).map_err(|misfit| io::Error::other(misfit.to_string()))?;
         variables.insert(STRATEGY_FILE, write("strategy.json", format!("{:#}\n", json!(fitted)))?);
         variables.extend(describe(&fitted, rank));
     }
@@ -45,11 +46,11 @@ pub fn publish(lineup: &Lineup, rank: Rank, folder: &Path) -> io::Result<Variabl
 }
 
 /// In FlagScale's form.
-fn hostfile(lineup: &Lineup) -> String {
+fn hostfile(round_layout: &RoundLayout) -> String {
     let line = |&(address, slots, pool): &(_, u32, usize)| {
-        format!("{address} slots={slots} type={}\n", lineup.device_types.get(pool).map_or("", String::as_str))
+        format!("{address} slots={slots} type={}\n", round_layout.device_types.get(pool).map_or("", String::as_str))
     };
-    lineup.hosts.iter().map(line).collect()
+    round_layout.hosts.iter().map(line).collect()
 }
 
 fn describe(fitted: &Fitted, rank: Rank) -> Variables {

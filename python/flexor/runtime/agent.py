@@ -15,18 +15,18 @@ from typing import Any
 _PAUSE_TIMEOUT_S = 5.0
 _PLEASE_PAUSE, _GO_ON = b"?", b"!"
 
-_line: "Line | None" = None
+loop_channel: "LoopChannel | None" = None
 
 
-class Line:
+class LoopChannel:
     """A training loop's line to the agent. While it is open, a planned stop waits for `pause`."""
 
     def __init__(self, first_step: int, total_steps: int | None = None) -> None:
-        global _line
+        global loop_channel
         self._socket = _connect()
         self._first_step, self._is_wanted = first_step, False
         if self._socket is not None:
-            _line = self
+            loop_channel = self
             _tell(self._socket, "loop_begin", first_step=first_step, total_steps=total_steps)
 
     def wants_pause(self) -> bool:
@@ -42,12 +42,12 @@ class Line:
         self._is_wanted = heard.endswith(_PLEASE_PAUSE)
 
     def close(self) -> None:
-        global _line
+        global loop_channel
         if self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)  # A data loader's forks have the socket too.
             self._socket.close()
-        self._socket, _line = None, None if _line is self else _line
+        self._socket, loop_channel = None, None if loop_channel is self else loop_channel
 
     def report_snapshot(self, step: int) -> None:
         _tell(self._socket, "loop_snapshot", steps=max(step - self._first_step, 0))
@@ -65,18 +65,18 @@ def begin_save(step: int | None) -> Callable[[bool], None]:
 
     `step` is None for a save that a running Loop would not resume from.
     """
-    if line := _line:
+    if line := loop_channel:
         return lambda ok: line.report_snapshot(step) if ok and step is not None else None
-    if probe := sys.modules.get("flexor_shim.probe"):
-        end: Callable[[bool], None] = probe.begin_save(collective=True)
+    if hooks := sys.modules.get("flexor_shim.hooks"):
+        end: Callable[[bool], None] = hooks.begin_save(collective=True)
         return end
     return lambda ok: None
 
 
 @functools.cache
-def lineup() -> dict[str, Any]:
-    """What the agent says of the round as a whole. See `crates/rendezvous/src/lineup.rs`."""
-    path = os.environ.get("FLEXOR_LINEUP_FILE")
+def round_layout() -> dict[str, Any]:
+    """What the agent says of the round as a whole. See `crates/rendezvous/src/round_layout.rs`."""
+    path = os.environ.get("FLEXOR_ROUND_LAYOUT_FILE")
     return json.loads(Path(path).read_text()) if path else {}
 
 
@@ -88,7 +88,7 @@ def announce_strategy(document: object) -> None:
 
 
 def _connect() -> socket.socket | None:
-    if not (address := os.environ.get("FLEXOR_PROBE")):
+    if not (address := os.environ.get("FLEXOR_WORKER_CHANNEL")):
         return None
     number, local_rank, path = address.split(":", 2)
     connection = socket.socket(socket.AF_UNIX)
