@@ -199,9 +199,11 @@ fn size_of(pieces: &Pieces) -> u64 {
 }
 
 fn header(shard: &Shard) -> Vec<u8> {
-    let (mut entries, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut entries = json!({"__metadata__": {"format": "pt"}});
+    let mut end = 0;
     for (name, pieces) in shard {
-        let (Piece { dtype, place, .. }, start) = (pieces[0].1, end);
+        let Piece { dtype, place, .. } = pieces[0].1;
+        let start = end;
         end += size_of(pieces);
         entries[name] = json!(Tensor { dtype: dtype.clone(), shape: place.whole.clone(), data_offsets: [start, end] });
     }
@@ -232,10 +234,13 @@ async fn assemble(stored: &Stored, pieces: &Pieces<'_>) -> Result<Vec<u8>, Error
 
 /// Where in the whole tensor the `row`th run along the piece's last axis begins.
 fn first_element(piece: &Piece, row: u64) -> u64 {
-    let (mut rest, mut stride, mut start) = (row * piece.shape.last().unwrap_or(&1), 1, 0);
+    let mut rest = row * piece.shape.last().unwrap_or(&1);
+    let mut stride = 1;
+    let mut start = 0;
     for axis in (0..piece.shape.len()).rev() {
         start += (piece.place.at[axis] + rest % piece.shape[axis]) * stride;
-        (rest, stride) = (rest / piece.shape[axis], stride * piece.place.whole[axis]);
+        rest /= piece.shape[axis];
+        stride *= piece.place.whole[axis];
     }
     start
 }

@@ -18,7 +18,7 @@ pub use error::Error;
 pub use export::{Exported, export};
 pub use keeper::{
     Config, Keeper, News, Resumed,
-    budget::{memory_in_use, memory_kills},
+    memory_limits::{memory_in_use, memory_kills},
 };
 pub use snapshot::{Rewind, Snapshot, Stamp};
 pub use storage::{Entry, Journal, Storage, Stored};

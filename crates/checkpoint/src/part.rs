@@ -37,7 +37,7 @@ pub struct Export {
 /// A box of one tensor.
 #[derive(Debug)]
 pub struct Piece {
-    pub place: Place,
+    pub place: Placement,
     pub dtype: String,
     pub shape: Vec<u64>,
     /// Within the part.
@@ -45,7 +45,7 @@ pub struct Piece {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Place {
+pub struct Placement {
     pub key: String,
     pub whole: Vec<u64>,
     pub at: Vec<u64>,
@@ -72,7 +72,7 @@ struct Metadata {
 #[derive(Deserialize)]
 struct Ours {
     version: u32,
-    pieces: BTreeMap<String, Place>,
+    pieces: BTreeMap<String, Placement>,
     aliases: BTreeMap<String, String>,
     files: BTreeMap<String, String>,
     #[serde(default)]
@@ -101,7 +101,7 @@ impl Header {
             return Err(Error::TooNew(file.into(), version));
         }
 
-        let piece = |(name, place): (String, Place)| {
+        let piece = |(name, place): (String, Placement)| {
             let Tensor { dtype, shape, data_offsets } = serde_json::from_str(entry(&name)).map_err(unreadable)?;
             let [start, end] = data_offsets.map(|offset| offset.saturating_add(PREFIX + text.len() as u64));
             let piece = Piece { place, dtype, shape, bytes: start..end };
@@ -119,7 +119,7 @@ impl Piece {
     }
 
     fn is_sound(&self) -> bool {
-        let Place { whole, at, .. } = &self.place;
+        let Placement { whole, at, .. } = &self.place;
         let size = |shape: &[u64]| shape.iter().try_fold(self.element_size(), |size, &side| size.checked_mul(side));
         let fits = |axis: usize| at[axis].checked_add(self.shape[axis]).is_some_and(|end| end <= whole[axis]);
         [at.len(), self.shape.len()] == [whole.len(); 2]
@@ -181,9 +181,11 @@ mod tests {
         let part =
             include_bytes!("../../../tests/checkpoint/version-1/step-00000042-66370f5e4db6b/part-00000.safetensors");
         assert_eq!(first_poisoned(part), Ok(None));
-        let (mut random, mut accepted) = (fastrand::Rng::with_seed(0), 0);
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut accepted = 0;
         for _ in 0..5000 {
-            let (mut part, at) = (part.to_vec(), random.usize(8..Header::range(part).end as usize));
+            let at = random.usize(8..Header::range(part).end as usize);
+            let mut part = part.to_vec();
             let word = random.choice(["0", "9", "18446744073709551615", "4294967296", ",1", "\"", "]", ""]).unwrap();
             let length = Header::range(&part).end - PREFIX + word.len() as u64 - 1;
             part.splice(at..=at, word.bytes());

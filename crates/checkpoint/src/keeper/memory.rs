@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    budget::{self, Usage},
     lock,
+    memory_limits::{self, Usage},
     pages::Pages,
 };
 use crate::cores;
@@ -19,7 +19,7 @@ const STRIPE: usize = 32 << 20;
 
 /// Who fills a slot. A worker gets its own back where possible, since it has mapped that already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum User {
+pub enum SlotUser {
     Worker(u64),
     Peers,
 }
@@ -51,10 +51,10 @@ struct Pool {
     spares: Vec<Slot>,
     /// The slots that exist, spare or not.
     alive: BTreeSet<u64>,
-    /// Tsuccessor size, and that of the claims.
+    /// Their size, and that of the claims.
     held: u64,
     made: u64,
-    workers: BTreeSet<User>,
+    workers: BTreeSet<SlotUser>,
     cap: Option<u64>,
     /// The most that all else in the cgroup has been seen to use. A step's peak is over by the time of a save.
     peak: u64,
@@ -65,14 +65,14 @@ struct Pool {
 #[derive(Debug)]
 struct Slot {
     id: u64,
-    user: User,
+    user: SlotUser,
     pages: Pages,
 }
 
 impl Memory {
     /// Begins a round, whose workers may need less or more than the last one's, unless those ran out of memory.
     pub fn start_over(&self, cap: Option<u64>) {
-        let kills = budget::memory_kills();
+        let kills = memory_limits::memory_kills();
         let mut pool = lock(&self.pool);
         pool.cap = cap;
         if std::mem::replace(&mut pool.kills, kills) == kills {
@@ -91,16 +91,16 @@ impl Memory {
         pool.peak = pool.peak.max(bytes);
     }
 
-    pub fn add_worker(&self, worker: User) {
+    pub fn add_worker(&self, worker: SlotUser) {
         lock(&self.pool).workers.insert(worker);
     }
 
-    pub fn remove_worker(&self, worker: User) {
+    pub fn remove_worker(&self, worker: SlotUser) {
         lock(&self.pool).workers.remove(&worker);
     }
 
     /// A slot for `bytes`, unless that would leave less than `to_spare` of the budget.
-    pub async fn lease(self: &Arc<Self>, user: User, bytes: u64, to_spare: u64) -> Option<Lease> {
+    pub async fn lease(self: &Arc<Self>, user: SlotUser, bytes: u64, to_spare: u64) -> Option<Lease> {
         let memory = self.clone();
         let lease = move |slot| Lease { slot: Some(slot), len: bytes as usize, memory };
         if let Some(slot) = lock(&self.pool).take_spare(user, bytes) {
@@ -147,7 +147,7 @@ impl Memory {
     }
 
     /// It blocks while the kernel clears the pages.
-    fn grow(&self, user: User, bytes: u64, to_spare: u64) -> Option<Slot> {
+    fn grow(&self, user: SlotUser, bytes: u64, to_spare: u64) -> Option<Slot> {
         let _alone = lock(&self.growing);
         let capacity = Self::capacity_for(bytes);
         let needed = i128::from(capacity + to_spare);
@@ -176,7 +176,7 @@ impl Memory {
 }
 
 impl Pool {
-    fn take_spare(&mut self, user: User, bytes: u64) -> Option<Slot> {
+    fn take_spare(&mut self, user: SlotUser, bytes: u64) -> Option<Slot> {
         let fits = |slot: &Slot| (bytes..=4 * bytes + (1 << 20)).contains(&(slot.pages.len() as u64));
         let usable = self.spares.iter().enumerate().filter(|(_, it)| fits(it) && it.is_free_for(user, &self.workers));
         let (index, _) = usable.min_by_key(|(_, slot)| (slot.user != user, slot.pages.len()))?;
@@ -197,11 +197,11 @@ impl Pool {
     /// How many more bytes the slots may take. A tenth of a cgroup's limit, and a twentieth of the machine, stay free.
     fn room(&mut self) -> i128 {
         let less = |limit: u64, used: u64| i128::from(limit) - i128::from(used);
-        let in_cgroup = budget::cgroup().map(|Usage { limit, used }| {
+        let in_cgroup = memory_limits::cgroup().map(|Usage { limit, used }| {
             self.peak = self.peak.max(used.saturating_sub(self.held));
             less(limit - limit / 10, self.peak + self.held)
         });
-        let on_machine = budget::machine().map(|Usage { limit, used }| less(limit - limit / 20, used));
+        let on_machine = memory_limits::machine().map(|Usage { limit, used }| less(limit - limit / 20, used));
         [in_cgroup, on_machine, self.cap.map(|cap| less(cap, self.held))]
             .into_iter()
             .flatten()
@@ -211,7 +211,7 @@ impl Pool {
 }
 
 impl Slot {
-    fn new(id: u64, user: User, capacity: u64) -> io::Result<Self> {
+    fn new(id: u64, user: SlotUser, capacity: u64) -> io::Result<Self> {
         let pages = Pages::new(capacity as usize)?;
         let stripes = Vec::from_iter((0..pages.len()).step_by(STRIPE).map(|at| at..pages.len().min(at + STRIPE)));
         match cores::find_map(&stripes, stripes.len(), |stripe| pages.populate(stripe.clone()).err()) {
@@ -220,8 +220,8 @@ impl Slot {
         }
     }
 
-    fn is_free_for(&self, user: User, workers: &BTreeSet<User>) -> bool {
-        self.user == user || (self.user != User::Peers && !workers.contains(&self.user))
+    fn is_free_for(&self, user: SlotUser, workers: &BTreeSet<SlotUser>) -> bool {
+        self.user == user || (self.user != SlotUser::Peers && !workers.contains(&self.user))
     }
 }
 

@@ -19,7 +19,7 @@ use super::{
 use crate::{Error, Stamp, storage::BLOCK};
 
 /// The most that one request fetches. It is a multiple of a huge page.
-pub const RUN: u64 = 4 * BLOCK;
+pub const FETCH_BYTES: u64 = 4 * BLOCK;
 
 #[derive(Debug, Default)]
 pub struct Mirrors(Mutex<HashMap<Key, Arc<Mirror>>>);
@@ -36,7 +36,7 @@ pub struct Key {
 pub struct Mirror {
     pub id: u64,
     pub pages: Pages,
-    /// One for each [`RUN`]. Whoever holds the lock of one that is not filled may write to its bytes.
+    /// One for each [`FETCH_BYTES`]. Whoever holds the lock of one that is not filled may write to its bytes.
     blocks: Vec<tokio::sync::Mutex<Block>>,
     /// The blocks that count against the budget. This is dropped after the pages, as they are freed first.
     claimed: Mutex<(BTreeSet<u64>, Claim)>,
@@ -91,7 +91,7 @@ impl Mirror {
     fn new(memory: &Arc<Memory>, size: u64) -> Option<Self> {
         let capacity = Memory::capacity_for(size);
         let pages = Pages::new(capacity as usize).ok()?;
-        let blocks = (0..capacity.div_ceil(RUN)).map(|_| Default::default()).collect();
+        let blocks = (0..capacity.div_ceil(FETCH_BYTES)).map(|_| Default::default()).collect();
         Some(Self { id: memory.new_id(), pages, blocks, claimed: Mutex::new((BTreeSet::new(), memory.claim())) })
     }
 
@@ -114,7 +114,7 @@ impl Mirror {
         span: Range<u64>,
         fetch: impl AsyncFnOnce(&mut [u8], Option<Fingerprint>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let index = span.start / RUN;
+        let index = span.start / FETCH_BYTES;
         let mut block = self.blocks[index as usize].lock().await;
         let known = match &*block {
             Block::Filled => return Ok(()),
@@ -134,7 +134,7 @@ impl Mirror {
         span: Range<u64>,
         fetch: impl AsyncFnOnce(&mut [u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let index = span.start / RUN;
+        let index = span.start / FETCH_BYTES;
         let mut block = self.blocks[index as usize].lock().await;
         if let Block::Empty = *block {
             self.pages.populate(self.extent(index)).map_err(Error::keeper)?;
@@ -164,12 +164,12 @@ impl Fingerprint {
 
 /// The bytes of one block of a part of `size` bytes.
 pub fn span(index: u64, size: u64) -> Range<u64> {
-    index * RUN..size.min((index + 1) * RUN)
+    index * FETCH_BYTES..size.min((index + 1) * FETCH_BYTES)
 }
 
 /// All the blocks of a part of `size` bytes.
 pub fn spans(size: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..size.div_ceil(RUN)).map(move |index| span(index, size))
+    (0..size.div_ceil(FETCH_BYTES)).map(move |index| span(index, size))
 }
 
 fn head(bytes: &[u8]) -> u32 {
@@ -197,10 +197,10 @@ mod tests {
     fn mirrors_stay_within_the_budget_and_give_it_back() {
         let memory = Arc::<Memory>::default();
         let mirrors = Mirrors::default();
-        memory.start_over(Some(3 * RUN));
-        let first = mirrors.open(&memory, key(Some(1)), 9 * RUN).unwrap();
-        let second = mirrors.open(&memory, key(Some(2)), 9 * RUN).unwrap();
-        assert!(first.claim(&[0, 5].into(), RUN) && first.claim(&[5].into(), 9 * RUN));
+        memory.start_over(Some(3 * FETCH_BYTES));
+        let first = mirrors.open(&memory, key(Some(1)), 9 * FETCH_BYTES).unwrap();
+        let second = mirrors.open(&memory, key(Some(2)), 9 * FETCH_BYTES).unwrap();
+        assert!(first.claim(&[0, 5].into(), FETCH_BYTES) && first.claim(&[5].into(), 9 * FETCH_BYTES));
 
         mirrors.release();
         assert!(!second.claim(&[0, 1].into(), 0), "one that is in use stays");

@@ -3,29 +3,36 @@
 //! Workers introduce the keepers of a round to each other, and agree among themselves which snapshots to keep. So no
 //! coordinator is needed, and none of this stops while the operator is away.
 
-pub(crate) mod budget;
-mod demand;
-mod inheritance;
+mod hand_over;
+mod last_persist;
+mod later_rounds;
 mod memory;
+pub(crate) mod memory_limits;
 mod mirror;
 mod news;
+mod other_runs;
 mod ownership;
 mod pages;
-mod peer;
+mod peer_client;
+mod peer_protocol;
+mod peer_server;
 mod persist;
 mod prefetch;
 mod pressure;
-mod protocol;
 mod replicate;
 mod restore;
-mod rivals;
+mod retry;
+mod run;
 mod save;
-mod shelf;
 #[cfg(test)]
 mod simulation;
+mod snapshot_store;
+mod successor;
+mod survey;
 mod tls;
 mod wire;
-mod worker;
+mod worker_protocol;
+mod worker_server;
 
 use std::{
     collections::HashMap,
@@ -48,9 +55,9 @@ use self::{
     memory::Memory,
     mirror::Mirrors,
     news::{Reporter, Trouble},
-    ownership::Ownership,
-    peer::Peers,
-    shelf::Shelf,
+    peer_client::Peers,
+    run::Ownership,
+    snapshot_store::SnapshotStore,
 };
 use crate::{Error, Storage, cores};
 
@@ -90,7 +97,7 @@ struct Shared {
     watching: Once,
     peers: Peers,
     /// One for each checkpoint path.
-    shelves: Mutex<HashMap<String, Arc<Shelf>>>,
+    stores: Mutex<HashMap<String, Arc<SnapshotStore>>>,
     /// While it is set, this keeper takes no parts, and none counts on it.
     leaving: AtomicBool,
     /// Whether its pod has been told to end, which cannot be called off.
@@ -111,7 +118,7 @@ impl Keeper {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let keeper = Self { shared: shared.clone(), runtime: runtime.handle().clone() };
         std::thread::Builder::new().name("keeper".into()).spawn(move || {
-            if let Err(error) = runtime.block_on(worker::serve(shared, listener)) {
+            if let Err(error) = runtime.block_on(worker_server::serve(shared, listener)) {
                 tracing::error!("snapshots can no longer be kept: {error}");
             }
         })?;
@@ -126,18 +133,20 @@ impl Keeper {
     /// Listens before any worker has called, so that the pods that this one replaces can give it their snapshots.
     pub fn listen(&self) -> impl Future<Output = Result<SocketAddr, Error>> + use<> {
         let Self { shared, runtime } = self.clone();
-        async move { cores::run_on(&runtime, async move { peer::listen(&shared).await.map_err(Error::keeper) }).await }
+        async move {
+            cores::run_on(&runtime, async move { peer_server::listen(&shared).await.map_err(Error::keeper) }).await
+        }
     }
 
     /// Whether any worker has used it, or it has been given snapshots.
     pub fn is_used(&self) -> bool {
-        !self.shared.shelves().is_empty()
+        !self.shared.stores().is_empty()
     }
 
     /// Whether it holds snapshots of a path with no storage behind it.
     pub fn has_no_storage(&self) -> bool {
-        let shelves = self.shared.shelves();
-        shelves.iter().any(|shelf| shelf.read(|state| !state.parts.is_empty() && !state.session.storage.is_durable()))
+        let stores = self.shared.stores();
+        stores.iter().any(|store| store.read(|state| !state.parts.is_empty() && !state.session.storage.is_durable()))
     }
 
     /// Where other keepers reach it, once it listens.
@@ -145,7 +154,7 @@ impl Keeper {
         self.shared.peers.address()
     }
 
-    /// Names the keepers of live pods that are not in the round. Tsuccessor snapshots count as the members' do.
+    /// Names the keepers of live pods that are not in the round. Their snapshots count as the members' do.
     pub fn set_peers(&self, outsiders: Vec<SocketAddr>) {
         *lock(&self.shared.outsiders) = outsiders;
     }
@@ -164,8 +173,8 @@ impl Keeper {
     /// Where a pod that is about to join may ask for snapshots, and their path. It needs the job's secret for that.
     pub fn donor(&self) -> Option<(SocketAddr, String)> {
         self.shared.config.secret.as_ref()?;
-        let shelves = self.shared.shelves().into_iter().filter(|shelf| shelf.read(|state| !state.parts.is_empty()));
-        let latest = shelves.max_by_key(|shelf| shelf.read(|state| state.latest))?;
+        let stores = self.shared.stores().into_iter().filter(|store| store.read(|state| !state.parts.is_empty()));
+        let latest = stores.max_by_key(|store| store.read(|state| state.latest))?;
         Some((self.shared.peers.address()?, latest.path.clone()))
     }
 
@@ -185,15 +194,15 @@ impl Keeper {
     ///
     /// Like the two below, it tries again for as long as storage fails. Dropping the future ends that.
     pub fn persist(&self) -> impl Future<Output = Result<Option<u64>, Error>> + use<> {
-        let results = self.for_each_shelf(persist::now);
+        let results = self.for_each_store(persist::now);
         async { Ok(results.await?.into_iter().flatten().max().map(|stored| stored.step)) }
     }
 
-    /// Gives what only this keeper holds to keepers that stay, else to storage, else to its successors. The workers must
-    /// be gone.
+    /// Gives what only this keeper holds to keepers that stay, else to storage, else to its successors.
+    /// The workers must be gone.
     pub fn hand_over(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         self.shared.leaving.store(true, Ordering::SeqCst);
-        let results = self.for_each_shelf(replicate::hand_over);
+        let results = self.for_each_store(hand_over::hand_over);
         async { results.await.map(drop) }
     }
 
@@ -201,20 +210,20 @@ impl Keeper {
     pub fn finish(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         self.shared.leaving.store(true, Ordering::SeqCst);
         self.shared.set_ending(true);
-        let results = self.for_each_shelf(persist::finish);
+        let results = self.for_each_store(last_persist::finish);
         async { results.await.map(drop) }
     }
 
     /// The work begins at once, and dropping the future cancels it.
-    fn for_each_shelf<W, F, T>(&self, work: W) -> impl Future<Output = Result<Vec<T>, Error>> + use<W, F, T>
+    fn for_each_store<W, F, T>(&self, work: W) -> impl Future<Output = Result<Vec<T>, Error>> + use<W, F, T>
     where
-        W: Fn(Arc<Shared>, Arc<Shelf>) -> F,
+        W: Fn(Arc<Shared>, Arc<SnapshotStore>) -> F,
         F: Future<Output = Result<T, Error>> + Send + 'static,
         T: Send + 'static,
     {
         let mut tasks = JoinSet::new();
-        for shelf in self.shared.shelves() {
-            tasks.spawn_on(work(self.shared.clone(), shelf), &self.runtime);
+        for store in self.shared.stores() {
+            tasks.spawn_on(work(self.shared.clone(), store), &self.runtime);
         }
         async { tasks.join_all().await.into_iter().collect() }
     }
@@ -229,7 +238,7 @@ impl Shared {
             mirrors: Mirrors::default(),
             releasing: Default::default(),
             watching: Once::new(),
-            shelves: Mutex::default(),
+            stores: Mutex::default(),
             leaving: AtomicBool::new(false),
             is_signalled: AtomicBool::new(false),
             outsiders: Mutex::default(),
@@ -238,29 +247,29 @@ impl Shared {
         })
     }
 
-    fn shelves(&self) -> Vec<Arc<Shelf>> {
-        lock(&self.shelves).values().cloned().collect()
+    fn stores(&self) -> Vec<Arc<SnapshotStore>> {
+        lock(&self.stores).values().cloned().collect()
     }
 
-    fn shelf(&self, path: &str) -> Result<Arc<Shelf>, Error> {
-        lock(&self.shelves).get(path).cloned().ok_or_else(|| Error::Incomplete(format!("no worker here uses {path}")))
+    fn store(&self, path: &str) -> Result<Arc<SnapshotStore>, Error> {
+        lock(&self.stores).get(path).cloned().ok_or_else(|| Error::Incomplete(format!("no worker here uses {path}")))
     }
 
-    /// The shelf for `path`, which is made if need be.
-    fn open_shelf(self: &Arc<Self>, path: &str, storage: &Storage) -> Arc<Shelf> {
+    /// The store for `path`, which is made if need be.
+    fn open_store(self: &Arc<Self>, path: &str, storage: &Storage) -> Arc<SnapshotStore> {
         self.watch_memory();
-        let mut shelves = lock(&self.shelves);
-        let is_first_path = shelves.is_empty();
+        let mut stores = lock(&self.stores);
+        let is_first_path = stores.is_empty();
         let new = || {
-            let shelf = Arc::new(Shelf::new(path, storage.clone(), Ownership::new(self.job())));
+            let store = Arc::new(SnapshotStore::new(path, storage.clone(), Ownership::new(self.job())));
             if storage.is_durable() {
-                tokio::spawn(persist::periodically(self.clone(), shelf.clone()));
-                tokio::spawn(persist::between_rounds(self.clone(), shelf.clone()));
-                tokio::spawn(ownership::keep_alive(self.clone(), shelf.clone(), is_first_path));
+                tokio::spawn(persist::periodically(self.clone(), store.clone()));
+                tokio::spawn(persist::between_rounds(self.clone(), store.clone()));
+                tokio::spawn(ownership::keep_alive(self.clone(), store.clone(), is_first_path));
             }
-            shelf
+            store
         };
-        shelves.entry(path.into()).or_insert_with(new).clone()
+        stores.entry(path.into()).or_insert_with(new).clone()
     }
 
     /// Calls off a stop.
@@ -270,8 +279,8 @@ impl Shared {
     }
 
     fn set_ending(&self, is_ending: bool) {
-        for shelf in self.shelves() {
-            shelf.update(|state| state.ownership.is_ending = is_ending || self.is_signalled());
+        for store in self.stores() {
+            store.update(|state| state.ownership.is_ending = is_ending || self.is_signalled());
         }
     }
 
@@ -288,7 +297,7 @@ impl Shared {
     }
 
     /// Does `work`, and raises `trouble` for as long as that goes on beyond `limit`.
-    async fn warning_of<T>(
+    async fn warn_if_slow<T>(
         &self,
         trouble: Trouble,
         message: String,
@@ -347,8 +356,8 @@ mod tests {
         };
         let keeper = Keeper::start(config).unwrap();
         std::fs::remove_file(socket).unwrap();
-        let shelf = keeper.shared.open_shelf("memory://", &Storage::open("memory://", []).unwrap());
-        let is_ending = || shelf.read(|state| state.ownership.is_ending);
+        let store = keeper.shared.open_store("memory://", &Storage::open("memory://", []).unwrap());
+        let is_ending = || store.read(|state| state.ownership.is_ending);
 
         keeper.finish().await.unwrap();
         assert!(is_ending());

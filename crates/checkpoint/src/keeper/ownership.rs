@@ -2,16 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
 use tokio::{
     task::JoinHandle,
     time::{Instant, sleep, timeout},
 };
 
 use super::{
-    Shared, Trouble, persist,
-    rivals::{Rivals, Verdict},
-    shelf::{Session, Shelf, State},
+    Shared, Trouble,
+    other_runs::{OtherRuns, Verdict},
+    retry,
+    run::Ownership,
+    snapshot_store::{Session, SnapshotStore, State},
 };
 use crate::{
     Error, Journal, Stamp,
@@ -20,61 +21,28 @@ use crate::{
 
 const BEAT: Duration = Duration::from_secs(3);
 /// How many of a round's keepers write heartbeats, so that a run that has lost pods still does.
-const PLACES: usize = 3;
+const HEARTBEAT_FILES: usize = 3;
 /// How long heartbeats may fail or hang before status says so.
-const UNHEARD: Duration = Duration::from_secs(10);
+const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
-
-/// A job from its first pod to its last. Off Kubernetes, it lasts for as long as any of its keepers.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Run {
-    pub id: String,
-    /// Whether it has got the path, or has saved.
-    pub has_begun: bool,
-}
-
-/// Where a keeper's run stands with one path.
-#[derive(Debug, Default)]
-pub struct Ownership {
-    pub run: Run,
-    /// The latest checkpoint that there was when its workers looked for one.
-    pub seen: Option<Stamp>,
-    pub is_ending: bool,
-    is_owner: bool,
-    /// The last round that has made sure of that.
-    checked: Stamp,
-    /// The last round that was refused, and why.
-    refusal: Option<(Stamp, Error)>,
-    /// Whether the journal has been seen to name this run, which is then only going on.
-    is_returning: bool,
-    is_waiting_for_a_rival: bool,
-}
-
-impl Ownership {
-    /// A run of its own, unless the keeper is a job's.
-    pub fn new(job: Option<&str>) -> Self {
-        let id = job.map_or_else(|| format!("{:013x}-{:016x}", Stamp::now().0, fastrand::u64(..)), String::from);
-        Self { run: Run { id, has_begun: false }, ..Self::default() }
-    }
-}
 
 /// Asks for the path for a run that is about to save. [`verdict`] then has the answer, if there is one yet.
 ///
 /// It waits for as long as another run takes to end, and `patience` for storage. After that it goes on in the
 /// background. It returns the error of storage that has kept a new run from ever writing.
-pub async fn acquire(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, patience: Duration) -> Option<Error> {
-    let mut task = secure_in_background(keeper, shelf, false);
-    while !shelf.session().run.has_begun && timeout(patience, &mut task).await.is_err() {
-        if !shelf.read(|state| state.ownership.is_waiting_for_a_rival) {
-            return shelf.read(|state| state.storage_error.clone().filter(|_| !state.ownership.is_returning));
+pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, patience: Duration) -> Option<Error> {
+    let mut task = secure_in_background(keeper, store, false);
+    while !store.session().run.has_begun && timeout(patience, &mut task).await.is_err() {
+        if !store.read(|state| state.ownership.is_waiting_for_a_rival) {
+            return store.read(|state| state.storage_error.clone().filter(|_| !state.ownership.is_returning));
         }
     }
     None
 }
 
 /// Whether the round is known to have the path, or why it may not.
-pub fn verdict(shelf: &Shelf) -> Result<bool, Error> {
-    shelf.read(|State { ownership, session, .. }| match &ownership.refusal {
+pub fn verdict(store: &SnapshotStore) -> Result<bool, Error> {
+    store.read(|State { ownership, session, .. }| match &ownership.refusal {
         Some((epoch, refusal)) if *epoch == session.epoch => Err(refusal.clone()),
         _ => Ok(ownership.checked == session.epoch || !session.storage.is_durable()),
     })
@@ -83,39 +51,39 @@ pub fn verdict(shelf: &Shelf) -> Result<bool, Error> {
 /// [`secure`], for as long as the round lasts. Then it shuts out earlier rounds, and with `takes_over` earlier runs.
 pub fn secure_in_background(
     keeper: &Arc<Shared>,
-    shelf: &Arc<Shelf>,
+    store: &Arc<SnapshotStore>,
     takes_over: bool,
 ) -> JoinHandle<Result<(), Error>> {
     let keeper = keeper.clone();
-    let shelf = shelf.clone();
-    let session = shelf.session();
+    let store = store.clone();
+    let session = store.session();
     tokio::spawn(async move {
         let attempt = || async {
-            secure(&keeper, &shelf, &session).await?;
+            secure(&keeper, &store, &session).await?;
             if takes_over || Journal::read(&session.storage).await?.is_owned_by(&session.run.id) {
                 session.writer().claim().await?;
             }
             Ok(())
         };
-        let result = shelf.during(&session, persist::retrying(&keeper, &shelf, attempt)).await;
+        let result = store.during(&session, retry::retrying(&keeper, &store, attempt)).await;
         result.unwrap_or(Ok(()))
     })
 }
 
 /// Whether this keeper is one of those that write the run's heartbeats.
-pub fn beats(keeper: &Shared, session: &Session) -> bool {
+pub fn writes_heartbeats(keeper: &Shared, session: &Session) -> bool {
     place(keeper, session).is_some()
 }
 
 /// Makes sure, once in a round, that no other run is using the path. Nothing may be written there before.
-pub async fn secure(keeper: &Shared, shelf: &Shelf, session: &Session) -> Result<(), Error> {
-    let _alone = shelf.securing.lock().await;
-    if !session.storage.is_durable() || shelf.read(|state| state.ownership.checked == session.epoch) {
+pub async fn secure(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
+    let _alone = store.securing.lock().await;
+    if !session.storage.is_durable() || store.read(|state| state.ownership.checked == session.epoch) {
         return Ok(());
     }
-    let result = check(keeper, shelf, session).await;
+    let result = check(keeper, store, session).await;
     let refusal = result.clone().err().filter(|error| !matches!(error, Error::Storage { .. } | Error::Superseded));
-    shelf.update(|state| {
+    store.update(|state| {
         let ownership = &mut state.ownership;
         ownership.is_waiting_for_a_rival = false;
         ownership.refusal = refusal.clone().map(|error| (session.epoch, error));
@@ -126,14 +94,14 @@ pub async fn secure(keeper: &Shared, shelf: &Shelf, session: &Session) -> Result
         }
     });
     if refusal.is_some() {
-        release(keeper, shelf).await;
+        release(keeper, store).await;
     }
     result
 }
 
 /// Waits while a run that has ended writes its last checkpoint.
 pub async fn wait_for_last_checkpoint(session: &Session) -> Result<(), Error> {
-    let mut rivals = Rivals::new(Instant::now());
+    let mut rivals = OtherRuns::new(Instant::now());
     let mut has_said = false;
     while look(&mut rivals, session, None).await?.live.iter().any(|rival| rival.phase == Phase::Ending) {
         if !std::mem::replace(&mut has_said, true) {
@@ -145,7 +113,7 @@ pub async fn wait_for_last_checkpoint(session: &Session) -> Result<(), Error> {
 }
 
 /// Writes heartbeats for as long as the run owns the path.
-pub async fn keep_alive(keeper: Arc<Shared>, shelf: Arc<Shelf>, is_first_path: bool) {
+pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first_path: bool) {
     // An agent's job keeps its own path between its rounds, and while it saves to others.
     let is_through = |state: &State| {
         let is_stored = state.parts.is_empty() || state.stored.0 >= state.latest;
@@ -153,69 +121,71 @@ pub async fn keep_alive(keeper: Arc<Shared>, shelf: Arc<Shelf>, is_first_path: b
     };
     let mut heard = Instant::now();
     loop {
-        if !shelf.read(|state| state.ownership.is_owner) {
-            shelf.until(|state| state.ownership.is_owner).await;
+        if !store.read(|state| state.ownership.is_owner) {
+            store.until(|state| state.ownership.is_owner).await;
             heard = Instant::now();
         }
-        if shelf.read(is_through) {
-            shelf.update(|state| {
+        if store.read(is_through) {
+            store.update(|state| {
                 let is_ending = state.ownership.is_ending;
                 state.ownership = Ownership { is_ending, is_owner: true, ..Ownership::new(keeper.job()) };
             });
-            release(&keeper, &shelf).await;
+            release(&keeper, &store).await;
             continue;
         }
 
-        let was_ending = shelf.read(|state| state.ownership.is_ending);
-        let storage = shelf.session().storage.clone();
-        let hangs = format!("snapshots are not reaching storage: {storage} has not answered for {UNHEARD:?}");
-        match keeper.warning_of(Trouble::Heartbeat, hangs, UNHEARD, beat(&keeper, &shelf)).await {
+        let was_ending = store.read(|state| state.ownership.is_ending);
+        let storage = store.session().storage.clone();
+        let hangs =
+            format!("snapshots are not reaching storage: {storage} has not answered for {HEARTBEAT_PATIENCE:?}");
+        match keeper.warn_if_slow(Trouble::Heartbeat, hangs, HEARTBEAT_PATIENCE, beat(&keeper, &store)).await {
             Ok(()) => {
                 heard = Instant::now();
                 keeper.news.set_trouble(Trouble::Heartbeat, None);
             }
-            Err(error) if heard.elapsed() >= UNHEARD => {
+            Err(error) if heard.elapsed() >= HEARTBEAT_PATIENCE => {
                 let message = format!("snapshots are not reaching storage: {error}");
                 keeper.news.set_trouble(Trouble::Heartbeat, Some(message));
             }
             Err(_) => {}
         }
-        _ = timeout(BEAT, shelf.until(|state| state.ownership.is_ending != was_ending || is_through(state))).await;
+        _ = timeout(BEAT, store.until(|state| state.ownership.is_ending != was_ending || is_through(state))).await;
     }
 }
 
 /// Stops this keeper's heartbeats and deletes them, so that the next run need not wait for their silence.
-pub async fn release(keeper: &Shared, shelf: &Shelf) {
-    let session = shelf.session();
+pub async fn release(keeper: &Shared, store: &SnapshotStore) {
+    let session = store.session();
     let mut was_owner = false;
-    shelf.update(|state| {
+    store.update(|state| {
         was_owner = std::mem::take(&mut state.ownership.is_owner);
         state.ownership.checked = Stamp::default();
     });
     keeper.news.set_trouble(Trouble::Heartbeat, None);
     let Some(own) = place(keeper, &session).filter(|_| was_owner) else { return };
     let remove = async {
-        let _alone = shelf.beating.lock().await;
+        let _alone = store.beating.lock().await;
         // Keepers of a larger round may have left theirs.
-        for place in (0..PLACES).filter(|&place| place == own || (own == 0 && place >= session.members.len())) {
+        for place in (0..HEARTBEAT_FILES).filter(|&place| place == own || (own == 0 && place >= session.members.len()))
+        {
             _ = session.storage.remove_heartbeat(&session.run.id, place).await;
         }
     };
-    _ = timeout(UNHEARD, remove).await;
+    _ = timeout(HEARTBEAT_PATIENCE, remove).await;
 }
 
-async fn check(keeper: &Shared, shelf: &Shelf, session: &Session) -> Result<(), Error> {
+async fn check(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
     let Session { storage, run, .. } = session;
     let journal = Journal::read(storage).await?;
     session.writer().check(&journal)?;
-    shelf.update(|state| state.ownership.is_returning = journal.is_owned_by(&run.id));
+    store.update(|state| state.ownership.is_returning = journal.is_owned_by(&run.id));
     if run.has_begun && journal.is_owned_by(&run.id) {
         return Ok(());
     }
-    outlast_rivals(keeper, shelf, session, &journal).await?;
+    wait_for_other_runs(keeper, store, session, &journal).await?;
 
     let journal = Journal::read(storage).await?;
-    let is_unseen = shelf.read(|state| state.ownership.seen.is_some_and(|seen| seen < journal.latest()));
+    let is_unseen = store.read(|state| state.ownership.seen.is_some_and(|seen| seen < journal.latest()));
     let result = match is_unseen && !journal.is_owned_by(&run.id) {
         true => Err(Error::Refused(format!(
             "another run has stored a later checkpoint in {storage} since this one loaded. \
@@ -230,9 +200,14 @@ async fn check(keeper: &Shared, shelf: &Shelf, session: &Session) -> Result<(), 
 }
 
 /// Returns once this run has shown itself and then seen no other. Of two that come together, the lesser id stays.
-async fn outlast_rivals(keeper: &Shared, shelf: &Shelf, session: &Session, journal: &Journal) -> Result<(), Error> {
+async fn wait_for_other_runs(
+    keeper: &Shared,
+    store: &SnapshotStore,
+    session: &Session,
+    journal: &Journal,
+) -> Result<(), Error> {
     let Session { storage, run, .. } = session;
-    let mut rivals = Rivals::new(Instant::now());
+    let mut rivals = OtherRuns::new(Instant::now());
     let mut has_asked = false;
     loop {
         let Verdict { live, training, stale } = look(&mut rivals, session, Some(journal)).await?;
@@ -256,16 +231,16 @@ async fn outlast_rivals(keeper: &Shared, shelf: &Shelf, session: &Session, journ
                  Give each job its own checkpoint path, or stop that one first"
             )));
         }
-        if !shelf.read(|state| state.ownership.is_waiting_for_a_rival) {
+        if !store.read(|state| state.ownership.is_waiting_for_a_rival) {
             tracing::info!("waiting to see whether the run on {} is through with {storage}", rival.node);
-            shelf.update(|state| state.ownership.is_waiting_for_a_rival = true);
+            store.update(|state| state.ownership.is_waiting_for_a_rival = true);
         }
         sleep(POLL).await;
     }
 }
 
 /// A run that `journal` has shut out is no rival, though some of its keepers may not have heard of that.
-async fn look(rivals: &mut Rivals, session: &Session, journal: Option<&Journal>) -> Result<Verdict, Error> {
+async fn look(rivals: &mut OtherRuns, session: &Session, journal: Option<&Journal>) -> Result<Verdict, Error> {
     let is_rival = |run: &str| run != session.run.id && journal.is_none_or(|journal| !journal.has_replaced(run));
     let heartbeats = session.storage.heartbeats().await?.into_iter();
     Ok(rivals.judge(heartbeats.filter(|(_, heartbeat)| is_rival(&heartbeat.run)), Instant::now()))
@@ -278,10 +253,10 @@ async fn withdraw(keeper: &Shared, session: &Session) -> Result<(), Error> {
     }
 }
 
-async fn beat(keeper: &Shared, shelf: &Shelf) -> Result<(), Error> {
-    let _alone = shelf.beating.lock().await;
-    let session = shelf.session();
-    let phase = shelf.read(|state| match state.ownership {
+async fn beat(keeper: &Shared, store: &SnapshotStore) -> Result<(), Error> {
+    let _alone = store.beating.lock().await;
+    let session = store.session();
+    let phase = store.read(|state| match state.ownership {
         Ownership { is_owner: false, .. } => None,
         Ownership { is_ending: true, .. } => Some(Phase::Ending),
         _ => Some(Phase::Running),
@@ -292,6 +267,6 @@ async fn beat(keeper: &Shared, shelf: &Shelf) -> Result<(), Error> {
 
 /// Which of the run's heartbeats this keeper writes. Keepers that end with their workers need only one.
 fn place(keeper: &Shared, session: &Session) -> Option<usize> {
-    let places = if keeper.config.replicates { PLACES } else { 1 };
+    let places = if keeper.config.replicates { HEARTBEAT_FILES } else { 1 };
     session.members.iter().take(places).position(|member| keeper.peers.is_own(member))
 }

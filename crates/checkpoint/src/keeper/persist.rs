@@ -10,7 +10,6 @@ use std::{
 
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use tokio::{
     net::TcpStream,
     task::JoinHandle,
@@ -18,18 +17,18 @@ use tokio::{
 };
 
 use super::{
-    Shared, Trouble, demand, joined, ownership,
-    peer::{self, FAN_OUT, Held, Reply, Request},
-    shelf::{Body, Part, Session, Shelf, State},
+    Shared, Trouble, joined, ownership,
+    peer_client::FAN_OUT,
+    peer_protocol::{HeldSnapshot, Reply, Request, Stored, Wanted},
+    retry::{FIRST_RETRY, note_failure, note_success, retrying},
+    snapshot_store::{Body, Part, Session, SnapshotStore, State},
+    survey,
 };
 use crate::{
     Entry, Error, Journal, Snapshot, Stamp, cores,
     storage::{BLOCK, PartRecord},
 };
 
-/// How soon storage that has failed is tried again. The pause doubles up to the second.
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LAST_RETRY: Duration = Duration::from_secs(8);
 /// A persist is reported as late when it has taken the job's interval, and at least this long.
 const LEAST_LATENESS: Duration = Duration::from_secs(4);
 /// How long a job must be between rounds before its snapshot is persisted for that reason.
@@ -37,41 +36,25 @@ const IDLE: Duration = Duration::from_secs(5);
 /// How long keepers that are out of reach are tried again. The coordinator keeps a silent pod for as long.
 const PARTITION: Duration = Duration::from_secs(60);
 /// How long a keeper's machine has to accept or refuse a connection.
-const KNOCK: Duration = Duration::from_secs(2);
-
-/// The latest checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stored {
-    pub stamp: Stamp,
-    pub step: u64,
-}
-
-/// What to persist. A later snapshot will do in place of either.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Wanted {
-    /// It stays in memory, and is tried again, for as long as storage fails.
-    Exactly(Stamp),
-    /// This one or, if it never became whole, the last that did. It is tried once, since a later one may be better.
-    Latest(Stamp),
-}
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Drives a persist from this keeper. The snapshot is pinned before this returns.
-pub fn start(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, mut wanted: Wanted) -> JoinHandle<Result<(), Error>> {
-    shelf.update(|state| {
+pub fn start(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, mut wanted: Wanted) -> JoinHandle<Result<(), Error>> {
+    store.update(|state| {
         if let Wanted::Latest(stamp) = &mut wanted {
             *stamp = state.latest.max(*stamp);
             state.pin(state.whole);
         }
         state.pin(wanted.stamp());
     });
-    tokio::spawn(drive(keeper.clone(), shelf.clone(), wanted))
+    tokio::spawn(drive(keeper.clone(), store.clone(), wanted))
 }
 
 /// Has the first keeper that can be reached drive a persist.
-pub async fn ask(keeper: &Shared, shelf: &Shelf, wanted: Wanted) -> Result<Option<Stored>, Error> {
+pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: Wanted) -> Result<Option<Stored>, Error> {
     let mut result = Ok(Reply::Done);
-    for member in &shelf.session().members {
-        result = keeper.peers.call(member.address, &shelf.path, Request::Persist(wanted)).await;
+    for member in &store.session().members {
+        result = keeper.peers.call(member.address, &store.path, Request::Persist(wanted)).await;
         if !matches!(result, Err(Error::Peer(address, _)) if address == member.address) {
             break;
         }
@@ -80,36 +63,28 @@ pub async fn ask(keeper: &Shared, shelf: &Shelf, wanted: Wanted) -> Result<Optio
 }
 
 /// Has the latest snapshot persisted, however long storage fails.
-pub async fn now(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<Option<Stored>, Error> {
+pub async fn now(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<Option<Stored>, Error> {
     // A keeper that ends with its workers may well have outlived the others.
     let patience = if keeper.config.replicates { PARTITION } else { Duration::ZERO };
-    let members = Vec::from_iter(shelf.session().members.iter().map(|member| member.address));
-    let attempt = || outlasting_a_partition(&members, patience, || ask_for_latest(&keeper, &shelf));
-    let stored = retrying(&keeper, &shelf, attempt).await?;
-    note_success(&keeper, &shelf);
+    let members = Vec::from_iter(store.session().members.iter().map(|member| member.address));
+    let attempt = || retry_through_partition(&members, patience, || ask_for_latest(&keeper, &store));
+    let stored = retrying(&keeper, &store, attempt).await?;
+    note_success(&keeper, &store);
     if let Some(Stored { stamp, step }) = stored {
-        shelf.update(|state| state.note_stored(&Snapshot { stamp, step, ..Snapshot::default() }));
+        store.update(|state| state.note_stored(&Snapshot { stamp, step, ..Snapshot::default() }));
     }
     Ok(stored)
 }
 
-/// The last persist, before the keeper ends.
-pub async fn finish(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Error> {
-    shelf.until(|state| state.unfinished.is_empty()).await;
-    let result = store_the_last(&keeper, &shelf).await;
-    ownership::release(&keeper, &shelf).await;
-    result
-}
-
 /// Persists and frees what is held for paths that no worker has open, as when a script saves each step to a new one.
 pub fn retire_unused(keeper: &Arc<Shared>) {
-    for shelf in keeper.shelves() {
-        if shelf.read(|state| state.writers.is_empty() && !state.is_retired && state.session.storage.is_durable()) {
-            shelf.update(|state| state.is_retired = true);
-            let persist = now(keeper.clone(), shelf.clone());
+    for store in keeper.stores() {
+        if store.read(|state| state.writers.is_empty() && !state.is_retired && state.session.storage.is_durable()) {
+            store.update(|state| state.is_retired = true);
+            let persist = now(keeper.clone(), store.clone());
             tokio::spawn(async move {
                 if persist.await.is_ok() {
-                    shelf.update(|state| state.parts.retain(|_, _| !state.is_retired));
+                    store.update(|state| state.parts.retain(|_, _| !state.is_retired));
                 }
             });
         }
@@ -117,65 +92,42 @@ pub fn retire_unused(keeper: &Arc<Shared>) {
 }
 
 /// While this keeper is its round's first, persists the latest snapshot at the interval that the job has set.
-pub async fn periodically(keeper: Arc<Shared>, shelf: Arc<Shelf>) {
+pub async fn periodically(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
     let is_first = |session: &Session| session.members.first().is_some_and(|first| keeper.peers.is_own(first));
     let mut tried = Instant::now();
     loop {
-        shelf.until(|state| is_first(&state.session) && state.latest > state.stored.0).await;
+        store.until(|state| is_first(&state.session) && state.latest > state.stored.0).await;
         keeper.news.update(|news| _ = news.unstored_since.get_or_insert_with(Timestamp::now));
-        let session = shelf.session();
-        let stored_at = shelf.read(|state| state.stored.1);
+        let session = store.session();
+        let stored_at = store.read(|state| state.stored.1);
         let interval = Duration::from_millis(session.settings.persist_every_ms);
         let is_overtaken = |state: &State| state.session.epoch != session.epoch || state.stored.1 != stored_at;
         tokio::select! {
             biased;
-            () = shelf.until(is_overtaken) => continue,
+            () = store.until(is_overtaken) => continue,
             () = sleep_until(stored_at.max(tried) + interval) => {}
         }
-        let persist = || async { joined(start(&keeper, &shelf, Wanted::Latest(Stamp::default())).await) };
-        shelf.during(&session, retrying(&keeper, &shelf, persist)).await;
+        let persist = || async { joined(start(&keeper, &store, Wanted::Latest(Stamp::default())).await) };
+        store.during(&session, retrying(&keeper, &store, persist)).await;
         tried = Instant::now();
     }
 }
 
 /// Has the latest snapshot persisted when the job waits for a pod. The first keeper may be the one that is away.
-pub async fn between_rounds(keeper: Arc<Shared>, shelf: Arc<Shelf>) {
+pub async fn between_rounds(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
     let mut asked = Stamp::default();
     loop {
         let is_idle = |state: &State| state.writers.is_empty() && !state.parts.is_empty() && state.latest > asked;
-        shelf.until(is_idle).await;
-        if timeout(IDLE, shelf.until(|state| !is_idle(state))).await.is_ok() {
+        store.until(is_idle).await;
+        if timeout(IDLE, store.until(|state| !is_idle(state))).await.is_ok() {
             continue;
         }
-        asked = shelf.read(|state| state.latest);
-        let session = shelf.session();
+        asked = store.read(|state| state.latest);
+        let session = store.session();
         // A few are enough, and one that leaves has seen to its parts.
-        if keeper.config.replicates && ownership::beats(&keeper, &session) && !keeper.is_leaving() {
-            shelf.during(&session, now(keeper.clone(), shelf.clone())).await;
+        if keeper.config.replicates && ownership::writes_heartbeats(&keeper, &session) && !keeper.is_leaving() {
+            store.during(&session, now(keeper.clone(), store.clone())).await;
         }
-    }
-}
-
-/// Makes `attempt` until it ends in something else than a failure of storage. Status shows the failures meanwhile.
-pub async fn retrying<T, F>(keeper: &Shared, shelf: &Shelf, attempt: impl Fn() -> F) -> Result<T, Error>
-where
-    F: Future<Output = Result<T, Error>>,
-{
-    let mut pause = FIRST_RETRY;
-    loop {
-        match attempt().await {
-            Err(error @ Error::Storage { .. }) => complain(keeper, shelf, &error),
-            result => {
-                match &result {
-                    Ok(_) if pause > FIRST_RETRY => note_success(keeper, shelf),
-                    Ok(_) => {}
-                    Err(error) => complain(keeper, shelf, error),
-                }
-                return result;
-            }
-        }
-        sleep(pause).await;
-        pause = LAST_RETRY.min(2 * pause);
     }
 }
 
@@ -186,7 +138,8 @@ pub fn lateness(session: &Session) -> Duration {
 
 /// Writes one part from this keeper's memory.
 pub async fn write(session: &Session, part: &Arc<Part>, folder: &str) -> Result<PartRecord, Error> {
-    let (rank, size) = (part.label.rank, part.label.bytes);
+    let rank = part.label.rank;
+    let size = part.label.bytes;
     match &part.body {
         Body::Written(there, record) if there == folder => Ok(record.clone()),
         Body::Written(..) => Err(Error::Incomplete(format!("part {rank} was never in memory"))),
@@ -200,21 +153,8 @@ pub async fn write(session: &Session, part: &Arc<Part>, folder: &str) -> Result<
     }
 }
 
-/// Has status show `error`, if it is one that keeps snapshots from storage.
-pub fn complain(keeper: &Shared, shelf: &Shelf, error: &Error) {
-    if !matches!(error, Error::Incomplete(_) | Error::Peer(..) | Error::Superseded) {
-        shelf.update(|state| state.storage_error = Some(error.clone()));
-        keeper.news.set_trouble(Trouble::Storage, Some(format!("snapshots are not reaching storage: {error}")));
-    }
-}
-
-pub fn note_success(keeper: &Shared, shelf: &Shelf) {
-    shelf.update(|state| state.storage_error = None);
-    keeper.news.set_trouble(Trouble::Storage, None);
-}
-
 /// Makes `attempt` again while it fails for a keeper that is out of reach and may be alive, for `patience` at least.
-async fn outlasting_a_partition<T, F>(
+async fn retry_through_partition<T, F>(
     members: &[SocketAddr],
     patience: Duration,
     attempt: impl Fn() -> F,
@@ -228,7 +168,7 @@ where
         match attempt().await {
             Err(Error::Peer(address, _)) if !is_last => {
                 let since = *first_failure.get_or_insert_with(Instant::now);
-                is_last = since.elapsed() >= patience || is_death(address, members).await;
+                is_last = since.elapsed() >= patience || has_died(address, members).await;
             }
             result => return result,
         }
@@ -239,7 +179,7 @@ where
 }
 
 /// Whether the keeper at `address` is gone for certain, and none of `members`, who have its replicas, is cut off.
-async fn is_death(address: SocketAddr, members: &[SocketAddr]) -> bool {
+async fn has_died(address: SocketAddr, members: &[SocketAddr]) -> bool {
     let mut answers = stream::iter(members.to_vec()).map(is_listening).buffer_unordered(FAN_OUT);
     while let Some(answer) = answers.next().await {
         if answer.is_none() {
@@ -251,48 +191,20 @@ async fn is_death(address: SocketAddr, members: &[SocketAddr]) -> bool {
 
 /// `None` if the machine is out of reach.
 async fn is_listening(address: SocketAddr) -> Option<bool> {
-    match timeout(KNOCK, TcpStream::connect(address)).await.ok()? {
+    match timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.ok()? {
         Ok(_) => Some(true),
         Err(error) => (error.kind() == ErrorKind::ConnectionRefused).then_some(false),
     }
 }
 
-async fn ask_for_latest(keeper: &Shared, shelf: &Shelf) -> Result<Option<Stored>, Error> {
-    ask(keeper, shelf, Wanted::Latest(shelf.read(|state| state.latest))).await
+async fn ask_for_latest(keeper: &Shared, store: &SnapshotStore) -> Result<Option<Stored>, Error> {
+    ask(keeper, store, Wanted::Latest(store.read(|state| state.latest))).await
 }
 
-async fn store_the_last(keeper: &Arc<Shared>, shelf: &Arc<Shelf>) -> Result<(), Error> {
-    let session = shelf.session();
-    if !session.storage.is_durable() || shelf.read(|state| state.parts.is_empty() && state.gap.is_none()) {
-        if keeper.config.replicates {
-            demand::finish_driving(shelf).await;
-        }
-        return Ok(());
-    }
-    // An agent waits until it is told to stop. A keeper that its script waits for needs an end of its own.
-    let is_forgiven = shelf.read(|state| state.forgiven >= Some(state.latest));
-    let patience = match (keeper.config.replicates, is_forgiven) {
-        (true, _) => Duration::MAX,
-        (false, true) => LAST_RETRY,
-        (false, false) => Duration::from_millis(session.settings.timeout_ms),
-    };
-    let late = |_| Err(shelf.read(|state| state.why_unstored()));
-    match timeout(patience, demand::persist_before_leaving(keeper, shelf)).await.unwrap_or_else(late) {
-        _ if is_forgiven => return Ok(()),
-        result => result?,
-    };
-    // An earlier snapshot stands in for the last only if that was not worth keeping.
-    shelf.read(|state| match &state.gap {
-        Some(gap) if gap.is_poisoned && state.whole > Stamp::default() => Ok(()),
-        Some(gap) if gap.stamp >= state.latest && gap.stamp > state.stored.0 => Err(Error::Incomplete(gap.why.clone())),
-        _ => Ok(()),
-    })
-}
-
-async fn drive(keeper: Arc<Shared>, shelf: Arc<Shelf>, wanted: Wanted) -> Result<(), Error> {
-    let _turn = shelf.turn.lock().await;
+async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -> Result<(), Error> {
+    let _turn = store.turn.lock().await;
     let stamp = wanted.stamp();
-    let Some(target) = shelf.read(|state| {
+    let Some(target) = store.read(|state| {
         let next_pinned = state.pins.range(stamp..).next().copied();
         (state.session.storage.is_durable() && state.stored.0 < stamp).then_some(next_pinned.unwrap_or(stamp))
     }) else {
@@ -305,7 +217,7 @@ async fn drive(keeper: Arc<Shared>, shelf: Arc<Shelf>, wanted: Wanted) -> Result
     // A new round carries on under its own epoch, with its own keepers.
     let once = || async {
         loop {
-            let session = shelf.session();
+            let session = store.session();
             let limit = lateness(&session);
             let late = format!(
                 "snapshots are not reaching storage: a write to {} has not ended in {limit:?}. \
@@ -313,30 +225,30 @@ async fn drive(keeper: Arc<Shared>, shelf: Arc<Shelf>, wanted: Wanted) -> Result
                 session.storage
             );
             let work =
-                keeper.warning_of(Trouble::Storage, late, limit, attempt(&keeper, &shelf, &session, wanted, target));
-            if let Some(result) = shelf.during(&session, work).await {
+                keeper.warn_if_slow(Trouble::Storage, late, limit, attempt(&keeper, &store, &session, wanted, target));
+            if let Some(result) = store.during(&session, work).await {
                 break result;
             }
         }
     };
     let result = match wanted {
-        Wanted::Exactly(_) => retrying(&keeper, &shelf, once).await,
+        Wanted::Exactly(_) => retrying(&keeper, &store, once).await,
         Wanted::Latest(_) => once().await,
     };
-    shelf.update(|state| state.pins.retain(|&pin| pin > target));
+    store.update(|state| state.pins.retain(|&pin| pin > target));
     match &result {
-        Ok(()) => note_success(&keeper, &shelf),
-        Err(error) => complain(&keeper, &shelf, error),
+        Ok(()) => note_success(&keeper, &store),
+        Err(error) => note_failure(&keeper, &store, error),
     }
     if let Err(Error::Overtaken(_)) = result {
-        ownership::release(&keeper, &shelf).await;
+        ownership::release(&keeper, &store).await;
     }
     result
 }
 
 async fn attempt(
     keeper: &Shared,
-    shelf: &Shelf,
+    store: &SnapshotStore,
     session: &Session,
     wanted: Wanted,
     target: Stamp,
@@ -344,10 +256,10 @@ async fn attempt(
     let Session { storage, epoch, settings, .. } = session;
     let (least, whole) = match wanted {
         Wanted::Exactly(_) => (target, target),
-        Wanted::Latest(_) => (Stamp::default(), shelf.read(|state| state.whole.min(target))),
+        Wanted::Latest(_) => (Stamp::default(), store.read(|state| state.whole.min(target))),
     };
     let insists = matches!(wanted, Wanted::Exactly(_));
-    let survey = peer::survey_all(keeper, shelf, session, target, session.parts, insists).await;
+    let survey = survey::of_all(keeper, store, session, target, session.parts, insists).await;
     let found = survey.snapshots.range(least..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
 
     let journal = Journal::read(storage).await?;
@@ -361,8 +273,8 @@ async fn attempt(
     };
     let latest = journal.checkpoints.iter().rfind(is_ours).map(|entry| &entry.snapshot);
     let in_storage = latest.map(|snapshot| snapshot.stamp).unwrap_or_default();
-    let Some(Held { snapshot, parts, .. }) = found.filter(|held| held.snapshot.stamp > in_storage) else {
-        shelf.update(|state| latest.into_iter().for_each(|snapshot| state.note_stored(snapshot)));
+    let Some(HeldSnapshot { snapshot, parts, .. }) = found.filter(|held| held.snapshot.stamp > in_storage) else {
+        store.update(|state| latest.into_iter().for_each(|snapshot| state.note_stored(snapshot)));
         if in_storage >= target {
             keeper.news.update(|news| news.unstored_since = None);
         }
@@ -373,23 +285,23 @@ async fn attempt(
             (None, None) => Err(Error::Incomplete("a worker ended before it had written its part".into())),
         };
     };
-    shelf.update(|state| state.pins.retain(|&pin| pin >= snapshot.stamp));
-    ownership::secure(keeper, shelf, session).await?;
+    store.update(|state| state.pins.retain(|&pin| pin >= snapshot.stamp));
+    ownership::secure(keeper, store, session).await?;
 
     let folder = snapshot.folder(*epoch);
     let write_all = async {
         let write = |rank: u32| {
             let holders = parts[rank as usize].1.clone();
-            have_written(keeper, shelf, snapshot.stamp, rank, holders, &folder).map_ok(move |record| (rank, record))
+            have_written(keeper, store, snapshot.stamp, rank, holders, &folder).map_ok(move |record| (rank, record))
         };
-        let writes = Vec::from_iter(in_turns(parts).into_iter().map(write));
+        let writes = Vec::from_iter(round_robin(parts).into_iter().map(write));
         let records: BTreeMap<_, _> = stream::iter(writes).buffer_unordered(4 * FAN_OUT).try_collect().await?;
         storage.write_manifest(&folder, snapshot.clone(), records.into_values().collect()).await
     };
     session.writer().commit(snapshot, settings.keep, write_all).await?;
 
     tracing::info!("step {} is stored in {storage}", snapshot.step);
-    shelf.update(|state| {
+    store.update(|state| {
         state.note_stored(snapshot);
         state.stored.1 = Instant::now();
     });
@@ -403,7 +315,7 @@ async fn attempt(
 }
 
 /// The ranks, with every keeper's first part before any keeper's second. Then all pods write, and not a few at a time.
-fn in_turns(parts: &[(u64, Vec<SocketAddr>)]) -> Vec<u32> {
+fn round_robin(parts: &[(u64, Vec<SocketAddr>)]) -> Vec<u32> {
     let mut counts = BTreeMap::new();
     let turn = |(rank, (_, holders)): (u32, &(u64, Vec<SocketAddr>))| {
         let count = counts.entry(holders.first().copied()).or_insert(0);
@@ -415,7 +327,7 @@ fn in_turns(parts: &[(u64, Vec<SocketAddr>)]) -> Vec<u32> {
 
 async fn have_written(
     keeper: &Shared,
-    shelf: &Shelf,
+    store: &SnapshotStore,
     stamp: Stamp,
     rank: u32,
     holders: Vec<SocketAddr>,
@@ -423,20 +335,13 @@ async fn have_written(
 ) -> Result<PartRecord, Error> {
     let mut failure = Error::Incomplete(format!("no keeper has part {rank}"));
     for holder in holders {
-        match keeper.peers.call(holder, &shelf.path, Request::Write { stamp, rank, folder: folder.into() }).await {
+        match keeper.peers.call(holder, &store.path, Request::Write { stamp, rank, folder: folder.into() }).await {
             Ok(Reply::Written(record)) => return Ok(record),
             Err(error @ Error::Storage { .. }) => return Err(error),
             other => failure = other.err().unwrap_or(failure),
         }
     }
     Err(failure)
-}
-
-impl Wanted {
-    fn stamp(self) -> Stamp {
-        let (Self::Exactly(stamp) | Self::Latest(stamp)) = self;
-        stamp
-    }
 }
 
 #[cfg(test)]
@@ -453,7 +358,7 @@ mod tests {
                 tries.set(tries.get() + 1);
                 if tries.get() < 3 { Err(Error::Peer(address, "timed out".into())) } else { Ok(()) }
             };
-            outlasting_a_partition(&[address], patience, attempt).await.is_ok()
+            retry_through_partition(&[address], patience, attempt).await.is_ok()
         };
         assert!(succeeds_at_third_try(PARTITION).await);
         assert!(!succeeds_at_third_try(Duration::ZERO).await);
@@ -464,6 +369,6 @@ mod tests {
     #[test]
     fn keepers_take_turns_to_write_their_parts() {
         let parts = [1, 1, 1, 2, 2, 3].map(|port| (0, vec![SocketAddr::from(([127, 0, 0, 1], port))]));
-        assert_eq!(in_turns(&parts), [0, 3, 5, 1, 4, 2]);
+        assert_eq!(round_robin(&parts), [0, 3, 5, 1, 4, 2]);
     }
 }

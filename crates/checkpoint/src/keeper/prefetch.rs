@@ -7,9 +7,10 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use super::{
     Shared,
-    mirror::{self, Key, RUN},
-    peer::{Held, Reply, Request},
-    shelf::Shelf,
+    mirror::{self, FETCH_BYTES, Key},
+    peer_protocol::{HeldSnapshot, Reply, Request},
+    snapshot_store::SnapshotStore,
+    survey,
 };
 use crate::{Error, Stamp, cores};
 
@@ -26,7 +27,7 @@ pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> R
     for (rank, (size, holders)) in (0..).zip(held.parts) {
         let key = Key { path: path.clone(), stamp: None, rank };
         let Some(mirror) = keeper.mirrors.open(&keeper.memory, key, size) else { break };
-        if holders.is_empty() || !mirror.claim(&BTreeSet::from_iter(0..size.div_ceil(RUN)), total) {
+        if holders.is_empty() || !mirror.claim(&BTreeSet::from_iter(0..size.div_ceil(FETCH_BYTES)), total) {
             break;
         }
         let jobs = mirror::spans(size).zip(holders.into_iter().cycle()).map(|(span, holder)| {
@@ -47,10 +48,10 @@ pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> R
 }
 
 /// The donor's answer. Where ranks hold shards, a joiner cannot know which it will get, and is given nothing.
-pub async fn latest(keeper: &Shared, shelf: &Shelf) -> Reply {
-    let session = shelf.session();
-    let survey = keeper.peers.survey(&shelf.path, &session.members, Stamp::default(), 0).await;
-    let is_loadable = |held: &Held| held.is_in_memory && held.is_whole();
+pub async fn latest(keeper: &Shared, store: &SnapshotStore) -> Reply {
+    let session = store.session();
+    let survey = survey::of_members(&keeper.peers, &store.path, &session.members, Stamp::default(), 0).await;
+    let is_loadable = |held: &HeldSnapshot| held.is_in_memory && held.is_whole();
     let held = survey.snapshots.into_values().rfind(is_loadable).filter(|held| held.is_common);
     Reply::Latest { held, max_memory: session.settings.max_memory }
 }

@@ -6,9 +6,9 @@ use tokio::time::sleep;
 
 use super::{
     Shared,
-    budget::{self, Usage},
+    memory_limits::{self, Usage},
     replicate,
-    shelf::{Gap, State},
+    snapshot_store::{MissingPart, State},
 };
 use crate::Stamp;
 
@@ -27,13 +27,13 @@ pub async fn watch(keeper: Arc<Shared>) {
         }
         // A mirror that is being read is about to go, and is no reason to do without replicas for a round.
         if keeper.memory.is_short() && !keeper.memory.release_spares() && keeper.mirrors.is_empty() {
-            replicate::shed(&keeper);
+            replicate::drop_replicas(&keeper);
             keeper.memory.release_spares();
-            while budget::cgroup().is_some_and(Usage::is_near_the_limit) && give_up_a_snapshot(&keeper) {
+            while memory_limits::cgroup().is_some_and(Usage::is_near_the_limit) && give_up_a_snapshot(&keeper) {
                 keeper.memory.release_spares();
             }
         }
-        pause = match keeper.memory.is_used().then(budget::cgroup).flatten() {
+        pause = match keeper.memory.is_used().then(memory_limits::cgroup).flatten() {
             Some(usage) => Duration::from_secs_f64(usage.free() as f64 / GROWTH).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
             None => LONGEST_PAUSE,
         };
@@ -43,13 +43,13 @@ pub async fn watch(keeper: Arc<Shared>) {
 /// Returns whether there was one. Storage is too slow to take it first, and a kill for want of memory may take the
 /// keeper too, which loses the same snapshot and the workers' state as well.
 fn give_up_a_snapshot(keeper: &Shared) -> bool {
-    let found = keeper.shelves().into_iter().find_map(|shelf| Some((shelf.read(oldest_dispensable)?, shelf)));
-    let Some((stamp, shelf)) = found else { return false };
-    shelf.update(|state| {
+    let found = keeper.stores().into_iter().find_map(|store| Some((store.read(oldest_dispensable)?, store)));
+    let Some((stamp, store)) = found else { return false };
+    store.update(|state| {
         state.parts.retain(|(it, _), _| *it != stamp);
         if stamp > state.stored.0 && state.gap.as_ref().is_none_or(|gap| gap.stamp < stamp) {
             let why = "training needed its memory. A save with `persist` is never given up".into();
-            state.gap = Some(Gap { stamp, why, is_poisoned: false });
+            state.gap = Some(MissingPart { stamp, why, is_not_finite: false });
         }
     });
     tracing::warn!("training needs the memory of a snapshot, so that is freed. Raise the pod's memory limit");

@@ -1,26 +1,24 @@
-//! Copies of parts in other keepers: a replica of each, and all that a keeper holds when it leaves.
+//! Copies parts to other keepers, and chooses the keeper that has the replica of each.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
-use futures::future::join_all;
-
 use super::{
-    Shared, Trouble, demand, inheritance,
-    memory::{Lease, User},
+    Shared, Trouble,
+    memory::{Lease, SlotUser},
     mirror,
-    peer::Request,
-    shelf::{Body, Label, Member, Part, Shelf},
+    peer_protocol::Request,
+    snapshot_store::{Body, Member, Part, PartLabel, SnapshotStore},
 };
-use crate::{Error, Stamp, cores};
+use crate::{Error, cores};
 
 /// Copies a worker's part to this keeper's partner. If that fails, training goes on with one copy.
-pub async fn replicate(keeper: &Shared, shelf: &Shelf, part: &Part) {
-    let session = shelf.session();
+pub async fn replicate(keeper: &Shared, store: &SnapshotStore, part: &Part) {
+    let session = store.session();
     let own = session.members.iter().position(|member| keeper.peers.is_own(member));
     let Some(partner) = own.and_then(|own| partner(&session.members, own)).filter(|_| keeper.config.replicates) else {
         return;
     };
-    if let Some(result) = shelf.during(&session, give(keeper, shelf, part, partner.address, true)).await {
+    if let Some(result) = store.during(&session, give(keeper, store, part, partner.address, true)).await {
         let advice = "If this pod is lost, the job goes back to its last checkpoint in storage";
         keeper.news.set_trouble(
             Trouble::Replica,
@@ -32,8 +30,8 @@ pub async fn replicate(keeper: &Shared, shelf: &Shelf, part: &Part) {
 /// Takes a part from the keeper at `from`, which has it under `path`.
 pub async fn accept(
     keeper: &Arc<Shared>,
-    shelf: &Shelf,
-    label: Label,
+    store: &SnapshotStore,
+    label: PartLabel,
     is_replica: bool,
     from: SocketAddr,
     path: &str,
@@ -43,10 +41,10 @@ pub async fn accept(
         return Err(leaving());
     }
     // A replica must leave room for the next snapshot of this pod's own, which is about as large.
-    let to_spare = if is_replica && shelf.read(|state| state.whole < state.session.epoch) { label.bytes } else { 0 };
-    let lease = match is_replica && shelf.read(|state| state.is_cramped) {
+    let to_spare = if is_replica && store.read(|state| state.whole < state.session.epoch) { label.bytes } else { 0 };
+    let lease = match is_replica && store.read(|state| state.is_short_of_memory) {
         true => None,
-        false => keeper.memory.lease(User::Peers, label.bytes, to_spare).await,
+        false => keeper.memory.lease(SlotUser::Peers, label.bytes, to_spare).await,
     };
     let Some(lease) = lease else {
         return Err(Error::Refused("the pod that was to keep it is short of memory; raise its limit".into()));
@@ -56,63 +54,39 @@ pub async fn accept(
     if keeper.is_leaving() {
         return Err(leaving());
     }
-    shelf.insert(Part { label, body: Body::Memory(lease), is_replica });
+    store.insert(Part { label, body: Body::Memory(lease), is_replica });
     Ok(())
 }
 
 /// Drops the replicas of the running round, and takes no more in it. Those of an earlier one may be the only copies.
-pub fn shed(keeper: &Shared) {
-    for shelf in keeper.shelves() {
-        shelf.update(|state| {
-            state.is_cramped = true;
+pub fn drop_replicas(keeper: &Shared) {
+    for store in keeper.stores() {
+        store.update(|state| {
+            state.is_short_of_memory = true;
             state.parts.retain(|(stamp, _), part| !part.is_replica || *stamp < state.session.epoch);
         });
     }
 }
 
-/// Sees to it that a keeper which stays, storage or a successor has each part that a later round could resume from.
-pub async fn hand_over(keeper: Arc<Shared>, shelf: Arc<Shelf>) -> Result<(), Error> {
-    shelf.until(|state| state.unfinished.is_empty()).await;
-    let parts = shelf.read(|state| {
-        let recent = state.parts.range((state.whole.max(state.stored.0.next()), 0)..).map(|(_, part)| part);
-        Vec::from_iter(recent.filter(|part| part.lease().is_some()).cloned())
-    });
-    if parts.is_empty() {
-        tokio::select! {
-            biased;
-            () = demand::finish_driving(&shelf) => {}
-            () = inheritance::until_storage_is_given_up(&keeper, &shelf) => {}
-        }
-        return Ok(());
-    }
-
-    let survey = keeper.peers.survey(&shelf.path, &shelf.session().members, Stamp::default(), 0).await;
-    let place = async |part: &Part| {
-        let Label { snapshot, rank, .. } = &part.label;
-        let held = survey.snapshots.get(&snapshot.stamp).and_then(|held| held.parts.get(*rank as usize));
-        if held.is_some_and(|(_, holders)| holders.iter().any(|holder| survey.stayers.contains(holder))) {
-            return true;
-        }
-        for &stayer in survey.stayers.iter().cycle().skip(*rank as usize).take(survey.stayers.len()) {
-            if give(&keeper, &shelf, part, stayer, false).await.is_ok() {
-                return true;
-            }
-        }
-        false
-    };
-    if join_all(parts.iter().map(|part| place(part))).await.contains(&false) {
-        inheritance::store_or_bequeath(&keeper, &shelf, &parts).await?;
-    }
-    Ok(())
-}
-
-async fn give(keeper: &Shared, shelf: &Shelf, part: &Part, to: SocketAddr, is_replica: bool) -> Result<(), Error> {
+pub async fn give(
+    keeper: &Shared,
+    store: &SnapshotStore,
+    part: &Part,
+    to: SocketAddr,
+    is_replica: bool,
+) -> Result<(), Error> {
     let from = keeper.peers.address().ok_or_else(|| Error::keeper("it does not listen"))?;
-    keeper.peers.call(to, &shelf.path, Request::Keep { label: part.label.clone(), is_replica, from }).await.map(drop)
+    keeper.peers.call(to, &store.path, Request::Keep { label: part.label.clone(), is_replica, from }).await.map(drop)
 }
 
 /// Fills `lease` with a part, over several connections.
-async fn pull(keeper: &Arc<Shared>, from: SocketAddr, path: &str, label: &Label, lease: Lease) -> Result<Lease, Error> {
+async fn pull(
+    keeper: &Arc<Shared>,
+    from: SocketAddr,
+    path: &str,
+    label: &PartLabel,
+    lease: Lease,
+) -> Result<Lease, Error> {
     let lease = Arc::new(lease);
     let jobs = mirror::spans(label.bytes).map(|range| {
         let keeper = keeper.clone();

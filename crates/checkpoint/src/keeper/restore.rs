@@ -17,10 +17,11 @@ use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
     Shared, Trouble, lock,
-    mirror::{self, Fingerprint, Key, Mirror, RUN},
+    mirror::{self, FETCH_BYTES, Fingerprint, Key, Mirror},
     ownership,
-    peer::{self, Held, Request},
-    shelf::{Session, Shelf},
+    peer_protocol::{HeldSnapshot, Request},
+    snapshot_store::{Session, SnapshotStore},
+    survey,
 };
 use crate::{Error, Journal, Rewind, Snapshot, Stamp, Stored, cores, storage::BLOCK};
 
@@ -32,16 +33,16 @@ pub const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Origin {
     #[serde(flatten)]
     pub snapshot: Snapshot,
-    pub held: Option<Held>,
+    pub held: Option<HeldSnapshot>,
     /// Its folder in storage.
     pub folder: Option<String>,
 }
 
 /// An origin that is being read.
 #[derive(Debug)]
-pub struct Source {
+pub struct SnapshotReader {
     keeper: Arc<Shared>,
-    shelf: Arc<Shelf>,
+    store: Arc<SnapshotStore>,
     pub origin: Origin,
     stored: OnceCell<Stored>,
     /// The holders that have failed a fetch. They are asked last, since each try may take seconds.
@@ -52,15 +53,20 @@ pub struct Source {
 
 /// One fetch, and the ranges within it that are wanted.
 #[derive(Debug, PartialEq)]
-pub struct Run {
+pub struct FetchRange {
     pub span: Range<u64>,
     pub wanted: Vec<Range<u64>>,
 }
 
 /// What could be loaded, the best first. With `step`, only that.
-pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Option<u64>) -> Result<Vec<Origin>, Error> {
-    let latest = shelf.read(|state| state.latest);
-    let survey = peer::survey_all(keeper, shelf, session, latest, 0, false).await;
+pub async fn find(
+    keeper: &Shared,
+    store: &SnapshotStore,
+    session: &Session,
+    step: Option<u64>,
+) -> Result<Vec<Origin>, Error> {
+    let latest = store.read(|state| state.latest);
+    let survey = survey::of_all(keeper, store, session, latest, 0, false).await;
     if let Some(silence) = survey.silence {
         return Err(silence);
     }
@@ -70,7 +76,7 @@ pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Optio
     let missed = survey.missed.range(..session.epoch).next_back();
     let stored = streamed.map(|(stamp, _)| stamp).into_iter().chain(missed).copied().fold(survey.stored, Stamp::max);
     let in_memory = survey.snapshots.into_iter().filter(|(_, held)| held.is_in_memory && held.is_whole());
-    let origin = |held: Held| Origin { snapshot: held.snapshot.clone(), held: Some(held), folder: None };
+    let origin = |held: HeldSnapshot| Origin { snapshot: held.snapshot.clone(), held: Some(held), folder: None };
     let mut origins: BTreeMap<Stamp, Origin> = in_memory.map(|(stamp, held)| (stamp, origin(held))).collect();
 
     let rewind = session.settings.rewind.as_ref();
@@ -97,15 +103,15 @@ pub async fn find(keeper: &Shared, shelf: &Shelf, session: &Session, step: Optio
         let run = &session.run.id;
         // A run that has trained without getting the path has no part in what was stored there meanwhile.
         let has_trained = origins.values().any(|origin| origin.snapshot.run.as_ref() == Some(run));
-        let is_apart = has_trained && step.is_none() && rewind.is_none() && !journal.is_owned_by(run);
-        if !is_apart {
-            shelf.update(|state| state.ownership.seen = Some(journal.latest()));
+        let has_diverged = has_trained && step.is_none() && rewind.is_none() && !journal.is_owned_by(run);
+        if !has_diverged {
+            store.update(|state| state.ownership.seen = Some(journal.latest()));
         }
         let asked = step.or(rewind.map(|rewind| rewind.step));
         for entry in &journal.checkpoints {
             let is_asked_for = entry.imported && asked == Some(entry.snapshot.step);
             let is_own = entry.snapshot.run.as_ref() == Some(run);
-            if is_own || is_asked_for || (!is_apart && journal.is_resumable(entry, run)) {
+            if is_own || is_asked_for || (!has_diverged && journal.is_resumable(entry, run)) {
                 let origin = origins.entry(entry.snapshot.stamp).or_default();
                 origin.snapshot = entry.snapshot.clone();
                 origin.folder = Some(entry.folder.clone());
@@ -141,11 +147,11 @@ fn is_eligible(snapshot: &Snapshot, step: Option<u64>, rewind: Option<&Rewind>) 
     }
 }
 
-impl Source {
-    pub async fn open(keeper: &Arc<Shared>, shelf: &Arc<Shelf>, origin: Origin) -> Result<Self, Error> {
+impl SnapshotReader {
+    pub async fn open(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, origin: Origin) -> Result<Self, Error> {
         let mut source = Self {
             keeper: keeper.clone(),
-            shelf: shelf.clone(),
+            store: store.clone(),
             origin,
             stored: OnceCell::new(),
             failed: Mutex::default(),
@@ -158,13 +164,13 @@ impl Source {
     }
 
     /// The fetches that cover `ranges` of a part, in their order.
-    pub async fn runs(&self, rank: u32, ranges: Vec<Range<u64>>) -> Result<Vec<Run>, Error> {
+    pub async fn runs(&self, rank: u32, ranges: Vec<Range<u64>>) -> Result<Vec<FetchRange>, Error> {
         self.checked_size(rank, &ranges).await?;
         Ok(runs(ranges))
     }
 
     pub async fn fetch(self: Arc<Self>, rank: u32, range: Range<u64>) -> Result<Bytes, Error> {
-        if let Some(bytes) = self.shelf.part(self.origin.snapshot.stamp, rank).and_then(|it| it.bytes(range.clone())) {
+        if let Some(bytes) = self.store.part(self.origin.snapshot.stamp, rank).and_then(|it| it.bytes(range.clone())) {
             return Ok(bytes);
         }
         let mut bytes = vec![0; (range.end - range.start) as usize];
@@ -183,13 +189,14 @@ impl Source {
         let size = self.checked_size(rank, ranges).await?;
         let ranges = ranges.iter().filter(|range| !range.is_empty());
         let wanted: u64 = ranges.clone().map(|range| range.end - range.start).sum();
-        let blocks = BTreeSet::from_iter(ranges.flat_map(|range| range.start / RUN..range.end.div_ceil(RUN)));
+        let blocks =
+            BTreeSet::from_iter(ranges.flat_map(|range| range.start / FETCH_BYTES..range.end.div_ceil(FETCH_BYTES)));
         let spans = Vec::from_iter(blocks.iter().map(|&index| mirror::span(index, size)));
         if spans.iter().map(|span| span.end - span.start).sum::<u64>() > 2 * wanted {
             return Ok(None);
         }
 
-        let key = Key { path: self.shelf.path.clone(), stamp: Some(self.origin.snapshot.stamp), rank };
+        let key = Key { path: self.store.path.clone(), stamp: Some(self.origin.snapshot.stamp), rank };
         if !may_make && !keeper.mirrors.has(&key) {
             return Ok(None);
         }
@@ -235,10 +242,10 @@ impl Source {
         mut known: Option<Fingerprint>,
     ) -> Result<(), Error> {
         let stamp = self.origin.snapshot.stamp;
-        for holder in self.holders(rank, range.start / RUN) {
+        for holder in self.holders(rank, range.start / FETCH_BYTES) {
             // Only the first try may trust the fingerprint: one that fails may have written to the target.
             let request = Request::Fetch { stamp, rank, range: range.clone(), unless: known.take() };
-            match self.keeper.peers.fetch(holder, &self.shelf.path, request, target).await {
+            match self.keeper.peers.fetch(holder, &self.store.path, request, target).await {
                 Ok(was_sent) => {
                     self.unchanged.fetch_add(if was_sent { 0 } else { range.end - range.start }, Ordering::Relaxed);
                     return Ok(());
@@ -264,12 +271,13 @@ impl Source {
 
     async fn stored(&self) -> Result<&Stored, Error> {
         let gone = || Error::Incomplete("the keepers that held it have gone, and it is not in storage".into());
-        let (folder, session) = (self.origin.folder.as_ref().ok_or_else(gone)?, self.shelf.session());
+        let folder = self.origin.folder.as_ref().ok_or_else(gone)?;
+        let session = self.store.session();
         self.stored.get_or_try_init(|| Stored::open(&session.storage, folder)).await
     }
 }
 
-impl Drop for Source {
+impl Drop for SnapshotReader {
     fn drop(&mut self) {
         if let mebibytes @ 1.. = *self.unchanged.get_mut() >> 20 {
             tracing::info!("{mebibytes} MiB of the snapshot had not changed since they were fetched ahead");
@@ -278,20 +286,21 @@ impl Drop for Source {
 }
 
 /// Joins ranges that lie close together, and cuts long ones.
-fn runs(ranges: Vec<Range<u64>>) -> Vec<Run> {
-    let mut runs: Vec<Run> = Vec::new();
-    let cut =
-        |Range { start, end }: Range<u64>| (start..end).step_by(RUN as usize).map(move |at| at..end.min(at + RUN));
+fn runs(ranges: Vec<Range<u64>>) -> Vec<FetchRange> {
+    let mut runs: Vec<FetchRange> = Vec::new();
+    let cut = |Range { start, end }: Range<u64>| {
+        (start..end).step_by(FETCH_BYTES as usize).map(move |at| at..end.min(at + FETCH_BYTES))
+    };
     for range in ranges.into_iter().flat_map(cut) {
-        let is_near = |Run { span, .. }: &Run| {
-            (span.start..span.end + BLOCK / 4).contains(&range.start) && range.end <= span.start + RUN
+        let is_near = |FetchRange { span, .. }: &FetchRange| {
+            (span.start..span.end + BLOCK / 4).contains(&range.start) && range.end <= span.start + FETCH_BYTES
         };
         match runs.last_mut().filter(|run| is_near(run)) {
             Some(run) => {
                 run.span.end = run.span.end.max(range.end);
                 run.wanted.push(range);
             }
-            None => runs.push(Run { span: range.clone(), wanted: vec![range] }),
+            None => runs.push(FetchRange { span: range.clone(), wanted: vec![range] }),
         }
     }
     runs
@@ -303,9 +312,9 @@ mod tests {
 
     #[test]
     fn near_ranges_share_a_fetch_and_what_lies_between_far_ones_is_not_fetched() {
-        let found = runs(vec![0..10, 0..10, 20..30, 30..30, RUN..2 * RUN + 1]);
+        let found = runs(vec![0..10, 0..10, 20..30, 30..30, FETCH_BYTES..2 * FETCH_BYTES + 1]);
         let spans: Vec<_> = found.iter().map(|run| run.span.clone()).collect();
-        assert_eq!(spans, [0..30, RUN..2 * RUN, 2 * RUN..2 * RUN + 1]);
+        assert_eq!(spans, [0..30, FETCH_BYTES..2 * FETCH_BYTES, 2 * FETCH_BYTES..2 * FETCH_BYTES + 1]);
         assert_eq!(found[0].wanted, [0..10, 0..10, 20..30]);
     }
 }

@@ -8,11 +8,11 @@ use tokio::{io::AsyncReadExt, net::UnixStream};
 
 use super::{
     Shared, Trouble,
-    memory::{Lease, User},
+    memory::{Lease, SlotUser},
     ownership,
-    persist::{self, Wanted},
-    replicate,
-    shelf::{Body, Gap, Label, Part, Session, Shelf, Unfinished},
+    peer_protocol::Wanted,
+    persist, replicate, retry,
+    snapshot_store::{Body, MissingPart, Part, PartLabel, Session, SnapshotStore, Unfinished},
 };
 use crate::{
     Error, Snapshot, Stamp, part,
@@ -36,41 +36,42 @@ pub struct Reservation {
 
 /// A part that a worker is writing.
 #[derive(Debug)]
-pub struct Draft {
+pub struct PendingPart {
     keeper: Arc<Shared>,
-    shelf: Arc<Shelf>,
-    label: Label,
+    store: Arc<SnapshotStore>,
+    label: PartLabel,
     lease: Option<Lease>,
     _unfinished: Unfinished,
 }
 
-impl Draft {
+impl PendingPart {
     /// Finds room for a part: a slot, if need be at the cost of replicas, or else storage. `None` skips the snapshot.
     pub async fn begin(
         keeper: &Arc<Shared>,
-        shelf: &Arc<Shelf>,
-        user: User,
+        store: &Arc<SnapshotStore>,
+        user: SlotUser,
         rank: u32,
         it: Reservation,
     ) -> Option<Self> {
         let Reservation { stamp, step, persist, whole, pins, bytes, is_common, strategy } = it;
-        let (session, unfinished) = (shelf.session(), shelf.begin(user, stamp, whole, &pins));
-        shelf.update(|state| state.awaited = Vec::from_iter(pins.iter().copied().chain(persist.then_some(stamp))));
-        if let Some(step) = whole.and_then(|whole| shelf.part(whole, rank)).map(|part| part.label.snapshot.step) {
+        let session = store.session();
+        let unfinished = store.begin(user, stamp, whole, &pins);
+        store.update(|state| state.awaited = Vec::from_iter(pins.iter().copied().chain(persist.then_some(stamp))));
+        if let Some(step) = whole.and_then(|whole| store.part(whole, rank)).map(|part| part.label.snapshot.step) {
             keeper.news.note_snapshot(step);
         }
         keeper.release_mirrors().await;
         let mut lease = keeper.memory.lease(user, bytes, 0).await;
         if lease.is_none() {
-            replicate::shed(keeper);
+            replicate::drop_replicas(keeper);
             lease = keeper.memory.lease(user, bytes, 0).await;
         }
 
         let run = Some(session.run.id.clone());
         let snapshot =
             Snapshot { stamp, step, parts: session.parts, run, rewind: session.settings.rewind.clone(), strategy };
-        let label = Label { snapshot, rank, bytes, is_common };
-        let draft = Self { keeper: keeper.clone(), shelf: shelf.clone(), label, lease, _unfinished: unfinished };
+        let label = PartLabel { snapshot, rank, bytes, is_common };
+        let draft = Self { keeper: keeper.clone(), store: store.clone(), label, lease, _unfinished: unfinished };
         if draft.lease.is_none() && !session.storage.is_durable() {
             let why =
                 "it does not fit in memory, and there is no storage. Raise the memory limit, or set checkpoint.path";
@@ -79,7 +80,7 @@ impl Draft {
             return None;
         }
         // A slot is free again once storage has caught up, and slow storage is no place to send more.
-        let waits_for_storage = shelf.read(|state| pins.iter().any(|pin| *pin < state.whole));
+        let waits_for_storage = store.read(|state| pins.iter().any(|pin| *pin < state.whole));
         if draft.lease.is_none() && waits_for_storage && !persist {
             let why = "no memory is free until storage has caught up. A save with `persist` is never skipped";
             keeper.news.set_trouble(Trouble::Memory, Some(format!("some snapshots are skipped: {why}")));
@@ -104,15 +105,16 @@ impl Draft {
             Ok(Some(key)) => return self.reject(&key),
             Err(error) => return self.note_gap(error.to_string(), false),
         }
-        let (keeper, shelf) = (self.keeper.clone(), self.shelf.clone());
+        let keeper = self.keeper.clone();
+        let store = self.store.clone();
         let part = self.keep(Body::Memory(lease));
-        replicate::replicate(&keeper, &shelf, &part).await;
+        replicate::replicate(&keeper, &store, &part).await;
         true
     }
 
     /// Writes the part that follows on `socket` to storage.
     pub async fn stream(&self, socket: &mut UnixStream) -> io::Result<Result<PartRecord, Error>> {
-        let Label { snapshot, rank, bytes, .. } = &self.label;
+        let PartLabel { snapshot, rank, bytes, .. } = &self.label;
         let message = format!(
             "a part of {} MiB does not fit in memory, so training waits while it goes straight to storage. \
              Raise the pod's memory limit",
@@ -120,8 +122,9 @@ impl Draft {
         );
         self.keeper.news.set_trouble(Trouble::Memory, Some(message));
 
-        let session = self.shelf.session();
-        let (Session { storage, epoch, .. }, mut incoming) = (&*session, socket.take(*bytes));
+        let session = self.store.session();
+        let Session { storage, epoch, .. } = &*session;
+        let mut incoming = socket.take(*bytes);
         let folder = snapshot.folder(*epoch);
         let blocks = stream::unfold(&mut incoming, |incoming| async {
             let mut block = vec![0; incoming.limit().min(BLOCK) as usize];
@@ -129,25 +132,25 @@ impl Draft {
             (!block.is_empty()).then(|| (read.map(|_| block.into()), incoming))
         });
         let write = async {
-            ownership::secure(&self.keeper, &self.shelf, &session).await?;
+            ownership::secure(&self.keeper, &self.store, &session).await?;
             session.writer().begin(snapshot).await?;
             storage.write_part(&folder, *rank, *bytes, blocks.boxed()).await
         };
         let written = write.await;
         tokio::io::copy(&mut incoming, &mut tokio::io::sink()).await?;
-        Ok(written.inspect_err(|error| persist::complain(&self.keeper, &self.shelf, error)))
+        Ok(written.inspect_err(|error| retry::note_failure(&self.keeper, &self.store, error)))
     }
 
     /// Keeps a part that was streamed. The future commits the snapshot, and returns whether that worked.
     pub fn commit(self, record: PartRecord) -> impl Future<Output = bool> + use<> {
         let keeper = self.keeper.clone();
-        let shelf = self.shelf.clone();
+        let store = self.store.clone();
         let stamp = self.label.snapshot.stamp;
-        let folder = self.label.snapshot.folder(shelf.session().epoch);
+        let folder = self.label.snapshot.folder(store.session().epoch);
         self.keep(Body::Written(folder, record));
         async move {
-            let result = persist::ask(&keeper, &shelf, Wanted::Exactly(stamp)).await;
-            result.inspect(|_| persist::note_success(&keeper, &shelf)).is_ok()
+            let result = persist::ask(&keeper, &store, Wanted::Exactly(stamp)).await;
+            result.inspect(|_| retry::note_success(&keeper, &store)).is_ok()
         }
     }
 
@@ -161,16 +164,17 @@ impl Draft {
     }
 
     /// Leaves the snapshot without this part. Returns false.
-    pub fn note_gap(self, why: String, is_poisoned: bool) -> bool {
-        self.shelf.update(|state| state.gap = Some(Gap { stamp: self.label.snapshot.stamp, why, is_poisoned }));
+    pub fn note_gap(self, why: String, is_not_finite: bool) -> bool {
+        self.store
+            .update(|state| state.gap = Some(MissingPart { stamp: self.label.snapshot.stamp, why, is_not_finite }));
         false
     }
 
     fn keep(self, body: Body) -> Arc<Part> {
         let stamp = self.label.snapshot.stamp;
-        if self.shelf.read(|state| state.gap.as_ref().is_none_or(|gap| gap.stamp < stamp)) {
+        if self.store.read(|state| state.gap.as_ref().is_none_or(|gap| gap.stamp < stamp)) {
             self.keeper.news.set_trouble(Trouble::NotFinite, None);
         }
-        self.shelf.insert(Part { label: self.label, body, is_replica: false })
+        self.store.insert(Part { label: self.label, body, is_replica: false })
     }
 }

@@ -51,7 +51,8 @@ impl Tls {
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(vec![certificate], key.into())?;
-        (server.alpn_protocols, client.alpn_protocols) = (vec![PROTOCOL.into()], vec![PROTOCOL.into()]);
+        server.alpn_protocols = vec![PROTOCOL.into()];
+        client.alpn_protocols = vec![PROTOCOL.into()];
         Ok(Self { client: client.into(), server: server.into() })
     }
 

@@ -2,12 +2,13 @@
 //!
 //! This file has the few operations that the format needs. Only one of them must be atomic: create-if-absent.
 
+mod backends;
 mod backups;
-mod curation;
 #[cfg(test)]
 pub(crate) mod faulty;
 mod heartbeat;
 mod journal;
+mod pin_and_import;
 #[cfg(test)]
 mod simulation;
 mod stored;
@@ -15,30 +16,22 @@ mod stored;
 mod tests;
 mod writer;
 
-use std::{collections::BTreeMap, ffi::OsString, fmt, io, ops::Range, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString, fmt, io, ops::Range, path::PathBuf, sync::Arc};
 
 use bytes::Bytes;
 pub(crate) use heartbeat::{Heartbeat, Phase};
 pub use journal::{Entry, Journal};
-use object_store::{
-    ClientConfigKey, ListResult, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    aws::{AmazonS3Builder, AmazonS3ConfigKey},
-    local::LocalFileSystem,
-    memory::InMemory,
-    path::Path,
-    prefix::PrefixStore,
-};
+use object_store::{ListResult, ObjectStore, ObjectStoreExt, PutMode, path::Path};
 use serde::{Deserialize, de::DeserializeOwned};
 pub use stored::Stored;
 pub(crate) use stored::{BLOCK, PartRecord};
 pub(crate) use writer::Writer;
 
+use self::backends::{Backend, NO_STORAGE};
 use crate::{Error, Snapshot};
 
 /// The version of the journal's entries, of manifests and of heartbeats.
 const VERSION: u32 = 1;
-/// The scheme of a path with no storage behind it, whose snapshots live only in the keepers' memory.
-const NO_STORAGE: &str = "memory";
 
 /// One job's checkpoint path.
 #[derive(Clone, Debug)]
@@ -70,23 +63,7 @@ impl Storage {
         {
             return Err(refused(&format!("that is one checkpoint. Give the folder above it, and the step {step}")));
         }
-        let (store, folder): (Arc<dyn ObjectStore>, _) = match path.split_once("://") {
-            Some(("s3", rest)) => {
-                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-                let store = s3(bucket, variables).build().map_err(|why| refused(&why))?;
-                (Arc::new(PrefixStore::new(store, Path::parse(prefix).map_err(|why| refused(&why))?)), None)
-            }
-            Some((NO_STORAGE, _)) => (Arc::new(InMemory::new()), None),
-            Some(_) => return Err(refused(&"give a folder, or s3://bucket/prefix")),
-            None => {
-                // Asking the file system is left for `..`, since a mount that hangs would hang the caller.
-                let climbs = path.split('/').any(|name| name == "..");
-                let folder = if climbs { std::fs::canonicalize(path) } else { std::path::absolute(path) };
-                let folder = folder.map_err(|why| refused(&why))?;
-                let prefix = Path::from_absolute_path(&folder).map_err(|why| refused(&why))?;
-                (Arc::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix)), Some(folder))
-            }
-        };
+        let Backend { store, folder } = backends::open(path, variables).map_err(|why| refused(&why))?;
         Ok(Self {
             name: path.into(),
             store,
@@ -214,22 +191,4 @@ fn remove_with_staged_files(folder: &std::path::Path) -> io::Result<()> {
         }
     }
     std::fs::remove_dir(folder)
-}
-
-fn s3(bucket: &str, variables: impl IntoIterator<Item = (String, String)>) -> AmazonS3Builder {
-    _ = crate::crypto_provider().install_default();
-
-    let retry = RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
-    let client = AmazonS3ConfigKey::Client;
-    // The default of 30 s is for a whole request, and too short for a block of a part on a crowded link.
-    let mut builder = AmazonS3Builder::new().with_retry(retry).with_config(client(ClientConfigKey::Timeout), "5m");
-    for (name, value) in variables.into_iter().filter(|(name, _)| name.starts_with("AWS_")) {
-        if name.starts_with("AWS_ENDPOINT") && value.starts_with("http://") {
-            builder = builder.with_allow_http(true);
-        }
-        if let Ok(key) = name.to_ascii_lowercase().parse() {
-            builder = builder.with_config(key, value);
-        }
-    }
-    builder.with_bucket_name(bucket)
 }

@@ -118,7 +118,8 @@ impl Stored {
 
     /// Some bytes of a part, checked.
     pub(crate) async fn read(&self, rank: u32, range: Range<u64>) -> Result<Bytes, Error> {
-        let (file, size) = (self.file(rank), self.size(rank));
+        let file = self.file(rank);
+        let size = self.size(rank);
         if range.is_empty() || range.end > size {
             return Err(Error::damaged(file, format!("has no bytes {range:?}")));
         }
@@ -167,7 +168,9 @@ impl Storage {
         let file = format!("{folder}/{}", part_name(rank));
         let upload_size = (bytes / MOST_UPLOADS).next_multiple_of(BLOCK).max(8 * BLOCK);
         let writer = BufWriter::with_capacity(self.store().await.clone(), file.as_str().into(), upload_size as usize);
-        let (mut writer, mut blocks, mut crc32) = (writer.with_max_concurrency(STREAMS), pin!(blocks), Vec::new());
+        let mut writer = writer.with_max_concurrency(STREAMS);
+        let mut blocks = pin!(blocks);
+        let mut crc32 = Vec::new();
 
         let fill = async {
             while let Some(block) = blocks.try_next().await? {

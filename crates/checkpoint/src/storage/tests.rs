@@ -30,7 +30,8 @@ fn writer(storage: &Storage, epoch: u64) -> Writer<'_> {
 
 async fn write(storage: &Storage, epoch: Stamp, stamp: Stamp) -> Result<Entry, Error> {
     let snapshot = snapshot(stamp);
-    let (folder, mut files) = (snapshot.folder(epoch), Vec::new());
+    let folder = snapshot.folder(epoch);
+    let mut files = Vec::new();
     for rank in 0..snapshot.parts {
         let bytes = content(stamp, rank);
         let blocks = stream::iter(bytes.chunks(BLOCK as usize).map(|block| Ok(bytes.slice_ref(block))));

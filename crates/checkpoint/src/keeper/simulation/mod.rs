@@ -420,8 +420,8 @@ impl Simulation {
     /// The latest step of which the job's live keepers hold every part.
     fn latest_in_memory(&self) -> Option<u64> {
         let mut held: BTreeMap<(u64, u32), BTreeSet<u32>> = BTreeMap::new();
-        for shelf in self.pods.iter().flat_map(|&pod| self.keeper(pod).shared.shelves()) {
-            for part in shelf.read(|state| state.parts.clone()).values().filter(|part| part.lease().is_some()) {
+        for store in self.pods.iter().flat_map(|&pod| self.keeper(pod).shared.stores()) {
+            for part in store.read(|state| state.parts.clone()).values().filter(|part| part.lease().is_some()) {
                 held.entry((part.label.snapshot.step, part.label.snapshot.parts)).or_default().insert(part.label.rank);
             }
         }

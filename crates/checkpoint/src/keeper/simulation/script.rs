@@ -19,7 +19,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::keeper::{protocol::PROTOCOL, wire};
+use crate::keeper::{wire, worker_protocol::PROTOCOL};
 
 pub const PART_BYTES: u64 = 256;
 

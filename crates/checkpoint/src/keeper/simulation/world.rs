@@ -28,7 +28,7 @@ use tokio::{
 
 use crate::{
     Config, Keeper,
-    keeper::{Shared, worker},
+    keeper::{Shared, worker_server},
     storage::faulty::{Faulty, Health, PATH},
 };
 
@@ -116,7 +116,7 @@ impl World {
         let shared = Arc::new(Shared::new(config).unwrap());
         shared.watching.call_once(|| {}); // This machine's memory is not the pod's.
         let runtime = paused_runtime();
-        runtime.spawn(worker::serve(shared.clone(), listener));
+        runtime.spawn(worker_server::serve(shared.clone(), listener));
         let keeper = Keeper { shared, runtime: runtime.handle().clone() };
         self.pods.insert(id, Pod { keeper, socket, is_paused: false, runtime, last_task: None });
         id

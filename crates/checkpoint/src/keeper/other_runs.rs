@@ -17,7 +17,7 @@ const ANCIENT: SignedDuration = SignedDuration::from_mins(5);
 const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
-pub struct Rivals {
+pub struct OtherRuns {
     began: Instant,
     /// For each file, the time that it had, and since when.
     seen: HashMap<String, (Timestamp, Instant)>,
@@ -34,7 +34,7 @@ pub struct Verdict {
     pub stale: Vec<String>,
 }
 
-impl Rivals {
+impl OtherRuns {
     pub fn new(now: Instant) -> Self {
         Self { began: now, seen: HashMap::new() }
     }
@@ -69,7 +69,7 @@ mod tests {
     fn watch(heartbeat_at: impl Fn(u64) -> (Phase, i64)) -> (u64, bool) {
         let began = Instant::now();
         let first_time = Timestamp::now();
-        let mut rivals = Rivals::new(began);
+        let mut rivals = OtherRuns::new(began);
         let answer = |second| {
             let (phase, offset) = heartbeat_at(second);
             let mut heartbeat = Heartbeat::new("other", phase, "node");

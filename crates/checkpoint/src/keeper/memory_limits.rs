@@ -29,7 +29,8 @@ const V2: [&str; 4] = ["memory.max", "memory.current", "", "memory.events"];
 
 pub fn machine() -> Option<Usage> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let (limit, available) = (field(&info, "MemTotal:")? << 10, field(&info, "MemAvailable:")? << 10);
+    let limit = field(&info, "MemTotal:")? << 10;
+    let available = field(&info, "MemAvailable:")? << 10;
     Some(Usage { limit, used: limit.saturating_sub(available) })
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     restore::Origin,
     save::Reservation,
-    shelf::{Member, Settings},
+    snapshot_store::{Member, Settings},
 };
 use crate::Stamp;
 

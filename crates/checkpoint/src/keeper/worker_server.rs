@@ -18,17 +18,17 @@ use tokio::{
 
 use super::{
     Shared, Trouble, joined,
-    memory::{Lease, User},
+    memory::{Lease, SlotUser},
     mirror::Mirror,
     ownership,
     pages::Pages,
-    peer,
-    persist::{self, Wanted},
-    protocol::{Hello, PROTOCOL, Reply, Request},
-    restore::{self, Origin, Run, STORAGE_PATIENCE, Source},
-    save::{Draft, Reservation},
-    shelf::{Member, Session, Shelf, Writer},
+    peer_protocol::Wanted,
+    peer_server, persist,
+    restore::{self, FetchRange, Origin, STORAGE_PATIENCE, SnapshotReader},
+    save::{PendingPart, Reservation},
+    snapshot_store::{Member, Session, SnapshotStore, Writer},
     wire,
+    worker_protocol::{Hello, PROTOCOL, Reply, Request},
 };
 use crate::{
     Error, Journal, Stamp, Storage,
@@ -40,21 +40,21 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 
 struct Worker {
     keeper: Arc<Shared>,
-    shelf: Arc<Shelf>,
+    store: Arc<SnapshotStore>,
     storage: Storage,
-    /// Its own, once it has joined. Until it saves, the shelf's may be another's.
+    /// Its own, once it has joined. Until it saves, the store's may be another's.
     session: Arc<Session>,
     socket: UnixStream,
-    user: User,
+    user: SlotUser,
     rank: u32,
     has_asked_for_path: bool,
     has_saved: bool,
     /// What it has loaded last. Reading more of that snapshot is no second resume.
     resumed: Option<Stamp>,
-    source: Option<Arc<Source>>,
+    source: Option<Arc<SnapshotReader>>,
     /// The mirror that it is reading, and of which part.
     mirror: Option<(u32, Arc<Mirror>)>,
-    draft: Option<Draft>,
+    draft: Option<PendingPart>,
     /// Checks and replicates the last part, and says whether it is kept.
     keeping: Option<JoinHandle<bool>>,
     is_kept: bool,
@@ -69,25 +69,25 @@ type Answer = io::Result<Result<(), Error>>;
 pub async fn serve(keeper: Arc<Shared>, listener: std::os::unix::net::UnixListener) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     for number in 0.. {
-        tokio::spawn(converse(keeper.clone(), listener.accept().await?.0, User::Worker(number)));
+        tokio::spawn(serve_connection(keeper.clone(), listener.accept().await?.0, SlotUser::Worker(number)));
     }
     Ok(())
 }
 
-async fn converse(keeper: Arc<Shared>, mut socket: UnixStream, user: User) -> io::Result<()> {
+async fn serve_connection(keeper: Arc<Shared>, mut socket: UnixStream, user: SlotUser) -> io::Result<()> {
     let hello: Hello = wire::receive(&mut socket).await?;
     let rank = hello.rank;
-    let (shelf, storage, welcome) = match welcome(&keeper, hello).await {
+    let (store, storage, welcome) = match welcome(&keeper, hello).await {
         Ok(welcomed) => welcomed,
         Err(error) => return wire::send(&mut socket, &failure(&error)).await,
     };
     wire::send(&mut socket, &welcome).await?;
 
-    let line = UnixStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
+    let connection = UnixStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
     let mut worker = Worker {
         keeper,
-        session: shelf.session(),
-        shelf,
+        session: store.session(),
+        store,
         storage,
         socket,
         user,
@@ -108,7 +108,7 @@ async fn converse(keeper: Arc<Shared>, mut socket: UnixStream, user: User) -> io
         let answer = tokio::select! {
             biased;
             answer = worker.answer(request) => answer?,
-            closed = hung_up(&line) => return closed,
+            closed = hung_up(&connection) => return closed,
         };
         if let Err(error) = answer {
             if let Error::Damaged { .. } = error {
@@ -121,43 +121,44 @@ async fn converse(keeper: Arc<Shared>, mut socket: UnixStream, user: User) -> io
 }
 
 /// So that a request which waits for storage or a peer does not outlast its worker.
-async fn hung_up(line: &UnixStream) -> io::Result<()> {
-    while !line.ready(Interest::READABLE).await?.is_read_closed() {
+async fn hung_up(connection: &UnixStream) -> io::Result<()> {
+    while !connection.ready(Interest::READABLE).await?.is_read_closed() {
         // What has come is for the other handle on this socket to read.
-        _ = line.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        _ = connection.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
     }
     Ok(())
 }
 
-async fn welcome(keeper: &Arc<Shared>, hello: Hello) -> Result<(Arc<Shelf>, Storage, Reply), Error> {
+async fn welcome(keeper: &Arc<Shared>, hello: Hello) -> Result<(Arc<SnapshotStore>, Storage, Reply), Error> {
     if hello.version != PROTOCOL {
         return Err(Error::Refused(format!(
             "the Python package speaks version {} to the flexor executable, which speaks {PROTOCOL}: use one release",
             hello.version
         )));
     }
-    let address = peer::listen(keeper).await;
+    let address = peer_server::listen(keeper).await;
     let address =
         address.map_err(|why| Error::Refused(format!("cannot listen on {}: {why}", keeper.config.address)))?;
     let storage = Storage::open(&hello.path, hello.options)?;
-    let shelf = keeper.open_shelf(&hello.path, &storage);
+    let store = keeper.open_store(&hello.path, &storage);
 
     // The storage may have been written by a machine whose clock is ahead of this one.
-    let mut clock = shelf.read(|state| state.clock());
+    let mut clock = store.read(|state| state.clock());
     if hello.rank == 0
         && let Ok(Ok(journal)) = timeout(STORAGE_PATIENCE, Journal::read_with_imports(&storage)).await
     {
         clock = clock.max(journal.clock());
     }
-    let run = shelf.read(|state| state.ownership.run.clone());
+    let run = store.read(|state| state.ownership.run.clone());
     let member = Member { address, node: keeper.config.node.clone(), run };
     let secret = keeper.config.secret.is_none().then(|| keeper.peers.secret());
-    Ok((shelf, storage, Reply::Welcome { member, secret, clock: clock.next().max(Stamp::now()) }))
+    Ok((store, storage, Reply::Welcome { member, secret, clock: clock.next().max(Stamp::now()) }))
 }
 
 impl Worker {
     async fn answer(&mut self, request: Request) -> Answer {
-        let (keeper, shelf) = (self.keeper.clone(), self.shelf.clone());
+        let keeper = self.keeper.clone();
+        let store = self.store.clone();
         let reply = match (request, self.draft.take()) {
             (Request::Join { members, secret, epoch, parts, settings, will_save }, _) => {
                 let runs = || members.iter().map(|member| &member.run);
@@ -174,7 +175,7 @@ impl Worker {
             }
             (Request::Own { is_at_start }, _) => self.own(is_at_start).await,
             (Request::Find { step }, _) => self.find(step).await.map(|origins| Reply::Found { origins }),
-            (Request::Select { origin }, _) => Source::open(&keeper, &shelf, origin)
+            (Request::Select { origin }, _) => SnapshotReader::open(&keeper, &store, origin)
                 .await
                 .map(|source| Reply::Selected { parts: self.source.insert(source.into()).origin.snapshot.parts }),
             (Request::Map { rank, ranges, wants_mirror }, _) => return self.map(rank, ranges, wants_mirror).await,
@@ -216,7 +217,7 @@ impl Worker {
             (Request::Seal | Request::Stream { .. } | Request::Poisoned { .. }, None) => return Err(out_of_turn()),
             (Request::Wait { patience_ms }, _) => self.wait(Duration::from_millis(patience_ms)).await,
             (Request::Forgive, _) => {
-                shelf.update(|state| state.forgiven = Some(state.latest));
+                store.update(|state| state.forgiven = Some(state.latest));
                 Ok(Reply::Done)
             }
         };
@@ -227,49 +228,53 @@ impl Worker {
     }
 
     fn join(&mut self, session: Session, secret: Option<String>, will_save: bool) {
-        let (keeper, parts) = (&self.keeper, session.parts);
+        let keeper = &self.keeper;
+        let parts = session.parts;
         keeper.memory.add_worker(self.user);
         keeper.peers.start_over(secret.filter(|_| keeper.config.secret.is_none()));
         self.session = session.into();
 
         // A script that only loads, to evaluate a job that is running, must neither disturb it nor shut it out.
-        let (is_alone, is_restart) = self.shelf.read(|state| (state.writers.is_empty(), !state.parts.is_empty()));
+        let (is_alone, is_restart) = self.store.read(|state| (state.writers.is_empty(), !state.parts.is_empty()));
         if will_save || is_alone {
             self.lead();
         }
         if self.rank == 0 && self.leads() && is_restart && self.session.run.has_begun {
-            drop(ownership::secure_in_background(&self.keeper, &self.shelf, false));
+            drop(ownership::secure_in_background(&self.keeper, &self.store, false));
         }
         let writer = Writer { rank: self.rank, parts, begun: Stamp::default() };
-        self.shelf.update(|state| (_, state.is_retired) = (state.writers.insert(self.user, writer), false));
+        self.store.update(|state| {
+            state.writers.insert(self.user, writer);
+            state.is_retired = false;
+        });
     }
 
-    /// Makes this worker's session the shelf's, unless a later one is.
+    /// Makes this worker's session the store's, unless a later one is.
     fn lead(&self) {
-        if self.shelf.session().epoch < self.session.epoch {
+        if self.store.session().epoch < self.session.epoch {
             self.keeper.stay();
             self.keeper.memory.start_over(self.session.settings.max_memory);
             self.keeper.news.start_over();
-            self.shelf.update(|state| {
+            self.store.update(|state| {
                 state.session = self.session.clone();
                 state.ownership.run = self.session.run.clone();
-                state.is_cramped = false;
+                state.is_short_of_memory = false;
                 state.forgiven = None;
             });
         }
     }
 
     fn leads(&self) -> bool {
-        self.shelf.session().epoch == self.session.epoch
+        self.store.session().epoch == self.session.epoch
     }
 
-    /// Leads, if its session is later than the shelf's. It is an error if another world is using the shelf.
+    /// Leads, if its session is later than the store's. It is an error if another world is using the store.
     fn lead_to_save(&self) -> Result<(), Error> {
-        let current = self.shelf.session();
+        let current = self.store.session();
         let addresses = |session: &Session| Vec::from_iter(session.members.iter().map(|member| member.address));
         if current.epoch < self.session.epoch {
             // It could not note what it resumed from, so every earlier snapshot stays until one of its own is whole.
-            self.shelf.update(|state| state.whole = Stamp::default());
+            self.store.update(|state| state.whole = Stamp::default());
             self.lead();
         } else if current.parts != self.session.parts
             || (!self.leads() && addresses(&current) != addresses(&self.session))
@@ -284,20 +289,20 @@ impl Worker {
         if !std::mem::replace(&mut self.has_asked_for_path, true) {
             let patience = if is_at_start { START_PATIENCE } else { STORAGE_PATIENCE };
             // Work that has been done is kept in memory until storage is back.
-            if let Some(error) = ownership::acquire(&self.keeper, &self.shelf, patience).await.filter(|_| is_at_start) {
+            if let Some(error) = ownership::acquire(&self.keeper, &self.store, patience).await.filter(|_| is_at_start) {
                 return Err(error);
             }
         }
-        Ok(if ownership::verdict(&self.shelf)? { Reply::Done } else { self.pending() })
+        Ok(if ownership::verdict(&self.store)? { Reply::Done } else { self.pending() })
     }
 
     fn pending(&self) -> Reply {
-        Reply::Pending { why: self.shelf.read(|state| state.why_unstored()).to_string() }
+        Reply::Pending { why: self.store.read(|state| state.why_unstored()).to_string() }
     }
 
     async fn find(&self, step: Option<u64>) -> Result<Vec<Origin>, Error> {
-        let origins = restore::find(&self.keeper, &self.shelf, &self.session, step).await?;
-        if origins.is_empty() && self.leads() && self.shelf.read(|state| state.latest < state.session.epoch) {
+        let origins = restore::find(&self.keeper, &self.store, &self.session, step).await?;
+        if origins.is_empty() && self.leads() && self.store.read(|state| state.latest < state.session.epoch) {
             self.keeper.news.note_resume(None, false);
         }
         Ok(origins)
@@ -305,7 +310,7 @@ impl Worker {
 
     async fn map(&mut self, rank: u32, ranges: Vec<(u64, u64)>, wants_mirror: bool) -> Answer {
         let source = self.source.clone().ok_or_else(out_of_turn)?;
-        let part = self.shelf.part(source.origin.snapshot.stamp, rank);
+        let part = self.store.part(source.origin.snapshot.stamp, rank);
         if let Some(lease) = part.as_ref().and_then(|part| part.lease()) {
             return self.lend(Some(lease)).await;
         }
@@ -329,13 +334,13 @@ impl Worker {
         };
         wire::send(&mut self.socket, &Reply::Done).await?;
 
-        let fetch = |run: Run| {
+        let fetch = |run: FetchRange| {
             let bytes = cores::run(source.clone().fetch(rank, run.span.clone()));
             async move { Ok((run, bytes.await?)) }
         };
         let mut fetches = stream::iter(runs).map(fetch).buffered(STREAMS);
         while let Some(fetched) = fetches.next().await {
-            let (Run { span, wanted }, data) = match fetched {
+            let (FetchRange { span, wanted }, data) = match fetched {
                 Ok(fetched) => fetched,
                 Err(error) => return Ok(Err(error)),
             };
@@ -354,8 +359,8 @@ impl Worker {
         let Origin { snapshot, folder, held } = &source.origin;
         let stamp = snapshot.stamp;
         // Going back within a round, as to a best step, drops nothing.
-        if self.shelf.read(|state| state.latest < state.session.epoch) {
-            self.shelf.update(|state| {
+        if self.store.read(|state| state.latest < state.session.epoch) {
+            self.store.update(|state| {
                 state.latest = stamp;
                 state.whole = stamp;
                 state.parts.retain(|(it, _), _| *it == stamp || state.pins.contains(it));
@@ -373,15 +378,15 @@ impl Worker {
                 news.unstored_since = None;
             }),
             // A fault may have taken one of its two copies, and a persist that was under way.
-            None if self.rank == 0 && stamp < self.shelf.session().epoch => {
-                drop(persist::start(&self.keeper, &self.shelf, Wanted::Exactly(stamp)))
+            None if self.rank == 0 && stamp < self.store.session().epoch => {
+                drop(persist::start(&self.keeper, &self.store, Wanted::Exactly(stamp)))
             }
             None => {}
         }
     }
 
     /// Lets go of the selected snapshot. The last worker to do so frees the pod's mirrors.
-    fn stop_reading(&mut self) -> Option<Arc<Source>> {
+    fn stop_reading(&mut self) -> Option<Arc<SnapshotReader>> {
         self.mirror = None;
         let keeper = self.keeper.clone();
         self.source.take().inspect(|_| _ = tokio::spawn(async move { keeper.release_mirrors().await }))
@@ -391,12 +396,14 @@ impl Worker {
         if let Some(keeping) = &mut self.keeping
             && let Ok(is_kept) = timeout(patience, keeping).await
         {
-            (self.keeping, self.is_kept) = (None, is_kept.unwrap_or(false));
+            self.keeping = None;
+            self.is_kept = is_kept.unwrap_or(false);
         }
-        let (clock, pins) = self.shelf.read(|state| (state.clock(), state.pins.iter().copied().collect()));
-        let (stamp, alive) = (clock.max(self.session.epoch).next(), self.keeper.memory.alive());
-        let gap = self.shelf.read(|state| state.gap.clone());
-        let poison = gap.filter(|gap| gap.is_poisoned).map(|gap| (gap.stamp, gap.why));
+        let (clock, pins) = self.store.read(|state| (state.clock(), state.pins.iter().copied().collect()));
+        let stamp = clock.max(self.session.epoch).next();
+        let alive = self.keeper.memory.alive();
+        let gap = self.store.read(|state| state.gap.clone());
+        let poison = gap.filter(|gap| gap.is_not_finite).map(|gap| (gap.stamp, gap.why));
         Reply::Settled { settled: self.keeping.is_none(), ok: self.is_kept, poison, stamp, pins, alive }
     }
 
@@ -405,18 +412,18 @@ impl Worker {
             return Ok(Err(error));
         }
         let is_first_save = !std::mem::replace(&mut self.has_saved, true);
-        if is_first_save && self.storage.is_durable() && ownership::beats(&self.keeper, &self.session) {
-            drop(ownership::secure_in_background(&self.keeper, &self.shelf, self.rank == 0));
+        if is_first_save && self.storage.is_durable() && ownership::writes_heartbeats(&self.keeper, &self.session) {
+            drop(ownership::secure_in_background(&self.keeper, &self.store, self.rank == 0));
         }
         persist::retire_unused(&self.keeper);
         self.is_kept = false;
         let asked = reservation.persist.then_some(reservation.stamp).filter(|_| self.rank == 0);
-        let draft = Draft::begin(&self.keeper, &self.shelf, self.user, self.rank, reservation).await;
+        let draft = PendingPart::begin(&self.keeper, &self.store, self.user, self.rank, reservation).await;
         if let Some(stamp) = asked {
             self.collect_persists().await;
-            self.persists.push(persist::start(&self.keeper, &self.shelf, Wanted::Exactly(stamp)));
+            self.persists.push(persist::start(&self.keeper, &self.store, Wanted::Exactly(stamp)));
         }
-        let answer = match draft.as_ref().map(Draft::lease) {
+        let answer = match draft.as_ref().map(PendingPart::lease) {
             Some(Some(lease)) => self.lend(Some(lease)).await,
             Some(None) => self.reply(Reply::Direct).await,
             None => self.reply(Reply::Skip).await,
@@ -470,7 +477,7 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.stop_reading();
         self.keeper.memory.remove_worker(self.user);
-        self.shelf.update(|state| _ = state.writers.remove(&self.user));
+        self.store.update(|state| _ = state.writers.remove(&self.user));
     }
 }
 

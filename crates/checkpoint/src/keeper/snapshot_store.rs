@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    demand::Demand,
-    memory::{Lease, User},
-    ownership::{Ownership, Run},
+    later_rounds::LaterRounds,
+    memory::{Lease, SlotUser},
+    run::{Ownership, Run},
 };
 use crate::{
     Error, Rewind, Snapshot, Stamp, Storage,
@@ -25,7 +25,7 @@ use crate::{
 const MAX_PINS: usize = 4;
 
 #[derive(Debug)]
-pub struct Shelf {
+pub struct SnapshotStore {
     pub path: String,
     state: watch::Sender<State>,
     /// Held while this keeper drives a persist. It is fair, so they happen in the order of their requests.
@@ -35,8 +35,8 @@ pub struct Shelf {
     /// Held while its heartbeat is written or deleted.
     pub beating: tokio::sync::Mutex<()>,
     /// Held while it takes a part as a successor.
-    pub inheriting: tokio::sync::Mutex<()>,
-    pub demand: Demand,
+    pub receiving: tokio::sync::Mutex<()>,
+    pub later_rounds: LaterRounds,
 }
 
 #[derive(Debug)]
@@ -59,13 +59,13 @@ pub struct State {
     /// Those that waited for storage at the last save, as all of the round's keepers have been told.
     pub awaited: Vec<Stamp>,
     /// The workers that are connected.
-    pub writers: BTreeMap<User, Writer>,
+    pub writers: BTreeMap<SlotUser, Writer>,
     /// The parts that are being written or checked.
     pub unfinished: Vec<Stamp>,
     /// The last snapshot that a worker here has no part in.
-    pub gap: Option<Gap>,
+    pub gap: Option<MissingPart>,
     /// Whether memory has run short in this session, so that it takes no replicas.
-    pub is_cramped: bool,
+    pub is_short_of_memory: bool,
     /// The latest snapshot when the script was told that a persist had failed. That loss is the script's to handle.
     pub forgiven: Option<Stamp>,
     /// Whether its workers have moved on to another path, so that its parts go once they are stored.
@@ -82,11 +82,11 @@ pub struct Writer {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gap {
+pub struct MissingPart {
     pub stamp: Stamp,
     pub why: String,
     /// Whether the part was not worth keeping.
-    pub is_poisoned: bool,
+    pub is_not_finite: bool,
 }
 
 /// One round's use of the path.
@@ -122,14 +122,14 @@ pub struct Settings {
 
 #[derive(Debug)]
 pub struct Part {
-    pub label: Label,
+    pub label: PartLabel,
     pub body: Body,
     /// Whether its writer's keeper has it too.
     pub is_replica: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Label {
+pub struct PartLabel {
     pub snapshot: Snapshot,
     pub rank: u32,
     pub bytes: u64,
@@ -146,9 +146,9 @@ pub enum Body {
 
 /// Marks a part as unfinished for as long as it lives.
 #[derive(Debug)]
-pub struct Unfinished(Arc<Shelf>, Stamp);
+pub struct Unfinished(Arc<SnapshotStore>, Stamp);
 
-impl Shelf {
+impl SnapshotStore {
     pub fn new(path: &str, storage: Storage, ownership: Ownership) -> Self {
         let epoch = Stamp::default();
         let run = ownership.run.clone();
@@ -167,7 +167,7 @@ impl Shelf {
             writers: BTreeMap::new(),
             unfinished: Vec::new(),
             gap: None,
-            is_cramped: false,
+            is_short_of_memory: false,
             forgiven: None,
             is_retired: false,
         };
@@ -177,8 +177,8 @@ impl Shelf {
             turn: Default::default(),
             securing: Default::default(),
             beating: Default::default(),
-            inheriting: Default::default(),
-            demand: Demand::default(),
+            receiving: Default::default(),
+            later_rounds: LaterRounds::default(),
         }
     }
 
@@ -223,9 +223,10 @@ impl Shelf {
     }
 
     /// Notes that `worker` begins its part of `stamp`, and frees the slots that the ranks have agreed they can spare.
-    pub fn begin(self: &Arc<Self>, worker: User, stamp: Stamp, whole: Option<Stamp>, pins: &[Stamp]) -> Unfinished {
+    pub fn begin(self: &Arc<Self>, worker: SlotUser, stamp: Stamp, whole: Option<Stamp>, pins: &[Stamp]) -> Unfinished {
         self.update(|state| {
-            (state.latest, state.whole) = (state.latest.max(stamp), state.whole.max(whole.unwrap_or_default()));
+            state.latest = state.latest.max(stamp);
+            state.whole = state.whole.max(whole.unwrap_or_default());
             state.writers.entry(worker).and_modify(|writer| writer.begun = stamp);
             state.unfinished.push(stamp);
             state.ownership.run.has_begun = true;
@@ -266,7 +267,7 @@ impl State {
     }
 
     /// Whether the workers here, of a world of `parts`, have done all that they will for the snapshot `stamp`.
-    pub fn is_through_with(&self, stamp: Stamp, parts: u32) -> bool {
+    pub fn has_finished(&self, stamp: Stamp, parts: u32) -> bool {
         let writers = || self.writers.values().filter(|writer| writer.parts == parts);
         let has_begun = |rank| writers().any(|writer| writer.rank == rank && writer.begun >= stamp);
         self.unfinished.iter().all(|&it| it > stamp)

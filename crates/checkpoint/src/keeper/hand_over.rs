@@ -1,0 +1,206 @@
+//! The hand-over of a pod that leaves: its parts go to keepers that stay, else to storage, else to its successors.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Shared, Trouble, last_persist, lock,
+    peer_client::FAN_OUT,
+    peer_protocol::{Reply, Request, StoreSummary},
+    persist, replicate,
+    snapshot_store::{Part, PartLabel, SnapshotStore},
+    successor::{STORAGE_SILENCE, jobs_path},
+    survey,
+};
+use crate::{Error, Journal, Stamp};
+
+/// The first keeper that lives drives the persists.
+const LIKELY_DRIVERS: usize = 3;
+const POLL: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Sees to it that a keeper which stays, storage or a successor has each part that a later round could resume from.
+pub async fn hand_over(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<(), Error> {
+    store.until(|state| state.unfinished.is_empty()).await;
+    let parts = store.read(|state| {
+        let recent = state.parts.range((state.whole.max(state.stored.0.next()), 0)..).map(|(_, part)| part);
+        Vec::from_iter(recent.filter(|part| part.lease().is_some()).cloned())
+    });
+    if parts.is_empty() {
+        tokio::select! {
+            biased;
+            () = last_persist::finish_driving(&store) => {}
+            () = until_storage_is_given_up(&keeper, &store) => {}
+        }
+        return Ok(());
+    }
+
+    let survey = survey::of_members(&keeper.peers, &store.path, &store.session().members, Stamp::default(), 0).await;
+    let place = async |part: &Part| {
+        let PartLabel { snapshot, rank, .. } = &part.label;
+        let held = survey.snapshots.get(&snapshot.stamp).and_then(|held| held.parts.get(*rank as usize));
+        if held.is_some_and(|(_, holders)| holders.iter().any(|holder| survey.stayers.contains(holder))) {
+            return true;
+        }
+        for &stayer in survey.stayers.iter().cycle().skip(*rank as usize).take(survey.stayers.len()) {
+            if replicate::give(&keeper, &store, part, stayer, false).await.is_ok() {
+                return true;
+            }
+        }
+        false
+    };
+    if join_all(parts.iter().map(|part| place(part))).await.contains(&false) {
+        persist_or_pass_on(&keeper, &store, &parts).await?;
+    }
+    Ok(())
+}
+
+/// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the successors get `parts` instead.
+async fn persist_or_pass_on(
+    keeper: &Arc<Shared>,
+    store: &Arc<SnapshotStore>,
+    parts: &[Arc<Part>],
+) -> Result<(), Error> {
+    let result = if store.session().storage.is_durable() {
+        tokio::select! {
+            biased;
+            result = last_persist::persist_before_leaving(keeper, store) => result,
+            () = pass_on_once_storage_fails(keeper, store, parts) => return Ok(()),
+        }
+    } else if pass_on_with_retries(keeper, store, parts).await {
+        return Ok(());
+    } else if keeper.is_signalled() {
+        // A signal ends a job with no storage on purpose, so this loss is no error.
+        Ok(())
+    } else {
+        let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
+        Err(Error::Refused(why.into()))
+    };
+    match (result, successors(keeper)) {
+        (Err(error), Some(successors)) => pass_on(keeper, store, parts, successors).await.or(Err(error)),
+        (result, _) => result,
+    }
+}
+
+/// Returns once this pod is being replaced, and its storage fails or hangs. Slow storage is still preferred.
+async fn until_storage_is_given_up(keeper: &Shared, store: &SnapshotStore) {
+    let late = Instant::now() + persist::lateness(&store.session());
+    while successors(keeper).is_none() || (Instant::now() < late && is_storage_in_order(keeper, store).await) {
+        sleep(RETRY).await;
+    }
+}
+
+async fn pass_on_once_storage_fails(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) {
+    loop {
+        until_storage_is_given_up(keeper, store).await;
+        if pass_on_with_retries(keeper, store, parts).await {
+            return;
+        }
+    }
+}
+
+async fn is_storage_in_order(keeper: &Shared, store: &SnapshotStore) -> bool {
+    let session = store.session();
+    let sits_out = store.later_rounds.missed_rounds()[1] > session.epoch;
+    if store.read(|state| state.storage_error.is_some()) || (sits_out && store.later_rounds.has_storage_failed()) {
+        return false;
+    }
+    // While an earlier persist is tried again and again, only the keeper that drives it sees the errors.
+    let drivers = &session.members[..session.members.len().min(LIKELY_DRIVERS)];
+    let survey = survey::of_members(&keeper.peers, &store.path, drivers, Stamp::default(), 0);
+    let (survey, journal) = tokio::join!(survey, timeout(STORAGE_SILENCE, Journal::read(&session.storage)));
+    !survey.has_storage_failed && matches!(journal, Ok(Ok(_)))
+}
+
+/// Tries for as long as this pod is to have successors, and returns whether they have the parts.
+async fn pass_on_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) -> bool {
+    while let Some(named) = successors(keeper) {
+        let pause = if named.is_empty() { POLL } else { RETRY };
+        let result = pass_on(keeper, store, parts, named).await;
+        let message = result.as_ref().err().map(|why| {
+            format!("the new pods have not taken the latest snapshot: {why}. To train on as before, undo the edit")
+        });
+        keeper.news.replace_trouble(Trouble::HandOver, message);
+        if result.is_ok() {
+            return true;
+        }
+        sleep(pause).await;
+    }
+    false
+}
+
+async fn pass_on(
+    keeper: &Shared,
+    store: &SnapshotStore,
+    parts: &[Arc<Part>],
+    successors: Vec<SocketAddr>,
+) -> Result<(), Error> {
+    let from = keeper.peers.address().ok_or_else(|| Error::keeper("it does not listen"))?;
+    let Some(successors) = introduce(keeper, store, successors).await? else { return Ok(()) };
+    for Part { label, .. } in parts.iter().map(Arc::as_ref) {
+        let mut result = Err(Error::Refused("none of them is running. Make room for one".into()));
+        // In the order of the ranks, so that most ranks find their own part in their own pod.
+        let first = label.rank as usize * successors.len() / label.snapshot.parts.max(1) as usize;
+        for (successor, path) in successors.iter().cycle().skip(first).take(successors.len()) {
+            let request = Request::TakeOver { label: label.clone(), from, old_path: store.path.clone() };
+            result = keeper.peers.call(*successor, path, request).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result?;
+    }
+    Ok(())
+}
+
+/// Introduces the store to all successors, since any of them may have to persist it. Returns those in reach, each
+/// with its own path for the store, or `None` if they have a later step.
+async fn introduce(
+    keeper: &Shared,
+    store: &SnapshotStore,
+    successors: Vec<SocketAddr>,
+) -> Result<Option<Vec<(SocketAddr, String)>>, Error> {
+    let summary = &describe(keeper, store, successors.clone());
+    let tell = |successor| async move {
+        (successor, keeper.peers.call(successor, &store.path, Request::Introduce(summary.clone().into())).await)
+    };
+    let mut replies = stream::iter(successors).map(tell).buffered(FAN_OUT);
+    let mut willing = Vec::new();
+    let mut silence = None;
+    while let Some((successor, reply)) = replies.next().await {
+        match reply {
+            Ok(Reply::Introduced(path)) => willing.push((successor, path)),
+            Ok(Reply::Outdated) => return Ok(None),
+            Ok(_) => {}
+            Err(error @ Error::Peer(..)) => silence = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    silence.filter(|_| willing.is_empty()).map_or(Ok(Some(willing)), Err)
+}
+
+fn successors(keeper: &Shared) -> Option<Vec<SocketAddr>> {
+    lock(&keeper.successors).clone()
+}
+
+fn describe(keeper: &Shared, store: &SnapshotStore, successors: Vec<SocketAddr>) -> StoreSummary {
+    let rest = store.path.strip_prefix(&jobs_path(keeper)).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    store.read(|state| StoreSummary {
+        below_the_jobs_path: rest.map(String::from),
+        is_durable: state.session.storage.is_durable(),
+        successors,
+        run: state.ownership.run.clone(),
+        epoch: state.session.epoch,
+        parts: state.session.parts,
+        settings: state.session.settings.clone(),
+        latest: state.latest,
+        whole: state.whole,
+        step: state.parts.values().next_back().map_or(0, |part| part.label.snapshot.step),
+        stored: state.stored.0,
+        missed: store.later_rounds.missed_rounds(),
+        seen: state.ownership.seen,
+        training_bytes: keeper.memory.training_bytes(),
+    })
+}

@@ -1,0 +1,81 @@
+//! The last persist of a keeper that is about to end.
+//!
+//! A pod that sits out stays for as long as a later round is storing a snapshot from its memory.
+
+use crate::{Error, Journal, Stamp};
+use std::{sync::Arc, time::Duration};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    Shared, ownership, persist,
+    retry::{self, LAST_RETRY},
+    snapshot_store::SnapshotStore,
+};
+
+const POLL: Duration = Duration::from_millis(500);
+/// Together they last longer than a persist's pause between two tries, each of which asks what this keeper holds.
+const QUIET_POLLS: u32 = 24;
+
+/// The last persist, before the keeper ends.
+pub async fn finish(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<(), Error> {
+    store.until(|state| state.unfinished.is_empty()).await;
+    let result = store_the_last(&keeper, &store).await;
+    ownership::release(&keeper, &store).await;
+    result
+}
+
+/// Persists the latest snapshot. If a later round has begun, this waits for that round's persist instead: only its
+/// keepers know where all parts are, and only they may write.
+pub async fn persist_before_leaving(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Result<(), Error> {
+    let result = persist::now(keeper.clone(), store.clone()).await.map(drop);
+    let session = store.session();
+    let sits_out = store.later_rounds.missed_rounds()[1] > session.epoch;
+    if !sits_out && !matches!(result, Err(Error::Superseded)) {
+        return result;
+    }
+    let held = store.read(|state| state.parts.last_key_value().map(|((stamp, _), _)| *stamp));
+    let mut seen = 0;
+    let mut quiet_polls = 0;
+    while quiet_polls < QUIET_POLLS {
+        let journal = retry::retrying(keeper, store, || Journal::read(&session.storage)).await?;
+        if Some(journal.latest()) >= held {
+            return Ok(());
+        }
+        quiet_polls = if store.later_rounds.has_been_since(&mut seen) { 0 } else { quiet_polls + 1 };
+        sleep(POLL).await;
+    }
+    result
+}
+
+/// Waits for the persist that this keeper drives. It may hold no part itself, and still drive one for the others.
+pub async fn finish_driving(store: &SnapshotStore) {
+    drop(store.turn.lock().await);
+}
+
+async fn store_the_last(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Result<(), Error> {
+    let session = store.session();
+    if !session.storage.is_durable() || store.read(|state| state.parts.is_empty() && state.gap.is_none()) {
+        if keeper.config.replicates {
+            finish_driving(store).await;
+        }
+        return Ok(());
+    }
+    // An agent waits until it is told to stop. A keeper that its script waits for needs an end of its own.
+    let is_forgiven = store.read(|state| state.forgiven >= Some(state.latest));
+    let patience = match (keeper.config.replicates, is_forgiven) {
+        (true, _) => Duration::MAX,
+        (false, true) => LAST_RETRY,
+        (false, false) => Duration::from_millis(session.settings.timeout_ms),
+    };
+    let late = |_| Err(store.read(|state| state.why_unstored()));
+    match timeout(patience, persist_before_leaving(keeper, store)).await.unwrap_or_else(late) {
+        _ if is_forgiven => return Ok(()),
+        result => result?,
+    };
+    // An earlier snapshot stands in for the last only if that was not worth keeping.
+    store.read(|state| match &state.gap {
+        Some(gap) if gap.is_not_finite && state.whole > Stamp::default() => Ok(()),
+        Some(gap) if gap.stamp >= state.latest && gap.stamp > state.stored.0 => Err(Error::Incomplete(gap.why.clone())),
+        _ => Ok(()),
+    })
+}

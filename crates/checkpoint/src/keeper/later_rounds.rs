@@ -1,0 +1,53 @@
+//! What later rounds have asked of a keeper that sits them out.
+
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicU64, Ordering},
+};
+
+use super::lock;
+use crate::Stamp;
+
+/// What other keepers ask of one store.
+#[derive(Debug, Default)]
+pub struct LaterRounds {
+    requests: AtomicU64,
+    open: Arc<()>,
+    /// The epochs of the last two rounds that have asked while this keeper sat them out, the later one last.
+    missed: Mutex<[Stamp; 2]>,
+    has_storage_failed: AtomicBool,
+}
+
+impl LaterRounds {
+    /// Counts a request of a persist's, which is open for as long as the result lives.
+    pub fn note(&self) -> Arc<()> {
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        self.open.clone()
+    }
+
+    pub fn note_round(&self, epoch: Stamp) {
+        let mut missed = lock(&self.missed);
+        if epoch > missed[1] {
+            *missed = [missed[1], epoch];
+        }
+    }
+
+    /// Two, since the later may be the round that is asking.
+    pub fn missed_rounds(&self) -> [Stamp; 2] {
+        *lock(&self.missed)
+    }
+
+    pub fn note_storage(&self, has_failed: bool) {
+        self.has_storage_failed.store(has_failed, Ordering::Relaxed);
+    }
+
+    /// Whether storage had failed for the keeper that asked last. This one cannot tell who drives a round it sits out.
+    pub fn has_storage_failed(&self) -> bool {
+        self.has_storage_failed.load(Ordering::Relaxed)
+    }
+
+    pub fn has_been_since(&self, seen: &mut u64) -> bool {
+        let requests = self.requests.load(Ordering::Relaxed);
+        std::mem::replace(seen, requests) != requests || Arc::strong_count(&self.open) > 1
+    }
+}

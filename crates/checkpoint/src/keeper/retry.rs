@@ -1,0 +1,47 @@
+//! Retries storage that fails, and reports the failure in status meanwhile.
+
+use crate::Error;
+use std::time::Duration;
+use tokio::time::sleep;
+
+use super::{Shared, Trouble, snapshot_store::SnapshotStore};
+
+/// How soon storage that has failed is tried again. The pause doubles up to the second.
+pub const FIRST_RETRY: Duration = Duration::from_millis(500);
+pub const LAST_RETRY: Duration = Duration::from_secs(8);
+
+/// Makes `attempt` until it ends in something else than a failure of storage. Status shows the failures meanwhile.
+pub async fn retrying<T, F>(keeper: &Shared, store: &SnapshotStore, attempt: impl Fn() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let mut pause = FIRST_RETRY;
+    loop {
+        match attempt().await {
+            Err(error @ Error::Storage { .. }) => note_failure(keeper, store, &error),
+            result => {
+                match &result {
+                    Ok(_) if pause > FIRST_RETRY => note_success(keeper, store),
+                    Ok(_) => {}
+                    Err(error) => note_failure(keeper, store, error),
+                }
+                return result;
+            }
+        }
+        sleep(pause).await;
+        pause = LAST_RETRY.min(2 * pause);
+    }
+}
+
+/// Has status show `error`, if it is one that keeps snapshots from storage.
+pub fn note_failure(keeper: &Shared, store: &SnapshotStore, error: &Error) {
+    if !matches!(error, Error::Incomplete(_) | Error::Peer(..) | Error::Superseded) {
+        store.update(|state| state.storage_error = Some(error.clone()));
+        keeper.news.set_trouble(Trouble::Storage, Some(format!("snapshots are not reaching storage: {error}")));
+    }
+}
+
+pub fn note_success(keeper: &Shared, store: &SnapshotStore) {
+    store.update(|state| state.storage_error = None);
+    keeper.news.set_trouble(Trouble::Storage, None);
+}

@@ -1,0 +1,168 @@
+//! The receiving side of a hand-over. A *successor* is a new pod that replaces an old one. It may have run no worker.
+//!
+//! It becomes a keeper of the old round, with storage as its own variables describe it. So it can store what it is
+//! given, or pass it on, even if its script never starts.
+
+use crate::{
+    Error, Journal, Storage,
+    storage::{Heartbeat, Phase},
+};
+use std::{
+    cmp::Ordering,
+    collections::BTreeSet,
+    net::SocketAddr,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::timeout;
+
+use super::{
+    Shared,
+    peer_protocol::StoreSummary,
+    replicate,
+    snapshot_store::{Member, PartLabel, Session, SnapshotStore, State},
+};
+
+/// Where a loop keeps its snapshots in a job with no path. `loop/_runs.py` has the same name.
+const NO_PATH: &str = "memory://loop";
+/// Storage that takes longer to list its journal is taken to hang.
+pub const STORAGE_SILENCE: Duration = Duration::from_secs(10);
+/// The place of a heartbeat that only tries the storage. No keeper of a round has it.
+const TRIAL_HEARTBEAT: usize = 99;
+
+/// Makes this keeper a successor for the caller's store at `old_path`, and returns its own store for that.
+///
+/// It returns `None` if the job is going back to a path where it has stored a later step.
+pub async fn open_store(
+    keeper: &Arc<Shared>,
+    old_path: &str,
+    summary: &StoreSummary,
+) -> Result<Option<Arc<SnapshotStore>>, Error> {
+    let path = summary.below_the_jobs_path.as_ref().map_or(old_path.into(), |rest| jobs_path(keeper) + rest);
+    let storage = Storage::from_environment(&path)?;
+    let has_moved = path != old_path;
+    let is_new = keeper.store(&path).is_err();
+    if is_new && has_moved {
+        let journal = in_time(&storage, check_the_move(keeper, summary, &storage)).await?;
+        if journal.checkpoints.last().is_some_and(|last| last.snapshot.step > summary.step) {
+            return Ok(None);
+        }
+    } else if is_new && summary.is_durable && summary.below_the_jobs_path.is_none() {
+        // The edited script may never open this path, and the job could not end before it is written.
+        in_time(&storage, try_to_write(keeper, summary, &storage)).await.map_err(|why| {
+            Error::Refused(format!("the script names its path, and they cannot write there either ({why})"))
+        })?;
+    }
+
+    let store = keeper.open_store(&path, &storage);
+    if store.session().epoch < summary.epoch {
+        keeper.memory.start_over(summary.settings.max_memory);
+        keeper.memory.leave_room_for(summary.training_bytes);
+    }
+    store.update(|state| {
+        join_the_round(state, summary, storage);
+        if !has_moved {
+            state.stored.0 = state.stored.0.max(summary.stored);
+            state.ownership.seen = state.ownership.seen.or(summary.seen);
+        }
+    });
+    summary.missed.into_iter().filter(|_| !has_moved).for_each(|epoch| store.later_rounds.note_round(epoch));
+    // The agent must report that this keeper is now in use.
+    keeper.news.update(|_| {});
+    Ok(Some(store))
+}
+
+/// Takes a part from the store at `old_path` of the keeper at `from`.
+pub async fn receive(
+    keeper: &Arc<Shared>,
+    store: &SnapshotStore,
+    label: PartLabel,
+    from: SocketAddr,
+    old_path: &str,
+) -> Result<(), Error> {
+    // A part and its replica are offered at the same time, and there may be no room for both.
+    let _alone = store.receiving.lock().await;
+    let stamp = label.snapshot.stamp;
+    // A pod that has sat out offers what a later snapshot has replaced.
+    if stamp < store.read(|state| state.whole) {
+        return Ok(());
+    }
+    if keeper.is_leaving() || store.part(stamp, label.rank).is_none() {
+        // What was fetched ahead only saves time.
+        keeper.release_mirrors().await;
+        replicate::accept(keeper, store, label, false, from, old_path).await?;
+    }
+    Ok(())
+}
+
+/// The job's path, as `resolved_path` in `checkpointer.py` gives it to a keeper.
+pub fn jobs_path(keeper: &Shared) -> String {
+    let path = keeper.config.path.as_deref().unwrap_or(NO_PATH);
+    if path.contains("://") {
+        return path.trim_end_matches('/').into();
+    }
+    let home = Path::new(path).strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let folder = home.unwrap_or_else(|| path.into());
+    let mut plain = PathBuf::new();
+    for component in std::path::absolute(&folder).unwrap_or(folder).components() {
+        match component {
+            Component::ParentDir => _ = plain.pop(),
+            component => plain.push(component),
+        }
+    }
+    plain.to_string_lossy().into()
+}
+
+/// A snapshot moves only to where it displaces no other run's work. Returns the journal that is there.
+async fn check_the_move(keeper: &Shared, summary: &StoreSummary, storage: &Storage) -> Result<Journal, Error> {
+    if summary.is_durable && !storage.is_durable() {
+        return Err(Error::Refused("they have no checkpoint.path. Give the job one that works".into()));
+    }
+    // The script's later runs are below the job's path, which its first run will open.
+    if summary.below_the_jobs_path.as_ref().is_some_and(|rest| !rest.is_empty()) {
+        journal_if_free(&summary.run.id, &Storage::from_environment(&jobs_path(keeper))?).await?;
+    }
+    journal_if_free(&summary.run.id, storage).await
+}
+
+/// A run that has stored nothing yet shows only by its heartbeats.
+async fn journal_if_free(run: &str, storage: &Storage) -> Result<Journal, Error> {
+    let journal = Journal::read_with_imports(storage).await?;
+    let heartbeats = storage.heartbeats().await?;
+    let has_rival = heartbeats.iter().any(|(_, it)| it.run != run && !journal.has_replaced(&it.run));
+    if has_rival || journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
+        return Err(Error::Refused(format!("{storage} belongs to another run. Give the job an empty path")));
+    }
+    Ok(journal)
+}
+
+async fn try_to_write(keeper: &Shared, summary: &StoreSummary, storage: &Storage) -> Result<(), Error> {
+    let run = &summary.run.id;
+    storage.write_heartbeat(TRIAL_HEARTBEAT, &Heartbeat::new(run, Phase::Asking, &keeper.config.node)).await?;
+    storage.remove_heartbeat(run, TRIAL_HEARTBEAT).await
+}
+
+async fn in_time<T>(storage: &Storage, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let silence = |_| Err(Error::storage(format!("reach {storage}"), "it has not answered in time"));
+    timeout(STORAGE_SILENCE, work).await.unwrap_or_else(silence)
+}
+
+/// A keeper that has been in a later round stays in that.
+fn join_the_round(state: &mut State, summary: &StoreSummary, storage: Storage) {
+    let session = &state.session;
+    let (storage, mut members) = match session.epoch.cmp(&summary.epoch) {
+        Ordering::Less => (storage, Vec::new()),
+        Ordering::Equal => (session.storage.clone(), session.members.clone()),
+        Ordering::Greater => return,
+    };
+    state.latest = if members.is_empty() { summary.latest } else { state.latest.max(summary.latest) };
+    state.whole = if members.is_empty() { summary.whole } else { state.whole.max(summary.whole) };
+    let known = BTreeSet::from_iter(members.iter().map(|member| member.address));
+    let others = summary.successors.iter().filter(|successor| !known.contains(successor));
+    members.extend(others.map(|&address| Member { address, node: String::new(), run: summary.run.clone() }));
+
+    let StoreSummary { run, epoch, parts, settings, .. } = summary.clone();
+    state.ownership.run = run.clone();
+    state.session = Session { storage, run, epoch, members, parts, settings }.into();
+}
