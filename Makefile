@@ -7,14 +7,14 @@ TWO_AT_ONCE := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # Folders with long files come first, so that the two processes end together.
 CHECKPOINT_TESTS := tests/loop tests/accelerate tests/integrations tests/checkpoint
 AGENT_TESTS := tests/agent tests/strategy tests/servers/test_tasks.py tests/shards tests/api
+PROCESS_TESTS := $(CHECKPOINT_TESTS) $(AGENT_TESTS) tests/manual tests/console tests/brain
 HOST := $(shell rustc --print host-tuple 2>/dev/null)
 CONTROLLER := --workspace --exclude flexor-kernels
 CLIPPY := cargo clippy --locked --workspace --all-targets -- -D warnings
-SPARE_TIME_LOG := dist/spare-time.log
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test spare-time test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test build-tests test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -116,18 +116,18 @@ simulate: ## Drive the coordinator, the journal and the keepers through 10,000 s
 
 check: lint test-rust test-brain test-agent ## Lint, and the controller's tests that need no cluster
 
-# The tests of processes and pods wait much of the time. Work that only computes gets what they leave.
+# The tests of processes and pods wait much of the time, and work that only computes gets what they leave. Builds go
+# beside the first, which leave little: they have no timeout to run into.
 test: setup ## All but the soaks, the drills, TensorFlow and what needs a GPU
 	scripts/chromium.sh
-	nice -n 19 $(MAKE) spare-time >$(SPARE_TIME_LOG) 2>&1 & \
-		$(PYTEST) $(TWO_AT_ONCE) $(CHECKPOINT_TESTS) $(AGENT_TESTS) tests/console tests/brain && $(PYTEST) tests/cluster; \
-		passed=$$?; wait $$! || passed=1; cat $(SPARE_TIME_LOG); exit $$passed
+	scripts/beside.sh "$(MAKE) build-tests" $(PYTEST) $(TWO_AT_ONCE) $(PROCESS_TESTS)
+	scripts/beside.sh "$(MAKE) test-kernels" $(PYTEST) tests/cluster
 	$(MAKE) lint test-rust
 
-spare-time:
+build-tests:
 	cargo test --locked $(CONTROLLER) --no-run
+	cargo test --locked -p flexor-kernels --no-run
 	$(CLIPPY)
-	$(MAKE) test-kernels
 
 bench: setup ## Time faults and joins beside torchrun
 	$(VENV)/bin/python benchmarks/recovery/run.py
