@@ -48,13 +48,19 @@ use std::{
     time::Duration,
 };
 
-use tokio::{runtime::Handle, sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    runtime::Handle,
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, timeout},
+};
 
 pub use self::news::{News, Resumed};
 use self::{
     memory::Memory,
     mirror::Mirrors,
     news::{Reporter, Trouble},
+    other_runs::OtherRuns,
     peer_client::Peers,
     run::Ownership,
     snapshot_store::SnapshotStore,
@@ -106,6 +112,8 @@ struct Shared {
     outsiders: Mutex<Vec<SocketAddr>>,
     /// While its pod is being replaced: the keepers of the new pods.
     successors: Mutex<Option<Vec<SocketAddr>>>,
+    /// The runs that have heartbeats at the paths to which a hand-over would move snapshots.
+    other_runs: Mutex<OtherRuns>,
     news: Reporter,
 }
 
@@ -243,6 +251,7 @@ impl Shared {
             is_signalled: AtomicBool::new(false),
             outsiders: Mutex::default(),
             successors: Mutex::default(),
+            other_runs: OtherRuns::new(Instant::now()).into(),
             news: Reporter::default(),
         })
     }

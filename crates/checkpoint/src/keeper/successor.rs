@@ -12,13 +12,14 @@ use std::{
     collections::BTreeSet,
     net::SocketAddr,
     path::{Component, Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{
-    Shared,
+    Shared, lock,
+    other_runs::OtherRuns,
     peer_protocol::StoreSummary,
     replicate,
     snapshot_store::{Member, PartLabel, Session, SnapshotStore, State},
@@ -121,16 +122,18 @@ async fn check_the_move(keeper: &Shared, summary: &StoreSummary, storage: &Stora
     }
     // The script's later runs are below the job's path, which its first run will open.
     if summary.below_the_jobs_path.as_ref().is_some_and(|rest| !rest.is_empty()) {
-        journal_if_free(&summary.run.id, &Storage::from_environment(&jobs_path(keeper))?).await?;
+        journal_if_free(&keeper.other_runs, &summary.run.id, &Storage::from_environment(&jobs_path(keeper))?).await?;
     }
-    journal_if_free(&summary.run.id, storage).await
+    journal_if_free(&keeper.other_runs, &summary.run.id, storage).await
 }
 
-/// A run that has stored nothing yet shows only by its heartbeats.
-async fn journal_if_free(run: &str, storage: &Storage) -> Result<Journal, Error> {
+/// A run that has stored nothing yet shows only by its heartbeats. Those of a dead one fall silent between two calls.
+async fn journal_if_free(other_runs: &Mutex<OtherRuns>, run: &str, storage: &Storage) -> Result<Journal, Error> {
     let journal = Journal::read_with_imports(storage).await?;
-    let heartbeats = storage.heartbeats().await?;
-    let has_rival = heartbeats.iter().any(|(_, it)| it.run != run && !journal.has_replaced(&it.run));
+    let heartbeats = storage.heartbeats().await?.into_iter();
+    let others = heartbeats.filter(|(_, it)| it.run != run && !journal.has_replaced(&it.run));
+    let others = others.map(|(file, heartbeat)| (format!("{storage}/{file}"), heartbeat));
+    let has_rival = !lock(other_runs).judge(others, Instant::now()).live.is_empty();
     if has_rival || journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
         return Err(Error::Refused(format!("{storage} belongs to another run. Give the job an empty path")));
     }
@@ -165,4 +168,24 @@ fn join_the_round(state: &mut State, summary: &StoreSummary, storage: Storage) {
     let StoreSummary { run, epoch, parts, settings, .. } = summary.clone();
     state.ownership.run = run.clone();
     state.session = Session { storage, run, epoch, members, parts, settings }.into();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_path_is_free_once_the_heartbeat_of_a_run_that_stored_nothing_has_stopped() {
+        let storage = Storage::open("memory://", []).unwrap();
+        let other_runs = Mutex::new(OtherRuns::new(Instant::now()));
+        let mut heartbeat = Heartbeat::new("other", Phase::Running, "node");
+        for _ in 0..10 {
+            heartbeat.time += Duration::from_secs(3);
+            storage.write_heartbeat(0, &heartbeat).await.unwrap();
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            assert!(journal_if_free(&other_runs, "ours", &storage).await.is_err());
+        }
+        tokio::time::sleep(Duration::from_secs(15)).await;
+        journal_if_free(&other_runs, "ours", &storage).await.unwrap();
+    }
 }
