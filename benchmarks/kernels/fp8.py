@@ -1,9 +1,11 @@
-"""Error and speed of the MoE layer in FP8, beside ours in bf16."""
+"""Error and speed of the MoE layer in FP8, beside ours in bf16 and, if that is installed, on DeepGEMM's products."""
 
 import argparse
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 
+import fp8_peer
 import torch
 from flexor import kernels
 from moe import SHAPES, bytes_kept, randn
@@ -41,16 +43,26 @@ def measure(shape: str, master: torch.dtype) -> None:
         "fp8": partial(moe, precision="fp8"),
         "fp8, recompute=True": partial(moe, precision="fp8", recompute=True),
     }
+    steps = {name: partial(step, layer) for name, layer in layers.items()}
+    kept = {name: f"{bytes_kept(inputs, top_k, layer) / 2**20:10.0f}" for name, layer in layers.items()}
+    if importlib.util.find_spec("deep_gemm"):
+        their_products = fp8_peer.their_products()
+
+        def their_step() -> tuple[Tensor, ...]:
+            with their_products():
+                return step(torch.autocast("cuda", torch.bfloat16)(fp8_peer.layer))
+
+        steps["fp8, DeepGEMM's products"] = their_step
     plain = step(moe)
-    distances = {name: max(map(relative_error, step(layer), plain)) for name, layer in layers.items()}
+    distances = {name: max(map(relative_error, run(), plain)) for name, run in steps.items()}
     del plain
-    seconds = sustained_seconds({name: partial(step, layer) for name, layer in layers.items()})
+    seconds = sustained_seconds(steps)
 
     print(f"\n{f'{shape}, {master} weights':34}{'from bf16':>10}{'ms':>8}{'speed-up':>10}{'MiB kept':>10}")
-    for name, layer in layers.items():
+    for name in steps:
         print(
             f"{name:34}{distances[name]:10.1e}{seconds[name] * 1e3:8.2f}{seconds['bf16'] / seconds[name]:9.2f}x"
-            f"{bytes_kept(inputs, top_k, layer) / 2**20:10.0f}"
+            f"{kept.get(name, '')}"
         )
 
 
