@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 finalize_backward(const T* __restrict__ grad, const T* __restrict__ x, const int* __restrict__ index_map,
                   const int* __restrict__ row_slots, const float* __restrict__ weights, T* __restrict__ grad_x,
                   float* __restrict__ grad_weights, int rows, int width) {
-  const u32 padding_blocks = ceil_div(rows, PADDING_ROWS_PER_WARP * WARPS);
+  const u32 padding_blocks = (padding_warps(rows, width) + WARPS - 1) / WARPS;
   if (blockIdx.x < padding_blocks) return clear_padding<PER_LANE>(grad_x, row_slots, rows, width, warp_index());
 
   const i64 slot = blockIdx.x - padding_blocks;

@@ -4,10 +4,10 @@
 extern "C" __global__ void permute(const T* __restrict__ x, const int* __restrict__ index_map,
                                    const int* __restrict__ row_slots, T* __restrict__ out,
                                    int tokens, int rows, int width) {
-  const u32 padding_warps = ceil_div(rows, PADDING_ROWS_PER_WARP);
-  if (warp_index() < padding_warps) return clear_padding<PER_LANE>(out, row_slots, rows, width, warp_index());
+  const u32 clearing = padding_warps(rows, width);
+  if (warp_index() < clearing) return clear_padding<PER_LANE>(out, row_slots, rows, width, warp_index());
 
-  const Segment<PER_LANE> at(tokens, width, warp_index() - padding_warps);
+  const Segment<PER_LANE> at(tokens, width, warp_index() - clearing);
   if (!at.inside) return;
   const auto value = load<PER_LANE>(x + at.row * width + at.column);
   int targets[TOP_K];

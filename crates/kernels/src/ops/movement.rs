@@ -7,9 +7,6 @@ use crate::kernel::kernel;
 use crate::stream::{Grid, arguments};
 use crate::{DType, Result, Stream, Tensor};
 
-/// As in `rows.cuh`.
-const PADDING_ROWS_PER_WARP: usize = 8;
-
 /// Copies each token of `x` `[tokens, width]` to its rows of `out` `[rows, width]`, and zeroes the padding rows.
 ///
 /// It also takes E4M3, whose scales [`gather_scales`] moves. Its backward pass is [`finalize`] without weights.
@@ -24,7 +21,7 @@ pub fn permute(stream: &Stream, x: &Tensor, index_map: &Tensor, row_slots: &Tens
     }
     let lane = lane_width(width, &[x, out]);
     let kernel = kernel!("permute", T = x.dtype, PER_LANE = lane, TOP_K = top_k);
-    let grid = Grid::of_warps("x", rows.div_ceil(PADDING_ROWS_PER_WARP) + segments(tokens, width, lane));
+    let grid = Grid::of_warps("x", padding_warps(rows, width) + segments(tokens, width, lane));
     // SAFETY: the shapes are checked above.
     unsafe { stream.launch(kernel, grid, arguments![x, index_map, row_slots, out, tokens, rows, width]) }
 }
@@ -86,7 +83,7 @@ pub fn finalize_backward(
     let kernel =
         kernel!("finalize_backward", T = x.dtype, PER_LANE = lane_width(width, &[grad, x, grad_x]), TOP_K = top_k);
     let grid = Grid {
-        blocks: rows.div_ceil(PADDING_ROWS_PER_WARP * WARPS) + tokens * top_k,
+        blocks: padding_warps(rows, width).div_ceil(WARPS) + tokens * top_k,
         threads: 32 * WARPS as u32,
         argument: "index_map",
     };
@@ -98,4 +95,11 @@ pub fn finalize_backward(
             arguments![grad, x, index_map, row_slots, weights, grad_x, grad_weights, rows, width],
         )
     }
+}
+
+/// The warps that clear the padding rows, as in `rows.cuh`.
+fn padding_warps(rows: usize, width: usize) -> usize {
+    const ROWS_PER_WARP: usize = 8;
+    const COLUMNS_PER_WARP: usize = 2048;
+    rows.div_ceil(ROWS_PER_WARP) * width.div_ceil(COLUMNS_PER_WARP).max(1)
 }
