@@ -5,6 +5,7 @@ import torch
 from flexor import kernels
 
 from . import reference
+from .conftest import Target
 from .reference import MODEL_SHAPES, assert_matches
 
 
@@ -53,6 +54,11 @@ def check_all(target, tokens, hidden, inner, experts, top_k, dtype, local=None, 
 )
 def test_awkward_shapes_match_float64(target, shape, dtype):
     check_all(target, *shape, dtype)
+
+
+@pytest.mark.parametrize("hidden", [2056, 4099])
+def test_padding_wider_than_one_warps_share_is_cleared(target: Target, hidden: int) -> None:
+    check_all(target, 9, hidden, 8, 3, 2, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
