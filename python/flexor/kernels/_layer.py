@@ -12,7 +12,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from ._form import ExpertForm, from_numbers, to_numbers
 from ._library import aligned
-from ._movement import finalize_op, gather_scales
+from ._movement import gather_scales, sum_slots
 from ._paths import PathName, choose
 from ._products import PRODUCTS, CudaProducts, RowGradients, TorchProducts, kept_rows
 from ._routing import Routing, too_many
@@ -104,7 +104,7 @@ def _experts(
     if kept:
         preactivation = products.within(0, kept).activate(x, gate_up, bias, activated[:kept])
     results = products.project(activated, aligned(down), transposed=not form.transposed)
-    return finalize_op(results, index_map, row_slots, None), preactivation
+    return sum_slots(results, index_map, row_slots, None), preactivation
 
 
 @_experts.register_fake
@@ -158,7 +158,7 @@ def _experts_backward(
         grads[1] = sum_shares(products, shares)
     if needs[0]:
         rows = products.project(grad_preactivation, gate_up, transposed=form.transposed)
-        grads[0] = finalize_op(rows, index_map, row_slots, None)
+        grads[0] = sum_slots(rows, index_map, row_slots, None)
     return [grads[place] for place in sorted(grads)]
 
 

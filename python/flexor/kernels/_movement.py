@@ -40,7 +40,7 @@ def gather_scales(scales: Tensor, index: Tensor, divisor: int, *, native: bool) 
     """``scales[:, index // divisor]``, with zeros where the index is -1."""
     if not native:
         return take_rows(scales.T, index // divisor).T.contiguous()
-    out = scales.new_empty(len(scales), len(index))
+    out = scales.new_empty(scales.shape[0], index.shape[0])
     launch("gather_scales", scales.contiguous(), index.contiguous(), divisor, out)
     return out
 
@@ -56,8 +56,8 @@ def permute_op(x: Tensor, index_map: Tensor, row_slots: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("flexor::finalize", mutates_args=())
-def finalize_op(x: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor | None) -> Tensor:
+def sum_slots(x: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor | None) -> Tensor:
+    """What ``finalize_op`` runs. Within another op, this spares the host a dispatch."""
     if choose("finalize", x, obstacle=too_many(index_map.shape[1])) == "torch":
         parts = take_rows(x, index_map).to(wide(x.dtype))
         if weights is not None:
@@ -66,6 +66,9 @@ def finalize_op(x: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor
     out = _finalize_output(x, index_map)
     launch("finalize", x.contiguous(), index_map.contiguous(), None if weights is None else weights.contiguous(), out)
     return out
+
+
+finalize_op = torch.library.custom_op("flexor::finalize", sum_slots, mutates_args=())
 
 
 @torch.library.custom_op("flexor::finalize_backward", mutates_args=())
