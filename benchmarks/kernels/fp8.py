@@ -20,6 +20,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
     torch.manual_seed(0)
+    # Waking autograd's thread can take over 1 ms. A model pays that once a step, and not for each layer.
+    torch.autograd.set_multithreading_enabled(False)
     print(describe_machine())
     for shape in options.layer:
         for master in (torch.bfloat16, torch.float32):
@@ -56,7 +58,7 @@ def measure(shape: str, master: torch.dtype) -> None:
     plain = step(moe)
     distances = {name: max(map(relative_error, run(), plain)) for name, run in steps.items()}
     del plain
-    seconds = sustained_seconds(steps)
+    seconds = sustained_seconds(steps, window=0.25)
 
     print(f"\n{f'{shape}, {master} weights':34}{'from bf16':>10}{'ms':>8}{'speed-up':>10}{'MiB kept':>10}")
     for name in steps:
