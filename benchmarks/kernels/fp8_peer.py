@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from flexor import kernels
 from flexor.kernels import _fp8_layer
-from flexor.kernels._fp8_products import HopperFp8
+from flexor.kernels._fp8_products import HopperFp8, SimulatedFp8
 from flexor.kernels._library import Panels
 from torch import Tensor
 
@@ -39,6 +39,8 @@ def their_products() -> Callable[[], AbstractContextManager[object]]:
         return products[key]()
 
     class Theirs(HopperFp8):
+        forward = SimulatedFp8.forward  # our kernels before and after `project`, and not within it
+
         def project(self, rows: Panels, weights: Panels, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
             return run(_projection, self, rows, weights, dtype)
 

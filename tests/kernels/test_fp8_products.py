@@ -17,6 +17,8 @@ HALVES = [torch.bfloat16, torch.float16]
 # tokens, experts, and two widths. Some have idle experts, and the last has more tiles than run at once.
 SHAPES = [(1, 1, 8, 8), (20, 40, 136, 72), (333, 3, 256, 384), (4000, 7, 1160, 1096)]
 MANY_IDLE = (150, 300, 264, 264)  # each block takes idle and busy experts' tiles in turn
+# The activation is fused where the last width is a multiple of 128. The last three have more jobs than run at once.
+FORWARD_SHAPES = [*SHAPES[:3], (150, 300, 264, 128), (4000, 20, 1160, 640), (4000, 20, 1096, 584)]
 
 
 def both(tokens: int, experts: int, form: ExpertForm = ExpertForm()) -> tuple[HopperFp8, SimulatedFp8]:  # noqa: B008
@@ -108,6 +110,37 @@ def test_projections_match_float64(hopper: Target, shape: tuple[int, ...], has_b
     for e, span in enumerate(ours.plain.spans()):
         matrix = from_panels(weights, slice(e * count, (e + 1) * count)).double()
         assert_is_product(out[span], from_panels(rows, slice(count))[span].double() @ matrix.T + bias[e])
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "master"),
+    [
+        ("down bias", torch.bfloat16, torch.bfloat16),
+        ("clamped", torch.float16, torch.float16),
+        ("transposed", torch.bfloat16, torch.bfloat16),
+        ("gpt-oss", torch.bfloat16, torch.bfloat16),
+        ("geglu", torch.bfloat16, torch.float32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", FORWARD_SHAPES, ids=str)
+def test_the_fused_forward_product_has_the_bits_of_its_parts(
+    hopper: Target, shape: tuple[int, ...], name: str, dtype: torch.dtype, master: torch.dtype, keep: bool
+) -> None:
+    tokens, experts, k, inner = shape
+    form = FORMS[name][0]
+    ours, _ = both(tokens, experts, form)
+    rows = ours.quantize(uneven(hopper, tokens, k, dtype=dtype), tokens=True, by_rows=True, by_columns=False).by_rows
+    stack = uneven(hopper, experts, *((k, 2 * inner) if form.transposed else (2 * inner, k)), dtype=master)
+    bias = hopper.randn(experts, 2 * inner, dtype=dtype) if keep else None
+    used = int(ours.plain.offsets[-1])
+    for activate in (False, True):
+        actual = ours.forward(rows, stack, bias, dtype, keep=keep, activate=activate)
+        expected = SimulatedFp8.forward(ours, rows, stack, bias, dtype, keep=keep, activate=activate)
+        assert torch.equal(actual.out[:used], expected.out[:used])
+        assert_same_panels(actual.weights, expected.weights)
+    assert_same_rows(ours, actual.activation, expected.activation)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])

@@ -9,6 +9,8 @@ import pytest
 import torch
 from flexor import kernels
 from flexor.kernels import _library, _paths
+from flexor.kernels._form import encode
+from flexor.kernels._fp8_products import new_weight_panels
 
 from .conftest import Target
 from .test_forms import form_inputs, run
@@ -35,7 +37,9 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
 
     step(every_op, layer_inputs(cpu, 20, 256, 16, 4, dtype))
     if capability == 90:
-        kernels.moe(*layer_inputs(cpu, 20, 16, 128, 4, dtype), 2, precision="fp8").sum().backward()
+        for inner, recompute in ((128, False), (64, True)):  # the second needs the kernels that the first fuses
+            inputs = layer_inputs(cpu, 20, 16, inner, 4, dtype)
+            kernels.moe(*inputs, 2, precision="fp8", recompute=recompute).sum().backward()
     kernels.route(cpu.randn(4, 256, dtype=torch.float32), 8, groups=8, top_groups=4)
     kernels.swiglu(cpu.randn(4, 6, dtype=dtype))
     for dim, causal in itertools.product([64, 128], [False, True]):
@@ -113,6 +117,42 @@ def test_the_library_names_a_bad_argument(monkeypatch):
         _library.launch("swiglu", x, None, True, x)
     with pytest.raises(ValueError, match="`out` is null"):
         _library.launch("swiglu", x, None, True, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"stack": torch.empty(2, 256, 128)}, "`stack` has type f32"),
+        ({"stack": torch.empty(1, 256, 128).half()}, "`stack` has 1 matrices"),
+        ({"stack": torch.empty(2, 256, 136).half()}, "`weights` has shape"),
+        ({"stack": None}, "`for_backward` is given without"),
+        ({"row_weights": None}, "`activation` and `row_weights` go together"),
+        ({"scratch": torch.empty(1).int()}, "`scratch` has shape"),
+        ({"form": encode(kernels.ExpertForm(interleaved=True))}, "`form` is interleaved"),
+        ({"activation": new_weight_panels(torch.empty(1, 64, 256), True)}, "`activation` has shape"),
+    ],
+)
+def test_the_fused_fp8_product_refuses_parts_that_do_not_fit(
+    changes: dict[str, object], message: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    compile_for(90, monkeypatch)
+    stack = torch.empty(2, 256, 128).half()
+    rows = new_weight_panels(torch.empty(1, 64, 128), True)
+    arguments = {
+        "x": rows,
+        "stack": stack,
+        "bias": None,
+        "row_weights": torch.empty(64),
+        "offsets": torch.empty(3).int(),
+        "scratch": torch.empty(3).int(),
+        "form": None,
+        "weights": new_weight_panels(stack, True),
+        "for_backward": new_weight_panels(stack.mT, True),
+        "out": torch.empty(64, 256).half(),
+        "activation": rows,
+    }
+    with pytest.raises(ValueError, match=message):
+        _library.launch("grouped_forward_fp8", *(arguments | changes).values())
 
 
 def test_a_c_program_can_use_the_header(tmp_path):

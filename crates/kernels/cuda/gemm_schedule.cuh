@@ -29,32 +29,39 @@ struct Problem {
   T* out;
   T* activation;
   float* grad_weights;
-  int* tickets;  // counts the tiles taken, beyond each block's first
+  int* tickets;  // counts the tiles taken, beyond each block's first. The FP8 jobs' counters follow
   int experts, rows, tokens;
   int m, n, k;  // the ragged one is unused: k in the WEIGHTS form, else m. With SwiGLU, n is the activation's width
 };
 
+constexpr int PRELUDE = -1;
+
 struct Tile {
   int expert, m, m_end, n, k;
-  int steps;  // of BOX along k; none once the work is done
+  int steps;  // of BOX along k; none once the work is done. Or PRELUDE, for the k-th of those
 };
 
 // Numbers the tiles expert by expert, so that an expert's operands meet in L2. A whole warp uses it together.
+// Each expert's tiles may follow some `preludes`, which are the caller's to fill with other work.
 class Schedule {
   static constexpr u32 BAND = 16;  // tiles that run together cover a patch this high, about square
   const Problem& p;
+  const u32 preludes;
   int expert = 0, first = 0;  // the tile numbers of `expert` start at `first`
   int begin, ends;            // its first row; lane l holds the last offset of expert l, modulo 32
 
  public:
-  explicit Schedule(const Problem& p) : p(p), begin(offset(0)), ends(offset(1 + lane_index())) {}
+  explicit Schedule(const Problem& p, u32 preludes = 0)
+      : p(p), preludes(preludes), begin(offset(0)), ends(offset(1 + lane_index())) {}
 
   // Numbers must not fall from one call to the next.
   Tile find(u32 number) {
     const u32 across = (p.n + TILE_N - 1u) / TILE_N;
     while (expert < p.experts) {
       const int end = max(begin, __shfl_sync(ALL_LANES, ends, expert));
-      const u32 down = ((FORM == WEIGHTS ? p.m : end - begin) + TILE_M - 1u) / TILE_M, index = number - first;
+      if (number - first < preludes) return {expert, 0, 0, 0, int(number - first), PRELUDE};
+      const u32 down = ((FORM == WEIGHTS ? p.m : end - begin) + TILE_M - 1u) / TILE_M;
+      const u32 index = number - first - preludes;
       if (index < down * across) {
         const u32 top = down > BAND ? index / (BAND * across) * BAND : 0;
         const u32 height = min(BAND, down - top), inner = index - top * across;
@@ -63,7 +70,7 @@ class Schedule {
         // An empty expert takes one step past the last row, where both operands read as zeros.
         return {expert, m, p.m, n, begin < end ? begin : p.rows, max(1, (end - begin) / BOX)};
       }
-      first += down * across, begin = end;
+      first += preludes + down * across, begin = end;
       if (++expert % 32 == 0) ends = offset(expert + 1 + lane_index());
     }
     return {};

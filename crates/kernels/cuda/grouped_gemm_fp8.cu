@@ -1,12 +1,17 @@
 // Hopper's grouped GEMM on panels of E4M3. A block stays resident and works through tiles of 128 x 256: one warp loads,
 // and two warpgroups multiply 64 rows each. The tensor cores keep few bits of an FP8 sum, so each panel's product is
 // scaled and added in fp32, by one warpgroup while the other multiplies.
-// Defines: T, FORM (ROWS or WEIGHTS), WIDE (for a result in f32), BIAS, COLUMN_SCALES, SHARED_BYTES.
+//
+// With QUANTIZE, the same blocks also make b's panels, from a stack of weights in T: see `Jobs`.
+// Defines: T, FORM (ROWS, SWIGLU or WEIGHTS), WIDE (for a result in f32), BIAS, COLUMN_SCALES, QUANTIZE, SHARED_BYTES,
+// and those of swiglu.cuh.
 #include "gemm_schedule.cuh"
-#include "panels.cuh"
+#include "panel_tiles.cuh"
+#include "swiglu.cuh"
 
 constexpr int MULTIPLYING_WARPS = 8;
-constexpr int HALF_N = TILE_N / 2;  // registers have room for the sums, and for a product half as wide
+constexpr int HALF_N = 128;  // registers have room for the sums, and for a product half as wide
+constexpr int HALF_BYTES = HALF_N * PANEL;
 constexpr int PATCH_BYTES = 16 * ROW_BYTES;  // a warp's results leave through patches of 16 x 64
 // Four stages are a tenth faster than three, but leave no room for a scale for each column.
 constexpr int STAGES = COLUMN_SCALES ? 3 : 4, PATCHES = COLUMN_SCALES ? 4 : 2;
@@ -15,74 +20,149 @@ constexpr int NO_PANEL = -1;  // an empty expert's, which reads as zeros
 constexpr int HALF_SCALES = COLUMN_SCALES ? HALF_N : 4;
 
 struct Shared {
-  struct { u8 a[TILE_M * PANEL], b[TILE_N * PANEL]; } stages[STAGES];
+  struct { u8 a[TILE_M * PANEL], b[2 * HALF_BYTES]; } stages[STAGES];
   u8 patches[MULTIPLYING_WARPS][PATCHES][PATCH_BYTES];
   struct alignas(16) { float a[TILE_M], b[2][HALF_SCALES]; } scales[STAGES];
   Barrier full[STAGES], empty[STAGES];
   Tile tiles[STAGES];  // a tile's description travels with its first stage
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(TileScratch) <= sizeof(Shared::patches), "a job borrows the patches");
+static_assert(FORM != SWIGLU || !INTERLEAVED, "a tile has the gates in one half, and their ups in the other");
 
 struct Operands {
-  TensorMap a, b, out;
+  TensorMap a, b, out, activation, stack;
   const float *a_scales, *b_scales;
+  float* activation_scales;
+  WeightPanels weights;
 };
 
-// The schedule's tile with steps of a panel, where `k` is b's first.
-inline Tile in_panels(Tile tile, const Problem& p) {
-  tile.steps = ceil_div(tile.steps, PANEL / BOX);
-  if (FORM == ROWS) tile.k = tile.expert * tile.steps;
-  else tile.k = tile.k == p.rows ? NO_PANEL : first_panel(tile.expert, tile.k);
-  return tile;
-}
+// A job quantises a few blocks of 128 x 128 of one expert's weights, a step for each. It travels as a tile, whose `k`
+// is its first block. Jobs are numbered among the tiles, so that some multiprocessors multiply while others wait for
+// memory. Each has a lower number than the tiles that need it, and waits for nothing, so there is no deadlock.
+class Jobs {
+  const int blocks;  // of an expert
 
-inline void load_stage(Shared& shared, int stage, const Operands& operands, const Problem& p, Tile tile, int step) {
-  Barrier& full = shared.full[stage];
-  const int b_panel = tile.k + step, a_panel = FORM == WEIGHTS ? b_panel : step;
-  const int a_lines = FORM == WEIGHTS ? p.m : p.rows;
-  load_box(shared_address(shared.stages[stage].a), operands.a, full, 0, tile.m, a_panel);
-  load_box(shared_address(shared.stages[stage].b), operands.b, full, 0, tile.n, b_panel);
-  if (FORM == WEIGHTS && tile.k == NO_PANEL) {
-    shared.scales[stage] = {};
-    return full.arrive_expecting(sizeof(shared.stages[0]));
-  }
-  // Scales past the last line stay as they were, and reach only results that are not stored.
-  int bytes = 4 * min(TILE_M, a_lines - tile.m);
-  load_bytes(shared_address(shared.scales[stage].a), operands.a_scales + i64(a_panel) * a_lines + tile.m, bytes, full);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int line = tile.n + half * HALF_N, more = 4 * min(HALF_SCALES, p.n - line);
-    if (more <= 0) break;
-    load_bytes(shared_address(shared.scales[stage].b[half]), operands.b_scales + i64(b_panel) * p.n + line, more, full);
-    bytes += more;
-  }
-  full.arrive_expecting(bytes + sizeof(shared.stages[0]));
-}
+ public:
+  static constexpr int BLOCKS = 8;
+  static constexpr u32 AHEAD = 88;  // by this many jobs. With far fewer, tiles wait for theirs
 
-inline void produce(Shared& shared, const Operands& operands, const Problem& p) {
-  Schedule schedule(p);
+  explicit Jobs(const WeightPanels& weights) : blocks(QUANTIZE ? weights.down() * weights.across() : 0) {}
+
+  static bool includes(const Tile& tile) { return QUANTIZE && tile.m_end < 0; }
+  // Of an expert's jobs that are done.
+  static int* counter(const Problem& p, int expert) { return p.tickets + 1 + expert; }
+  u32 per_expert() const { return ceil_div(blocks, BLOCKS); }
+
+  Tile find(u32 number) const {
+    const int first = number % per_expert() * BLOCKS;
+    return {int(number / per_expert()), 0, -1, 0, first, min(BLOCKS, blocks - first)};
+  }
+};
+
+// The lines of b, or the columns of the result, and where a tile's halves have theirs.
+inline int result_width(const Problem& p) { return FORM == SWIGLU ? 2 * p.n : p.n; }
+inline int half_start(const Problem& p, int n, int half) { return n + half * (FORM == SWIGLU ? p.n : HALF_N); }
+
+class Producer {
+  Shared& shared;
+  const Operands& operands;
+  const Problem& p;
+  const Jobs jobs{operands.weights};
+  Schedule schedule{p, jobs.per_expert()};
   Ring<STAGES> ring;
-  for (Tile tile = in_panels(schedule.find(blockIdx.x), p); tile.steps;) {
-    int ticket = 0;
+
+ public:
+  Producer(Shared& shared, const Operands& operands, const Problem& p) : shared(shared), operands(operands), p(p) {}
+
+  void run() {
+    // A block that has not started must not own a job that others wait for.
+    for (Tile tile = find(QUANTIZE ? uniform(draw()) : blockIdx.x); tile.steps;) {
+      if (QUANTIZE && !Jobs::includes(tile)) await_turn(Jobs::counter(p, tile.expert), jobs.per_expert());
+      int ticket = 0;
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      // Tiles differ in cost, so they go to whichever block is nearly free.
-      if (lane_index() == 0 && step == max(tile.steps - 2, 0)) ticket = take_ticket(p.tickets);
-      shared.empty[ring.stage()].wait(!ring.parity());
-      if (elect()) {
-        if (step == 0) shared.tiles[ring.stage()] = tile;
-        load_stage(shared, ring.stage(), operands, p, tile, step);
+      for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+        // Tiles differ in cost, so they go to whichever block is nearly free.
+        if (step == max(tile.steps - 2, 0)) ticket = draw();
+        shared.empty[ring.stage()].wait(!ring.parity());
+        if (elect()) {
+          if (step == 0) shared.tiles[ring.stage()] = tile;
+          if (Jobs::includes(tile)) load_weights(tile.expert, tile.k + step);
+          else load_panels(tile, step);
+        }
+        __syncwarp();
       }
-      __syncwarp();
+      tile = find((QUANTIZE ? 0 : gridDim.x) + uniform(ticket));
     }
-    tile = in_panels(schedule.find(gridDim.x + uniform(ticket)), p);
+    shared.empty[ring.stage()].wait(!ring.parity());
+    if (elect()) {
+      shared.tiles[ring.stage()].steps = 0;
+      shared.full[ring.stage()].arrive();
+    }
   }
-  shared.empty[ring.stage()].wait(!ring.parity());
-  if (elect()) {
-    shared.tiles[ring.stage()].steps = 0;
-    shared.full[ring.stage()].arrive();
+
+ private:
+  int draw() const { return lane_index() == 0 ? take_ticket(p.tickets) : 0; }
+
+  Tile find(u32 number) { return QUANTIZE ? find_among_jobs(number) : in_panels(schedule.find(number)); }
+
+  // The first AHEAD numbers are jobs, and so is each prelude, until there are no more.
+  Tile find_among_jobs(u32 number) {
+    for (;; number = uniform(draw())) {
+      if (number >= Jobs::AHEAD) {
+        const Tile tile = schedule.find(number - Jobs::AHEAD);
+        if (tile.steps != PRELUDE) return in_panels(tile);
+        number = Jobs::AHEAD + tile.expert * jobs.per_expert() + tile.k;
+      }
+      if (number < p.experts * jobs.per_expert()) return jobs.find(number);
+    }
   }
-}
+
+  // The schedule's tile with steps of a panel, where `k` is b's first.
+  Tile in_panels(Tile tile) const {
+    tile.steps = ceil_div(tile.steps, PANEL / BOX);
+    if (FORM != WEIGHTS) tile.k = tile.expert * tile.steps;
+    else tile.k = tile.k == p.rows ? NO_PANEL : first_panel(tile.expert, tile.k);
+    return tile;
+  }
+
+  void load_weights(int expert, u32 block) {
+    Barrier& full = shared.full[ring.stage()];
+    const u32 to = shared_address(shared.stages[ring.stage()].b), across = operands.weights.across();
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      load_box_streaming(to + half * HALF_BYTES, operands.stack, full, block % across * PANEL + half * BOX,
+                         block / across * PANEL, expert);
+    full.arrive_expecting(2 * HALF_BYTES);
+  }
+
+  void load_panels(const Tile& tile, int step) {
+    auto& stage = shared.stages[ring.stage()];
+    auto& scales = shared.scales[ring.stage()];
+    Barrier& full = shared.full[ring.stage()];
+    const int b_panel = tile.k + step, a_panel = FORM == WEIGHTS ? b_panel : step;
+    const int a_lines = FORM == WEIGHTS ? p.m : p.rows, b_lines = result_width(p);
+    load_box(shared_address(stage.a), operands.a, full, 0, tile.m, a_panel);
+    load_box(shared_address(stage.b), operands.b, full, 0, tile.n, b_panel);
+    if (FORM == SWIGLU) load_box(shared_address(stage.b + HALF_BYTES), operands.b, full, 0, p.n + tile.n, b_panel);
+    if (FORM == WEIGHTS && tile.k == NO_PANEL) {
+      scales = {};
+      publish_shared();  // or these zeros could land after the scales that a later step copies here
+      return full.arrive_expecting(sizeof(stage));
+    }
+    // Scales past the last line stay as they were, and reach only results that are not stored.
+    int bytes = 4 * min(TILE_M, a_lines - tile.m);
+    load_bytes(shared_address(scales.a), operands.a_scales + i64(a_panel) * a_lines + tile.m, bytes, full);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int line = half_start(p, tile.n, half), more = 4 * min(HALF_SCALES, b_lines - line);
+      if (more <= 0) break;
+      load_bytes(shared_address(scales.b[half]), operands.b_scales + i64(b_panel) * b_lines + line, more, full);
+      bytes += more;
+    }
+    full.arrive_expecting(bytes + sizeof(stage));
+  }
+};
 
 // Where a warp's 16 x 256 sums belong.
 struct Place {
@@ -92,7 +172,7 @@ struct Place {
     if (WIDE) return store_wide(sums, column + half * HALF_N, p);
     const int lane = lane_index();
     const auto patch = [&](int box) { return patches + (2 * half + box) % PATCHES * PATCH_BYTES; };
-    const int first = column + half * HALF_N;
+    const int first = half_start(p, column, half);
     wait_for_stores<PATCHES - 2>();
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
@@ -100,11 +180,7 @@ struct Place {
       for (int chunk = 0; chunk < 8; chunk += 2) {
         u32 words[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = sums + 32 * box + 4 * chunk + 2 * i;
-          const float2 bias = bias_at(first + box * BOX + 8 * (chunk + i / 2) + lane % 4 * 2, p);
-          words[i] = BIAS ? pack<T>(pair[0] + bias.x, pair[1] + bias.y) : pack<T>(pair[0], pair[1]);
-        }
+        for (int i = 0; i < 4; ++i) words[i] = rounded(sums, 16 * box + 2 * chunk + i, first, p);
         store_matrices(patch(box) + swizzled(lane % 16, chunk + lane / 16), words[0], words[1], words[2], words[3]);
       }
     }
@@ -117,9 +193,53 @@ struct Place {
     }
   }
 
+  // The weights of this lane's two rows.
+  float2 row_weights(const Problem& p) const {
+    const float* upper = p.row_weights + row + lane_index() / 4;
+    return {__ldg(upper), __ldg(upper + 8)};
+  }
+
+  // Rounds as `swiglu_panels` does. Registers have no room for the activations, so they take the gates' place.
+  void activate_and_store(float (&sums)[2][64], float2 weights, u32 patch, const Operands& operands,
+                          const Problem& p) const {
+    const int lane = lane_index();
+    u32 largest[2] = {};
+#pragma unroll
+    for (int pair = 0; pair < 32; ++pair) {
+      const float2 gates = unpack<T>(rounded(sums[0], pair, column, p));
+      const float2 ups = unpack<T>(rounded(sums[1], pair, p.n + column, p));
+      const Floats<2> out = activate<2>({gates.x, gates.y}, {ups.x, ups.y}, pair % 2 ? weights.y : weights.x);
+      const u32 word = pack<T>(out[0], out[1]);
+      largest[pair % 2] = larger<T>(largest[pair % 2], word);
+      sums[0][2 * pair] = __uint_as_float(word);
+    }
+    wait_for_stores<0>();
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const float2 most = unpack<T>(largest[lower]);
+      const float scale = scale_of(lane_max<4>(fmaxf(fabsf(most.x), fabsf(most.y)))), inverse = __frcp_rn(scale);
+      const int line = 8 * lower + lane / 4;
+      if (lane % 4 == 0) operands.activation_scales[i64(column / PANEL) * p.rows + row + line] = scale;
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        const float2 values = unpack<T>(__float_as_uint(sums[0][4 * j + 2 * lower]));
+        store_shared(patch + swizzled(line, j / 2) + j % 2 * 8 + lane % 4 * 2,
+                     u16(pack<e4m3>(values.x * inverse, values.y * inverse)));
+      }
+    }
+    publish_shared();
+    __syncwarp();
+    if (elect()) store_box(operands.activation, patch, 0, row, column / PANEL);
+  }
+
  private:
-  float2 bias_at(int at, const Problem& p) const {
-    return unpack<T>(BIAS && at < p.n ? __ldg(reinterpret_cast<const u32*>(p.bias + i64(expert) * p.n + at)) : 0);
+  // One of this lane's pairs of sums with its bias, in the half that starts at column `first`.
+  u32 rounded(const float (&sums)[64], int pair, int first, const Problem& p) const {
+    if (!BIAS) return pack<T>(sums[2 * pair], sums[2 * pair + 1]);
+    const int at = first + pair / 2 * 8 + lane_index() % 4 * 2, width = result_width(p);
+    const T* from = p.bias + i64(expert) * width + at;
+    const float2 bias = unpack<T>(at < width ? __ldg(reinterpret_cast<const u32*>(from)) : 0);
+    return pack<T>(sums[2 * pair] + bias.x, sums[2 * pair + 1] + bias.y);
   }
 
   void store_wide(const float (&sums)[64], int first, const Problem& p) const {
@@ -140,7 +260,7 @@ class Consumer {
   Shared& shared;
   const Operands& operands;
   const Problem& p;
-  const int warp = uniform(threadIdx.x / 32) - 4, group = warp / 4, lane = lane_index();
+  const int warp = uniform(threadIdx.x / 32), group = warp / 4, lane = lane_index();
   Ring<STAGES> ring;
   float sums[2][64], product[64];
   Place place = {-1};  // of the last tile, which is stored under the next one's first products
@@ -153,7 +273,14 @@ class Consumer {
       await_stage();
       const Tile tile = shared.tiles[ring.stage()];
       const int steps = uniform(tile.steps);
-      if (steps == 0) break;
+      if (steps == 0 || uniform(Jobs::includes(tile))) {
+        store(0);
+        store(1);
+        wait_for_stores<0>();
+        if (!QUANTIZE || steps == 0) return;
+        run_job(uniform(tile.expert), uniform(tile.k), steps);
+        continue;
+      }
 
       // With nothing in these rows of the tile, leave the tensor cores to the other warpgroup.
       if (uniform(tile.m + group * BOX >= tile.m_end)) {
@@ -174,9 +301,6 @@ class Consumer {
         multiply_stage<false>();
       }
     }
-    store(0);
-    store(1);
-    wait_for_stores<0>();
   }
 
  private:
@@ -184,7 +308,35 @@ class Consumer {
   void release_stage() { shared.empty[ring.stage()].arrive_as_warp(); }
 
   void store(int half) {
-    if (place.expert >= 0) place.store(sums[half], half, shared_address(shared.patches[warp]), operands, p);
+    if (place.expert < 0) return;
+    const u32 patches = shared_address(shared.patches[warp]);
+    const bool activates = FORM == SWIGLU && half == 0;
+    const float2 weights = activates ? place.row_weights(p) : float2{};
+    place.store(sums[half], half, patches, operands, p);
+    if (activates) place.activate_and_store(sums, weights, patches, operands, p);
+  }
+
+  void run_job(int expert, u32 first, int blocks) {
+    TileScratch& scratch = *reinterpret_cast<TileScratch*>(shared.patches);
+    const u32 across = operands.weights.across(), chunk = own_column() / 8;
+    sync_tile();  // every warp's results have left its patches
+#pragma unroll 1
+    for (u32 block = first; block < first + blocks; ++block, ring.advance()) {
+      await_stage();
+      const u32 from = shared_address(shared.stages[ring.stage()].b) + chunk / 8 * HALF_BYTES + own_row() * ROW_BYTES;
+      Vector<T, 8> values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = load_shared(from + swizzled(i, chunk % 8));
+      release_stage();
+      operands.weights.store(values, expert, block % across, block / across, scratch);
+    }
+    sync_tile();
+    if (threadIdx.x == 0) count_done(Jobs::counter(p, expert));
+    __syncwarp();  // without it, the compiler keeps the products' descriptors out of uniform registers
+    // Nothing is left to store. Clearing the sums tells the compiler so, and the job gets their registers.
+    place.expert = -1;
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
   }
 
   // A tile's first step is compiled apart: clearing the sums in a branch would cost a copy of them at every step.
@@ -194,7 +346,7 @@ class Consumer {
     const Operand<K_MAJOR> a(shared_address(stage.a + group * BOX_BYTES), BOX_BYTES);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Operand<K_MAJOR> b(shared_address(stage.b + half * HALF_N * PANEL), BOX_BYTES);
+      const Operand<K_MAJOR> b(shared_address(stage.b + half * HALF_BYTES), BOX_BYTES);
       wgmma_begin();
 #pragma unroll
       for (int i = 0; i < PANEL / 32; ++i) wgmma_fp8(product, a, b, i, i > 0);
@@ -238,9 +390,9 @@ grouped_gemm_fp8(const __grid_constant__ Operands operands, const __grid_constan
   }
   __syncthreads();
 
-  if (uniform(threadIdx.x / WARPGROUP) == 0) {
+  if (uniform(threadIdx.x / WARPGROUP) == 2) {
     shrink_registers<40>();
-    if (uniform(threadIdx.x / 32) == 0) produce(shared, operands, p);
+    if (uniform(threadIdx.x / 32) == MULTIPLYING_WARPS) Producer(shared, operands, p).run();
   } else {
     grow_registers<232>();
     Consumer(shared, operands, p).run();

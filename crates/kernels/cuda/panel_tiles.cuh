@@ -4,6 +4,9 @@
 
 constexpr int TILE_THREADS = 256;
 
+// The tile's threads are the block's first. The GEMM has more, which take no part.
+inline void sync_tile() { asm volatile("bar.sync 1, %0;" ::"n"(TILE_THREADS) : "memory"); }
+
 inline int own_row() { return threadIdx.x / 16 * 8; }
 inline int own_column() { return threadIdx.x % 16 * 8; }
 
@@ -66,18 +69,30 @@ inline float largest_of(const Vector<T, 8>& values) {
   return fmaxf(fabsf(pair.x), fabsf(pair.y));
 }
 
+inline float largest_of(const Vector<T, 8> (&values)[8]) {
+  Vector<T, 8> largest = values[0];
+#pragma unroll
+  for (int i = 4; i < 32; ++i) largest.words[i % 4] = larger<T>(largest.words[i % 4], values[i / 4].words[i % 4]);
+  return fmaxf(largest_of(largest), 0.f);
+}
+
 inline Vector<e4m3, 8> quantized(Floats<8> values, float inverse) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] *= inverse;
   return Vector<e4m3, 8>::narrow(values);
 }
 
-// The scale of the whole tile. The whole block must call it, and synchronise before it does again.
+// Magnitudes have the order of their bits. None may be NaN.
+inline float warp_max(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(magnitude)));
+}
+
+// The scale of the whole tile. All its threads must call it, and synchronise before they do again.
 inline float tile_scale(float own_largest, TileScratch& scratch) {
-  const float largest = lane_max(own_largest);
+  const float largest = warp_max(own_largest);
   if (lane_index() == 0) scratch.warp_largest[threadIdx.x / 32] = largest;
-  __syncthreads();
-  return scale_of(lane_max<8>(scratch.warp_largest[lane_index() % 8]));
+  sync_tile();
+  return scale_of(warp_max(scratch.warp_largest[lane_index() % 8]));
 }
 
 // Quantises this thread's rows, as parts of lines. The whole warp must call it.
@@ -103,7 +118,7 @@ inline void store_rows(Panels to, const Vector<T, 8> (&values)[8]) {
           quantized(values[i].widen(), __shfl_sync(ALL_LANES, inverse, 2 * i, 16)));
 }
 
-// Stores the tile's columns as lines. The whole block must call it.
+// Stores the tile's columns as lines. All its threads must call it.
 inline void store_transposed(Panels to, const Vector<e4m3, 8> (&bytes)[8], TileScratch& scratch) {
   const int down = threadIdx.x / 16, across = threadIdx.x % 16;
 #pragma unroll
@@ -119,7 +134,7 @@ inline void store_transposed(Panels to, const Vector<e4m3, 8> (&bytes)[8], TileS
                                                                   __byte_perm(pairs[2], pairs[3], halves)};
     }
   }
-  __syncthreads();
+  sync_tile();
 #pragma unroll
   for (int line = down, i = 0; i < 8; ++i, line += 16)
     if (line < to.lines)
@@ -128,10 +143,7 @@ inline void store_transposed(Panels to, const Vector<e4m3, 8> (&bytes)[8], TileS
 
 // The same, quantising first with one scale for the tile. This and the next may follow each other at once.
 inline void store_block(Panels to, const Vector<T, 8> (&values)[8], TileScratch& scratch) {
-  Vector<T, 8> largest = values[0];
-#pragma unroll
-  for (int i = 4; i < 32; ++i) largest.words[i % 4] = larger<T>(largest.words[i % 4], values[i / 4].words[i % 4]);
-  const float scale = tile_scale(largest_of(largest), scratch), inverse = __frcp_rn(scale);
+  const float scale = tile_scale(largest_of(values), scratch), inverse = __frcp_rn(scale);
   if (threadIdx.x < min(PANEL, to.lines)) to.scales[threadIdx.x] = scale;
   Vector<e4m3, 8> bytes[8];
 #pragma unroll
@@ -150,7 +162,7 @@ inline void store_columns(Panels to, const Vector<T, 8> (&values)[8], TileScratc
     word = larger<T>(word, __shfl_xor_sync(ALL_LANES, word, 16));
   }
   if (lane_index() < 16) scratch.largest[threadIdx.x / 32][lane_index()] = largest;
-  __syncthreads();
+  sync_tile();
   if (const int line = threadIdx.x; line < PANEL) {
     float most = 0.f;
 #pragma unroll
@@ -162,7 +174,7 @@ inline void store_columns(Panels to, const Vector<T, 8> (&values)[8], TileScratc
     scratch.inverses[line / 8][line % 8] = __frcp_rn(scale);
     if (line < to.lines) to.scales[line] = scale;
   }
-  __syncthreads();
+  sync_tile();
   const Floats<8> inverses = scratch.inverses[threadIdx.x % 16];
   Vector<e4m3, 8> bytes[8];
 #pragma unroll
@@ -174,6 +186,33 @@ inline void store_columns(Panels to, const Vector<T, 8> (&values)[8], TileScratc
   }
   store_transposed(to, bytes, scratch);
 }
+
+// A stack of matrices by rows, by columns or both, with one scale for each tile.
+struct WeightPanels {
+  Panels by_rows, by_columns;  // each has its `lines` even if it is not wanted
+
+  int across() const { return ceil_div(by_columns.lines, PANEL); }
+  int down() const { return ceil_div(by_rows.lines, PANEL); }
+
+  // All of the tile's threads must call it, and may again at once.
+  template <class Row> void store(const Row (&values)[8], i64 expert, int x, int y, TileScratch& scratch) const {
+    const float scale = tile_scale(largest_of(values), scratch), inverse = __frcp_rn(scale);
+    Vector<e4m3, 8> bytes[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) bytes[i] = quantized(values[i].widen(), inverse);
+    if (by_rows.data) {
+      const Panels to = by_rows.from(expert * across() + x, y * PANEL);
+      if (threadIdx.x < min(PANEL, to.lines)) to.scales[threadIdx.x] = scale;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (own_row() < to.lines) ::store(to.data + (own_row() + i) * PANEL + own_column(), bytes[i]);
+    }
+    if (!by_columns.data) return sync_tile();
+    const Panels to = by_columns.from(expert * down() + y, x * PANEL);
+    if (threadIdx.x < min(PANEL, to.lines)) to.scales[threadIdx.x] = scale;
+    store_transposed(to, bytes, scratch);
+  }
+};
 
 // Keeps the compiler from holding on to the widened values, which take twice the registers.
 inline void forget_widened(Vector<T, 8> (&values)[8]) {

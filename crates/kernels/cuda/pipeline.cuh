@@ -119,6 +119,14 @@ inline void load_box(u32 to, const TensorMap& map, Barrier& full, int x, int y, 
                ::"r"(to), "l"(&map), "r"(shared_address(&full)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
+// The same for what is read only once, so L2 is told not to keep it.
+inline void load_box_streaming(u32 to, const TensorMap& map, Barrier& full, int x, int y, int z) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               "  [%0], [%1, {%3, %4, %5}], [%2], policy; }"
+               ::"r"(to), "l"(&map), "r"(shared_address(&full)), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
 inline void load_bytes(u32 to, const void* from, int bytes, Barrier& full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
@@ -165,6 +173,11 @@ inline void end_turn(int* counter, int turn) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn + 1) : "memory");
 }
 
+// Adds one to a counter, after the stores that this thread has made or synchronised with. `await_turn` waits for it.
+inline void count_done(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 // For what will not be read again soon, so that it does not push operands out of L2.
 inline Vector<T, 8> load_streaming(const T* from) {
   const uint4 value = __ldcs(reinterpret_cast<const uint4*>(from));
@@ -201,6 +214,10 @@ inline float load_shared_float(u32 from) {
 
 inline void store_shared(u32 to, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
+inline void store_shared(u32 to, u16 value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
 }
 
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

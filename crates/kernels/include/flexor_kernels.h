@@ -284,6 +284,20 @@ FLEXOR_API int flexor_grouped_gemm_fp8(
     const FlexorTensor* scratch,
     const FlexorTensor* out);
 
+FLEXOR_API int flexor_grouped_forward_fp8(
+    const FlexorStream* stream,
+    const FlexorPanels* x,
+    const FlexorOptionalTensor* stack,
+    const FlexorOptionalTensor* bias,
+    const FlexorOptionalTensor* row_weights,
+    const FlexorTensor* offsets,
+    const FlexorTensor* scratch,
+    const FlexorExpertForm* form,
+    const FlexorPanels* weights,
+    const FlexorOptionalPanels* for_backward,
+    const FlexorTensor* out,
+    const FlexorOptionalPanels* activation);
+
 FLEXOR_API int flexor_grouped_weight_gradient_fp8(
     const FlexorStream* stream,
     const FlexorPanels* left,

@@ -329,6 +329,10 @@ export! {
         by_columns: Panels, activation: Panels, shares: Required,
     );
     grouped_gemm_fp8(x: Panels, weights: Panels, bias: Optional, offsets: Required, scratch: Required, out: Required);
+    grouped_forward_fp8(
+        x: Panels, stack: Optional, bias: Optional, row_weights: Optional, offsets: Required, scratch: Required,
+        form: ExpertForm, weights: Panels, for_backward: OptionalPanels, out: Required, activation: OptionalPanels,
+    );
     grouped_weight_gradient_fp8(
         left: Panels, right: Panels, offsets: Required, scratch: Required, rows: usize, right_in_blocks: bool,
         out: Required,

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ._arguments import FLOATS
 from ._form import ExpertForm, from_numbers, to_numbers
-from ._fp8_products import HopperFp8, SimulatedFp8, new_weight_panels
+from ._fp8_products import HopperFp8, Projection, SimulatedFp8, new_weight_panels
 from ._layer import differentiate_layer, needed_like, products_on, sum_shares
 from ._library import Panels, aligned
-from ._movement import finalize_op
+from ._movement import sum_slots
 from ._paths import Path, choose, last_path, limit, record
 from ._products import WHOLE, kept_rows
 from ._routing import Routing, too_many
@@ -60,13 +60,6 @@ def _products(
     return SimulatedFp8(products_on("torch", weights, *maps, form))
 
 
-def _quantize_weights(products: SimulatedFp8, stack: Tensor, *, forward: bool, backward: bool) -> tuple[Panels, Panels]:
-    """For the forward pass, which sums over a matrix's inputs, and for the backward pass, over its outputs."""
-    if products.plain.form.transposed:
-        return products.quantize_weights(aligned(stack), by_rows=backward, by_columns=forward)[::-1]
-    return products.quantize_weights(aligned(stack), by_rows=forward, by_columns=backward)
-
-
 @torch.library.custom_op("flexor::experts_fp8", mutates_args=())
 def _experts_fp8(
     x: Tensor,
@@ -83,16 +76,18 @@ def _experts_fp8(
     """The result, the first rows of the preactivation, and both weights' panels for the backward pass."""
     form = from_numbers(numbers)
     products = _products("moe", x, weights, (gate_up, down), (index_map, row_slots, offsets), form)
-    matrices, gate_up_panels = _quantize_weights(products, gate_up, forward=True, backward=keep == WHOLE)
-    preactivation = _preactivation(products, x, matrices, bias)
-    matrices, down_panels = _quantize_weights(products, down, forward=True, backward=keep == WHOLE)
-    results = products.project(products.activate(preactivation), matrices, None, x.dtype)
+    preactivation, gate_up_panels, activation = _first_product(products, x, gate_up, bias, keep == WHOLE, activate=True)
+    assert activation is not None
+    results, down_panels, _ = products.forward(
+        activation, aligned(down), None, x.dtype, keep=keep == WHOLE, activate=False
+    )
+    del activation
     if keep:
         products.plain.clear_padding(preactivation)
     if keep != WHOLE:
         preactivation = preactivation[: kept_rows(row_slots, keep)].clone()
     return (
-        finalize_op(results, index_map, row_slots, None),
+        sum_slots(results, index_map, row_slots, None),
         preactivation,
         *_packed(gate_up_panels),
         *_packed(down_panels),
@@ -141,10 +136,11 @@ def _experts_fp8_backward(
     gate_up_panels = _unpacked(*panels[:2])
     down_panels = _unpacked(*panels[2:])
     if not len(down_panels.data):
-        matrices, gate_up_panels = _quantize_weights(products, gate_up, forward=True, backward=needs[0])
-        preactivation = _completed(products, preactivation, x, matrices, bias)
-        del matrices
-        down_panels = _quantize_weights(products, down, forward=False, backward=True)[1]
+        later = type(products)(products.plain.within(len(preactivation), len(row_slots)))
+        rest, gate_up_panels, _ = _first_product(later, x, gate_up, bias, needs[0], activate=False)
+        preactivation = torch.cat([preactivation, rest]) if len(preactivation) else rest
+        del rest
+        down_panels = products.weights_for(aligned(down), forward=False, backward=True)[1]
 
     def weight_gradient(outputs: Panels, inputs: Panels, stack: Tensor) -> Tensor:
         left, right = (inputs, outputs) if form.transposed else (outputs, inputs)
@@ -167,7 +163,7 @@ def _experts_fp8_backward(
         grads[1] = sum_shares(products.plain, inner.shares)
     if needs[0]:
         rows = products.project(inner.preactivation.by_rows, gate_up_panels, None, x.dtype)
-        grads[0] = finalize_op(rows, index_map, row_slots, None)
+        grads[0] = sum_slots(rows, index_map, row_slots, None)
     return [grads[place] for place in sorted(grads)]
 
 
@@ -180,16 +176,12 @@ def _unpacked(data: Tensor, scales: Tensor) -> Panels:
     return Panels(data.view(torch.float8_e4m3fn), scales)
 
 
-def _preactivation(products: SimulatedFp8, x: Tensor, gate_up: Panels, bias: Tensor | None) -> Tensor:
+def _first_product(
+    products: SimulatedFp8, x: Tensor, gate_up: Tensor, bias: Tensor | None, keep: bool, *, activate: bool
+) -> Projection:
     rows = products.quantize(aligned(x), tokens=True, by_rows=True, by_columns=False).by_rows
-    return products.project(rows, gate_up, None if bias is None else aligned(bias), x.dtype)
-
-
-def _completed(products: SimulatedFp8, kept: Tensor, x: Tensor, gate_up: Panels, bias: Tensor | None) -> Tensor:
-    """The whole preactivation, from its first rows."""
-    later = type(products)(products.plain.within(len(kept), len(products.plain.row_slots)))
-    rest = _preactivation(later, x, gate_up, bias)
-    return torch.cat([kept, rest]) if len(kept) else rest
+    bias = None if bias is None else aligned(bias)
+    return products.forward(rows, aligned(gate_up), bias, x.dtype, keep=keep, activate=activate)
 
 
 _experts_fp8_backward.register_fake(needed_like)

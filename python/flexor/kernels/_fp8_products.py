@@ -17,6 +17,10 @@ from ._fp8 import BLOCK, block_scales
 from ._library import Panels, launch
 from ._products import GEMM_ALIGN, TorchProducts
 
+# The product quantises an expert's weights itself up to this many. A larger expert would fill the card with that work
+# alone, which the separate kernel does faster.
+_FUSED_WEIGHTS = 1 << 22
+
 
 class Operands(NamedTuple):
     """A matrix, quantised for sums along its rows, along its columns, or both. What was not asked for is empty."""
@@ -25,7 +29,16 @@ class Operands(NamedTuple):
     by_columns: Panels
 
     def wanted(self) -> list[Panels | None]:
-        return [panels if len(panels.data) else None for panels in self]
+        return [panels if panels.data.shape[0] else None for panels in self]
+
+
+class Projection(NamedTuple):
+    """What a product of the forward pass gives."""
+
+    out: Tensor
+    weights: Panels
+    """For the backward pass, or empty."""
+    activation: Panels | None
 
 
 class QuantizedGradients(NamedTuple):
@@ -55,6 +68,12 @@ class SimulatedFp8:
 
         return Operands(panels(stack, by_rows), panels(stack.mT, by_columns))
 
+    def weights_for(self, stack: Tensor, *, forward: bool, backward: bool) -> tuple[Panels, Panels]:
+        """For the forward pass, which sums over a matrix's inputs, and for the backward pass, over its outputs."""
+        if self.plain.form.transposed:
+            return self.quantize_weights(stack, by_rows=backward, by_columns=forward)[::-1]
+        return self.quantize_weights(stack, by_rows=forward, by_columns=backward)
+
     def quantize(
         self, x: Tensor, *, tokens: bool, by_rows: bool, by_columns: bool, in_blocks: bool = False
     ) -> Operands:
@@ -77,6 +96,14 @@ class SimulatedFp8:
             if bias is not None:
                 out[span] += bias[expert]
         return out.to(dtype)
+
+    def forward(
+        self, rows: Panels, stack: Tensor, bias: Tensor | None, dtype: torch.dtype, *, keep: bool, activate: bool
+    ) -> Projection:
+        """Quantises the weights, also for the backward pass if ``keep``, projects, and may apply the activation."""
+        weights, kept = self.weights_for(stack, forward=True, backward=keep)
+        out = self.project(rows, weights, bias, dtype)
+        return Projection(out, kept, self.activate(out) if activate else None)
 
     def weight_gradient(self, left: Panels, right: Panels, dtype: torch.dtype, *, right_in_blocks: bool) -> Tensor:
         """``left.T @ right`` for each expert, of two sorted buffers by columns."""
@@ -108,14 +135,16 @@ class SimulatedFp8:
         ]
 
     def _new_rows(self, like: Tensor, width: int) -> Panels:
-        return _new_panels(like, _blocks(width), len(self.plain.row_slots))
+        return _new_panels(like, _blocks(width), self.plain.row_slots.shape[0])
 
     def _new_columns(self, like: Tensor, width: int, wanted: bool = True) -> Panels:
-        return _new_panels(like, _sorted_panel_count(len(self.plain.row_slots), self._experts) if wanted else 0, width)
+        return _new_panels(
+            like, _sorted_panel_count(self.plain.row_slots.shape[0], self._experts) if wanted else 0, width
+        )
 
     @property
     def _experts(self) -> int:
-        return len(self.plain.offsets) - 1
+        return self.plain.offsets.shape[0] - 1
 
 
 class HopperFp8(SimulatedFp8):
@@ -140,9 +169,31 @@ class HopperFp8(SimulatedFp8):
         launch("grouped_gemm_fp8", rows, weights, bias, *self.plain.schedule(), out)
         return out
 
+    def forward(
+        self, rows: Panels, stack: Tensor, bias: Tensor | None, dtype: torch.dtype, *, keep: bool, activate: bool
+    ) -> Projection:
+        """One kernel, but for the parts that it cannot take."""
+        plain = self.plain
+        matrices = stack.mT if plain.form.transposed else stack
+        quantizes = stack.dtype == dtype and stack.shape[1] * stack.shape[2] <= _FUSED_WEIGHTS
+        if quantizes:
+            weights = new_weight_panels(matrices, True)
+            kept = new_weight_panels(matrices.mT, keep)
+        else:
+            weights, kept = self.weights_for(stack, forward=True, backward=keep)
+        width = matrices.shape[1]
+        out = stack.new_empty(plain.row_slots.shape[0], width, dtype=dtype)
+        activates = activate and not plain.form.interleaved and width % (2 * BLOCK) == 0
+        activation = self._new_rows(out, width // 2) if activates else None
+        inputs = stack if quantizes else None, bias, plain.row_weights if activates else None
+        settings = plain.offsets, torch.empty_like(plain.offsets), plain.encoded_form
+        outputs = weights, kept if quantizes and keep else None, out, activation
+        launch("grouped_forward_fp8", rows, *inputs, *settings, *outputs)
+        return Projection(out, kept, self.activate(out) if activate and not activates else activation)
+
     def weight_gradient(self, left: Panels, right: Panels, dtype: torch.dtype, *, right_in_blocks: bool) -> Tensor:
         out = left.data.new_empty(self._experts, left.data.shape[1], right.data.shape[1], dtype=dtype)
-        rows = len(self.plain.row_slots)
+        rows = self.plain.row_slots.shape[0]
         launch("grouped_weight_gradient_fp8", left, right, *self.plain.schedule(), rows, right_in_blocks, out)
         return out
 

@@ -1,8 +1,8 @@
 //! Hopper's grouped GEMMs on block-scaled FP8. `offsets` and `scratch` are those of the 16-bit ones.
 
 use super::gemm::{Form, Problem};
-use super::panels::expect_panels;
-use super::{FP8_BLOCK, Panels, require_vector_rows, sorted_panel_count};
+use super::panels::{WeightPanels, expect_panels};
+use super::{ExpertForm, FP8_BLOCK, Panels, require_vector_rows, sorted_panel_count};
 use crate::DType::{Bf16, E4m3, F32};
 use crate::error::require;
 use crate::kernel::kernel;
@@ -21,15 +21,42 @@ pub fn grouped_gemm_fp8(
     scratch: &Tensor,
     out: &Tensor,
 ) -> Result<()> {
-    let [rows, n] = stream.shape("out", out, DType::HALVES)?;
-    let [panels, _, _] = stream.shape("x", &x.data, &[E4m3])?;
-    require!((1..=1 << 23).contains(&panels), "x", "has {panels} panels, and must have 1 to 2^23");
-    let mut problem = Problem::new(stream, offsets, scratch, rows, [0, n, panels * FP8_BLOCK])?;
-    let experts = problem.experts as usize;
-    expect_panels(stream, "x", Some(x), panels, rows)?;
-    expect_panels(stream, "weights", Some(weights), experts * panels, n)?;
-    problem.add_bias(stream, bias, out.dtype, n)?;
-    run(stream, Form::Rows, problem, [x, weights], false, scratch, out)
+    Gemm::projection(stream, x, weights, bias, offsets, scratch, 0, out)?.run()
+}
+
+/// [`grouped_gemm_fp8`] and what comes before and after it in a layer's forward pass, as one kernel with the same bits.
+///
+/// With `stack`, which has the type of `out` and the layout that `form` gives, it is first [`weight_panels`] into
+/// `weights`, and the other way into `for_backward`. With `row_weights` and `activation`, it is then [`swiglu_panels`] of
+/// `out`, whose gates must be a multiple of [`FP8_BLOCK`] and not interleaved. `scratch` is i32 `[experts + 1]`.
+///
+/// [`weight_panels`]: super::weight_panels
+/// [`swiglu_panels`]: super::swiglu_panels
+#[expect(clippy::too_many_arguments)]
+pub fn grouped_forward_fp8(
+    stream: &Stream,
+    x: &Panels,
+    stack: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    row_weights: Option<&Tensor>,
+    offsets: &Tensor,
+    scratch: &Tensor,
+    form: ExpertForm,
+    weights: &Panels,
+    for_backward: Option<&Panels>,
+    out: &Tensor,
+    activation: Option<&Panels>,
+) -> Result<()> {
+    let mut gemm = Gemm::projection(stream, x, weights, bias, offsets, scratch, 1, out)?;
+    match stack {
+        Some(stack) => gemm.quantize(stack, form.transposed, for_backward)?,
+        None => require!(for_backward.is_none(), "for_backward", "is given without the `stack` to fill it from"),
+    }
+    match row_weights.zip(activation) {
+        Some((row_weights, activation)) => gemm.activate(form, row_weights, activation)?,
+        None => require!(row_weights.is_none() && activation.is_none(), "activation", "and `row_weights` go together"),
+    }
+    gemm.run()
 }
 
 /// `out[expert] = left[rows].T @ right[rows]`, of two sorted buffers by columns. `out` `[experts, m, n]` may be f32.
@@ -54,10 +81,10 @@ pub fn grouped_weight_gradient_fp8(
     expect_panels(stream, "left", Some(left), sorted_panel_count(rows, experts), m)?;
     expect_panels(stream, "right", Some(right), sorted_panel_count(rows, experts), n)?;
     if rows == 0 {
-        stream.clear(out)
-    } else {
-        run(stream, Form::Weights, problem, [left, right], !right_in_blocks, scratch, out)
+        return stream.clear(out);
     }
+    Gemm { column_scales: !right_in_blocks, ..Gemm::new(stream, Form::Weights, problem, [left, right], scratch, out) }
+        .run()
 }
 
 /// Mirrors `grouped_gemm_fp8.cu`.
@@ -66,46 +93,143 @@ struct Operands {
     a: TensorMap,
     b: TensorMap,
     out: TensorMap,
+    activation: TensorMap,
+    stack: TensorMap,
     a_scales: u64,
     b_scales: u64,
+    activation_scales: u64,
+    weights: WeightPanels,
 }
 
 pass_by_value!(Operands);
 
-fn run(
-    stream: &Stream,
+struct Gemm<'a> {
+    stream: &'a Stream,
     form: Form,
-    mut problem: Problem,
-    [a, b]: [&Panels; 2],
+    problem: Problem,
+    a: &'a Panels<'a>,
+    b: &'a Panels<'a>,
+    scratch: &'a Tensor<'a>,
+    out: &'a Tensor<'a>,
     column_scales: bool,
-    scratch: &Tensor,
-    out: &Tensor,
-) -> Result<()> {
-    require_vector_rows("out", out)?;
-    if problem.rows == 0 {
-        return Ok(());
+    /// The weights that the kernel makes `b` from.
+    stack: Option<&'a Tensor<'a>>,
+    weights: WeightPanels,
+    activation: Option<&'a Panels<'a>>,
+    expert_form: ExpertForm,
+}
+
+impl<'a> Gemm<'a> {
+    fn new(
+        stream: &'a Stream,
+        form: Form,
+        problem: Problem,
+        [a, b]: [&'a Panels; 2],
+        scratch: &'a Tensor,
+        out: &'a Tensor,
+    ) -> Self {
+        Self {
+            stream,
+            form,
+            problem,
+            a,
+            b,
+            scratch,
+            out,
+            column_scales: false,
+            stack: None,
+            weights: WeightPanels::default(),
+            activation: None,
+            expert_form: ExpertForm::SWIGLU,
+        }
     }
-    problem.out = out.address;
-    let wide = out.dtype == F32;
-    let operands = Operands {
-        a: boxes(stream, &a.data, 128)?,
-        b: boxes(stream, &b.data, 256)?,
-        out: if wide { TensorMap::default() } else { boxes(stream, out, 16)? },
-        a_scales: a.scales.address,
-        b_scales: b.scales.address,
-    };
-    let kernel = kernel!(
-        "grouped_gemm_fp8",
-        T = if wide { Bf16 } else { out.dtype },
-        FORM = form.name(),
-        WIDE = wide,
-        BIAS = problem.bias != 0,
-        COLUMN_SCALES = column_scales,
-    );
-    let grid = Grid { blocks: stream.multiprocessors(), threads: 384, argument: "stream" };
-    stream.clear(scratch)?;
-    // SAFETY: each public op checks its shapes against the sizes in `problem`.
-    unsafe { stream.launch(kernel.shared_bytes(227 * 1024), grid, arguments![operands, problem]) }
+
+    #[expect(clippy::too_many_arguments)]
+    fn projection(
+        stream: &'a Stream,
+        x: &'a Panels,
+        weights: &'a Panels,
+        bias: Option<&Tensor>,
+        offsets: &Tensor,
+        scratch: &'a Tensor,
+        counters: usize,
+        out: &'a Tensor,
+    ) -> Result<Self> {
+        let [rows, n] = stream.shape("out", out, DType::HALVES)?;
+        let [panels, _, _] = stream.shape("x", &x.data, &[E4m3])?;
+        require!((1..=1 << 23).contains(&panels), "x", "has {panels} panels, and must have 1 to 2^23");
+        let mut problem = Problem::with_counters(stream, offsets, scratch, counters, rows, [0, n, panels * FP8_BLOCK])?;
+        let experts = problem.experts as usize;
+        expect_panels(stream, "x", Some(x), panels, rows)?;
+        expect_panels(stream, "weights", Some(weights), experts * panels, n)?;
+        problem.add_bias(stream, bias, out.dtype, n)?;
+        Ok(Self::new(stream, Form::Rows, problem, [x, weights], scratch, out))
+    }
+
+    fn quantize(&mut self, stack: &'a Tensor, transposed: bool, for_backward: Option<&Panels>) -> Result<()> {
+        let [experts, _, _] = self.stream.shape("stack", stack, &[self.out.dtype])?;
+        let wanted = self.problem.experts as usize;
+        require!(experts == wanted, "stack", "has {experts} matrices, and `offsets` is for {wanted}");
+        let forward = ("weights", Some(self.b));
+        let backward = ("for_backward", for_backward);
+        let (by_rows, by_columns) = if transposed { (backward, forward) } else { (forward, backward) };
+        self.weights = WeightPanels::new(self.stream, stack, by_rows, by_columns)?;
+        self.stack = Some(stack);
+        Ok(())
+    }
+
+    fn activate(&mut self, form: ExpertForm, row_weights: &Tensor, activation: &'a Panels) -> Result<()> {
+        let rows = self.problem.rows as usize;
+        let n = self.problem.n as usize;
+        require!(n.is_multiple_of(2 * FP8_BLOCK), "out", "has {n} columns, not a multiple of 256: use swiglu_panels");
+        require!(!form.interleaved, "form", "is interleaved: use swiglu_panels");
+        self.stream.expect("row_weights", row_weights, F32, [rows])?;
+        expect_panels(self.stream, "activation", Some(activation), n / 2 / FP8_BLOCK, rows)?;
+        self.form = Form::Swiglu;
+        self.expert_form = form;
+        self.activation = Some(activation);
+        self.problem.n /= 2;
+        self.problem.row_weights = row_weights.address;
+        Ok(())
+    }
+
+    fn run(mut self) -> Result<()> {
+        let Self { stream, a, b, out, .. } = self;
+        require_vector_rows("out", out)?;
+        let has_rows = self.problem.rows > 0;
+        if !has_rows && self.stack.is_none() {
+            return Ok(());
+        }
+        self.problem.out = out.address;
+        let wide = out.dtype == F32;
+        let map =
+            |tensor: Option<&Tensor>, lines| tensor.map_or(Ok(TensorMap::default()), |some| boxes(stream, some, lines));
+        let operands = Operands {
+            a: map(has_rows.then_some(&a.data), 128)?,
+            b: boxes(stream, &b.data, if self.form == Form::Swiglu { 128 } else { 256 })?,
+            out: map((has_rows && !wide).then_some(out), 16)?,
+            activation: map(self.activation.filter(|_| has_rows).map(|panels| &panels.data), 16)?,
+            stack: map(self.stack, 128)?,
+            a_scales: a.scales.address,
+            b_scales: b.scales.address,
+            activation_scales: self.activation.map_or(0, |panels| panels.scales.address),
+            weights: self.weights,
+        };
+        let kernel = kernel!(
+            "grouped_gemm_fp8",
+            T = if wide { Bf16 } else { out.dtype },
+            FORM = self.form.name(),
+            WIDE = wide,
+            BIAS = self.problem.bias != 0,
+            COLUMN_SCALES = self.column_scales,
+            QUANTIZE = self.stack.is_some(),
+        );
+        let kernel = self.expert_form.apply(kernel)?;
+        let grid = Grid { blocks: stream.multiprocessors(), threads: 384, argument: "stream" };
+        stream.clear(self.scratch)?;
+        // SAFETY: each public op checks its shapes against the sizes in `problem`.
+        unsafe { stream.launch(kernel.shared_bytes(227 * 1024), grid, arguments![operands, self.problem]) }
+    }
 }
 
 /// A stack of matrices, to be moved in boxes of `lines` x 128 bytes.

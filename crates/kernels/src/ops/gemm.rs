@@ -159,7 +159,7 @@ pub(super) struct Problem {
     gathered: u64,
     row_slots: u64,
     offsets: u64,
-    row_weights: u64,
+    pub row_weights: u64,
     preactivation: u64,
     pub bias: u64,
     pub out: u64,
@@ -170,7 +170,7 @@ pub(super) struct Problem {
     pub rows: i32,
     tokens: i32,
     m: i32,
-    n: i32,
+    pub n: i32,
     k: i32,
 }
 
@@ -178,8 +178,21 @@ pass_by_value!(Problem);
 
 impl Problem {
     pub fn new(stream: &Stream, offsets: &Tensor, scratch: &Tensor, rows: usize, sizes: [usize; 3]) -> Result<Self> {
-        let experts = expert_count(stream, offsets, rows)?.raw();
-        stream.expect("scratch", scratch, I32, [1])?;
+        Self::with_counters(stream, offsets, scratch, 0, rows, sizes)
+    }
+
+    /// `scratch` holds the tickets, and `counters` more for each expert.
+    pub fn with_counters(
+        stream: &Stream,
+        offsets: &Tensor,
+        scratch: &Tensor,
+        counters: usize,
+        rows: usize,
+        sizes: [usize; 3],
+    ) -> Result<Self> {
+        let experts = expert_count(stream, offsets, rows)?;
+        stream.expect("scratch", scratch, I32, [1 + counters * experts])?;
+        let experts = experts.raw();
         let [m, n, k] = sizes.map(Argument::raw);
         let rows = rows.raw();
         Ok(Self { offsets: offsets.address, tickets: scratch.address, experts, rows, m, n, k, ..Self::default() })

@@ -40,16 +40,12 @@ pub fn weight_panels(
 ) -> Result<()> {
     stream.require_hopper()?;
     let [experts, height, width] = stream.shape("stack", stack, DType::FLOATS)?;
-    require_vector_rows("stack", stack)?;
-    require!(height.is_multiple_of(8), "stack", "has {height} rows: pad them to a multiple of 8");
-    let [down, across] = [height, width].map(|size| size.div_ceil(FP8_BLOCK));
-    let by_rows = expect_panels(stream, "by_rows", by_rows, experts * across, height)?;
-    let by_columns = expect_panels(stream, "by_columns", by_columns, experts * down, width)?;
+    let panels = WeightPanels::new(stream, stack, ("by_rows", by_rows), ("by_columns", by_columns))?;
     let wide = stack.dtype == F32;
     let kernel = kernel!("weight_panels", T = if wide { Bf16 } else { stack.dtype }, WIDE = wide);
-    let grid = tiles("stack", experts * down, width);
+    let grid = tiles("stack", experts * height.div_ceil(FP8_BLOCK), width);
     // SAFETY: the shapes and alignments are checked above.
-    unsafe { stream.launch(kernel, grid, arguments![stack, by_rows, by_columns, height, width]) }
+    unsafe { stream.launch(kernel, grid, arguments![stack, panels]) }
 }
 
 /// Quantises a sorted buffer. That is `x` `[rows, width]` or, with `row_slots`, the permutation of the tokens in `x`.
@@ -159,7 +155,30 @@ pub(super) struct RawPanels {
     lines: i32,
 }
 
-pass_by_value!(RawPanels);
+/// Mirrors `WeightPanels` in `panel_tiles.cuh`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct WeightPanels {
+    by_rows: RawPanels,
+    by_columns: RawPanels,
+}
+
+pass_by_value!(RawPanels, WeightPanels);
+
+type NamedPanels<'a> = (&'static str, Option<&'a Panels<'a>>);
+
+impl WeightPanels {
+    /// Checks that `stack` can be quantised into these.
+    pub fn new(stream: &Stream, stack: &Tensor, by_rows: NamedPanels, by_columns: NamedPanels) -> Result<Self> {
+        let [experts, height, width] = stream.shape("stack", stack, DType::FLOATS)?;
+        require_vector_rows("stack", stack)?;
+        require!(height.is_multiple_of(8), "stack", "has {height} rows: pad them to a multiple of 8");
+        Ok(Self {
+            by_rows: expect_panels(stream, by_rows.0, by_rows.1, experts * width.div_ceil(FP8_BLOCK), height)?,
+            by_columns: expect_panels(stream, by_columns.0, by_columns.1, experts * height.div_ceil(FP8_BLOCK), width)?,
+        })
+    }
+}
 
 pub(super) fn expect_panels(
     stream: &Stream,
@@ -168,7 +187,9 @@ pub(super) fn expect_panels(
     count: usize,
     lines: usize,
 ) -> Result<RawPanels> {
-    let Some(Panels { data, scales }) = panels else { return Ok(RawPanels::default()) };
+    let Some(Panels { data, scales }) = panels else {
+        return Ok(RawPanels { lines: lines.raw(), ..RawPanels::default() });
+    };
     stream.expect(name, data, E4m3, [count, lines, FP8_BLOCK])?;
     stream.expect(name, scales, F32, [count, lines])?;
     data.require_aligned(name)?;
