@@ -1,0 +1,1 @@
+from harness.fixtures import local, run, script, started, trail  # noqa: F401
