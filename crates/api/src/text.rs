@@ -1,4 +1,4 @@
-//! Reads the text files that users write, as kubectl does: in UTF-8 or UTF-16, with or without a byte order mark.
+//! Reads the text files that users write, as kubectl does: in UTF-8, or in UTF-16 with a byte order mark.
 
 use std::{
     fs::File,
@@ -9,7 +9,7 @@ use std::{
 /// The largest file that is read. The API server takes no larger request.
 pub const MAX_BYTES: u64 = 3 << 20;
 
-/// Why a file gives no text.
+/// Why a file cannot be read as text.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// It could not be read.
@@ -25,22 +25,12 @@ pub enum Error {
 
 /// The text of the file at `path`, or of standard input for `-`.
 pub fn read(path: &Path) -> Result<String, Error> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let input: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();
-    if source.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+    if input.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(Error::TooLarge);
     }
-    decode(&bytes).ok_or(Error::Encoding)
-}
-
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok(),
-        _ => None,
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
+    // A byte order mark overrides UTF-8, and is removed.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed { Err(Error::Encoding) } else { Ok(text.into_owned()) }
 }
