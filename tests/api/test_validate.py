@@ -2,7 +2,7 @@ import codecs
 import json
 
 import pytest
-from harness import ROOT, flexor
+from harness import ROOT, flexor, scale_plan
 from harness.manifests import INVALID, VALID
 
 EXAMPLE = (ROOT / "examples" / "gpt" / "job.yaml").read_text()
@@ -63,3 +63,14 @@ def test_a_checkpoint_folder_that_would_go_with_the_pod_is_refused():
         path = "/app/checkpoints/gpt" if "emptyDir" in volume else "/checkpoints/gpt"
         result = flexor("validate", "-", input=job.replace("path: checkpoints/gpt", f"path: {path}"))
         assert result.returncode == 1 and words in result.stderr and "Mount a volume" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("kind", ["scaleplan", "ScalePlan."])
+def test_a_misspelt_kind_is_the_only_complaint(kind):
+    result = flexor("validate", "-", input=json.dumps(scale_plan() | {"kind": kind}))
+    assert result.stderr == f'-: kind: "{kind}" is not supported: use ElasticJob or ScalePlan\n'
+
+
+def test_a_scale_plan_of_another_api_group_is_refused():
+    result = flexor("validate", "-", input=json.dumps(scale_plan() | {"apiVersion": "v1"}))
+    assert result.returncode == 1 and "use elastic.iml.github.io/v1alpha1" in result.stderr, result.stderr

@@ -9,6 +9,7 @@ mod job;
 pub mod labels;
 pub mod manifest;
 mod plan;
+mod problem;
 pub mod quantity;
 mod role;
 mod rule;
@@ -28,6 +29,7 @@ pub use job::{
     defaults,
 };
 pub use plan::{PlanPhase, PlannedPod, PoolChange, ScalePlan, ScalePlanSpec, ScalePlanStatus, scale_plan_crd};
+pub use problem::Problem;
 pub use role::Role;
 pub use rule::{Cure, FailureRule};
 pub use sizing::{Chooser, Decision, FixedBatch, LeavingPod, MAX_DECISIONS, PlanRecord, Seen, Sizing, Usage};
@@ -37,7 +39,6 @@ pub use status::{
 };
 pub use strategy::{Strategy, StrategySource};
 pub use template::PodTemplate;
-pub use validate::Problem;
 
 /// The folder of a job's main container that holds the executable, and whatever the agent writes.
 pub const AGENT_DIR: &str = "/.flexor";

@@ -1,6 +1,6 @@
-//! The API server's verdict on an ElasticJob or a ScalePlan, reached from the same schema and CEL rules.
+//! Checks an ElasticJob, a ScalePlan or a strategy as the API server would, with the same schema and CEL rules.
 
-use std::{fmt, sync::LazyLock};
+use std::sync::LazyLock;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::core::{
@@ -11,47 +11,23 @@ use regex::Regex;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
+use crate::Problem;
+
+/// The kinds of object that are checked.
+pub(crate) const KINDS: [&str; 2] = ["ElasticJob", "ScalePlan"];
+
 static SCHEMA: LazyLock<Value> = LazyLock::new(|| schema(crate::crd()));
 static PLAN_SCHEMA: LazyLock<Value> = LazyLock::new(|| schema(crate::scale_plan_crd()));
 static STRATEGY_SCHEMA: LazyLock<Value> = LazyLock::new(strategy_schema);
 
-/// One reason why a manifest is refused.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    /// The path of the field, such as `spec.replicaSpecs.worker.replicas`.
-    pub field: String,
-    /// What is wrong with it, and the cure.
-    pub message: String,
-}
-
-impl Problem {
-    /// All of `problems`, in one line.
-    pub fn list(problems: &[Self]) -> String {
-        Vec::from_iter(problems.iter().map(Self::to_string)).join("; ")
-    }
-
-    pub(crate) fn at(field: &str, message: impl ToString) -> Self {
-        Self { field: field.into(), message: message.to_string() }
-    }
-
-    /// The same, seen from the object that has `parent`.
-    pub(crate) fn within(self, parent: &str) -> Self {
-        let dot = if parent.is_empty() || self.field.is_empty() { "" } else { "." };
-        Self { field: format!("{parent}{dot}{}", self.field), ..self }
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.field.as_str() {
-            "" => f.write_str(&self.message),
-            field => write!(f, "{field}: {}", self.message),
-        }
-    }
-}
-
 /// Drops what the API server drops from a new `object` (nulls and status), and returns what it would refuse.
-pub(crate) fn validate(object: &mut Value) -> Vec<Problem> {
+pub(crate) fn object(object: &mut Value) -> Vec<Problem> {
+    // The other fields would be checked against the wrong schema.
+    if object["kind"].is_string()
+        && let Some(message) = out_of_bounds(&json!({"enum": KINDS}), &object["kind"])
+    {
+        return vec![Problem::at("kind", message)];
+    }
     let schema: &Value = if object["kind"] == "ScalePlan" { &PLAN_SCHEMA } else { &SCHEMA };
     if let Some(fields) = object.as_object_mut() {
         fields.remove("status");
@@ -66,18 +42,17 @@ pub(crate) fn validate(object: &mut Value) -> Vec<Problem> {
     if problems.is_empty()
         && let Err(errors) = Validator::new().validate(schema, object, None)
     {
-        problems.extend(
-            errors.into_vec().into_iter().map(|error| Problem { field: error.field_path, message: error.message }),
-        );
+        problems.extend(errors.into_vec().into_iter().map(|error| Problem::at(&error.field_path, error.message)));
     }
     problems
 }
 
-/// Checks a strategy of its own as the API server checks one in a job.
+/// Checks a strategy file as the API server checks one in a job.
 pub(crate) fn strategy(strategy: &mut Value) -> Result<(), Vec<Problem>> {
-    let (schema, mut problems) = (&*STRATEGY_SCHEMA, Vec::new());
+    let schema = &*STRATEGY_SCHEMA;
+    let mut problems = Vec::new();
     // Another version has other fields, and complaints about those would only mislead.
-    if let Some(version) = strategy.get_mut("version") {
+    if let Some(version) = strategy.get_mut("version").filter(|version| !version.is_null()) {
         check("version", &schema["properties"]["version"], version, &mut problems);
     }
     if problems.is_empty() {
@@ -97,10 +72,14 @@ fn schema(crd: CustomResourceDefinition) -> Value {
     schema
 }
 
-/// What the CRD has at `spec.strategy`. A worker waits for this at each start, and the whole CRD takes 0.1 s to make.
+/// The CRD's schema of `spec.strategy`. It is built by itself because every worker's start waits for it, and building
+/// the whole CRD takes 0.1 s.
 fn strategy_schema() -> Value {
     let settings = SchemaSettings::openapi3()
-        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None))
+        .with(|settings| {
+            settings.inline_subschemas = true;
+            settings.meta_schema = None;
+        })
         .with_transform(StructuralSchemaRewriter)
         .with_transform(OptionalEnum)
         .with_transform(OptionalIntOrString);
@@ -120,40 +99,47 @@ fn check_name(metadata: &mut Value) -> Option<Problem> {
         Some(_) => "use only lower-case letters, digits, `-` and `.`, with a letter or digit at each end",
         None => "it is missing: give it a name",
     };
-    Some(Problem { field: "metadata.name".into(), message: message.into() })
+    Some(Problem::at("metadata.name", message))
 }
 
 fn check(field: &str, schema: &Value, value: &mut Value, problems: &mut Vec<Problem>) {
-    if let Some(message) = wrong_type(schema, value).or_else(|| out_of_bounds(schema, value)) {
-        return problems.push(Problem { field: field.into(), message });
+    if let Some(message) = wrong_type(schema, value) {
+        return problems.push(Problem::at(field, message));
     }
-    match value {
-        Value::Object(fields) if schema["type"] == "object" => check_fields(field, schema, fields, problems),
-        Value::Array(items) => {
-            for (index, item) in items.iter_mut().enumerate() {
-                check(&format!("{field}[{index}]"), &schema["items"], item, problems);
-            }
-        }
-        _ => {}
+    // A map's entries are counted after its nulls are dropped.
+    if let Some(fields) = value.as_object_mut().filter(|_| schema["type"] == "object") {
+        check_fields(field, schema, fields, problems);
+    }
+    if let Some(message) = out_of_bounds(schema, value) {
+        return problems.push(Problem::at(field, message));
+    }
+    for (index, item) in value.as_array_mut().into_iter().flatten().enumerate() {
+        check(&format!("{field}[{index}]"), &schema["items"], item, problems);
     }
 }
 
 fn check_fields(parent: &str, schema: &Value, fields: &mut Map<String, Value>, problems: &mut Vec<Problem>) {
     let path = |name: &str| if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") };
     let known = schema["properties"].as_object();
+    let mut dropped = Vec::new();
 
     fields.retain(|name, value| {
         match (known.and_then(|known| known.get(name)).or(schema.get("additionalProperties")), known) {
-            (Some(_), _) if value.is_null() => return false,
+            (Some(_), _) if value.is_null() => {
+                dropped.push(name.clone());
+                return false;
+            }
             (Some(child), _) => check(&path(name), child, value, problems),
-            (None, Some(known)) => problems.push(Problem { field: path(name), message: unknown_field(name, known) }),
+            (None, Some(known)) => problems.push(Problem::at(&path(name), unknown_field(name, known))),
             (None, None) => {}
         }
         true
     });
     for name in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-        if !fields.contains_key(name) {
-            problems.push(Problem { field: path(name), message: "it is required: add it".into() });
+        if dropped.iter().any(|it| it == name) {
+            problems.push(Problem::at(&path(name), "it is required, and is empty: give it a value"));
+        } else if !fields.contains_key(name) {
+            problems.push(Problem::at(&path(name), "it is required: add it"));
         }
     }
 }
@@ -174,6 +160,9 @@ fn wrong_type(schema: &Value, value: &mut Value) -> Option<String> {
         *value = (number as i64).into();
     }
     let (fits, wanted) = match schema["type"].as_str() {
+        Some(_) if value.is_null() => return Some("it is empty: give it a value, or remove it".into()),
+        // Listing the choices helps more than naming the type.
+        Some("string") if schema["enum"].is_array() => return None,
         Some("object") => (value.is_object(), "a map"),
         Some("array") => (value.is_array(), "a list"),
         Some("string") => (value.is_string(), "a string (put it in quotes)"),
@@ -191,7 +180,11 @@ fn wrong_type(schema: &Value, value: &mut Value) -> Option<String> {
 fn out_of_bounds(schema: &Value, value: &Value) -> Option<String> {
     if let Some(choices) = schema["enum"].as_array().filter(|choices| !choices.contains(value)) {
         let choices = Vec::from_iter(choices.iter().filter(|choice| !choice.is_null()).map(Value::to_string));
-        return Some(format!("{value} is not supported: use {}", choices.join(" or ").replace('"', "")));
+        return Some(format!(
+            "{:.60} is not supported: use {}",
+            value.to_string(),
+            choices.join(" or ").replace('"', "")
+        ));
     }
     if let Some((text, pattern)) = value.as_str().zip(schema["pattern"].as_str())
         && !Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(text))
