@@ -78,6 +78,7 @@ def test_a_workload_reads_the_same_however_it_was_saved(simulate, saved):
     [
         ("a,NaN,toy,1,64", "on line 2, time is `NaN`"),
         ("a,0,../toy,1,64", "the profiles are toy"),
+        ("a,,toy,1,64", "on line 2, time is empty"),
         ("a,0,toy,0,64", "num_replicas is `0`"),
         ("a,0,toy,1,64.000", "no thousands separator"),
         ("a,0,toy,1,2,048", "more fields than the header"),
@@ -87,6 +88,54 @@ def test_a_workload_reads_the_same_however_it_was_saved(simulate, saved):
 )
 def test_a_bad_row_is_named(simulate, row, words):
     assert words in simulate(HEADER + row, fails=True)
+
+
+def with_times(separator, *times):
+    rows = [HEADER.strip().split(","), *(["1.5", time, "toy", "1", "64"] for time in times)]
+    return "".join(separator.join(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("separator", "times", "seconds"),
+    [
+        (";", ["1.200", "10,5"], [10.5, 1200]),
+        (";", ["1.200", "1.300,5"], [1200, 1300.5]),
+        (";", ["1.200", "10.5"], [1.2, 10.5]),
+        (";", ["1.200", "0.125"], [0.125, 1.2]),
+        (";", ["1,200", "10.5"], [10.5, 1200]),
+        (";", ["1,200"], [1.2]),
+        (";", ["1\u00a0200", "1 300,5"], [1200, 1300.5]),
+        ("\t", ["1.200", "10,5"], [10.5, 1200]),
+        (",", ["1.200"], [1.2]),
+        (",", ['"1,200"', "10.5"], [10.5, 1200]),
+    ],
+)
+def test_a_point_or_a_comma_means_what_the_rest_of_the_file_shows(simulate, separator, times, seconds):
+    assert [job["arrival_s"] for job in simulate(with_times(separator, *times))["jobs"]] == seconds
+
+
+@pytest.mark.parametrize(
+    ("separator", "times"),
+    [(";", ["1.200"]), (";", ["1.200", "10,5", "10.5"]), ("\t", ["1.200"]), ("|", ["1,200"]), (",", ['"1,200"'])],
+)
+def test_a_number_that_may_be_read_in_two_ways_is_refused_with_both(simulate, separator, times):
+    refusal = simulate(with_times(separator, *times), fails=True)
+    assert f"on line 2, time is `{times[0].strip(chr(34))}`: it may mean 1200 or 1.2: write one of those" in refusal
+
+
+def test_a_count_may_have_the_files_thousands_separator(simulate):
+    assert simulate(f"{HEADER}a,0.5,toy,4,1024\n") == simulate(f"{HEADER.replace(',', ';')}a;0,5;toy;4;1.024\n")
+
+
+def test_a_profile_with_semicolons_is_held_to_the_same_rule(simulate, tmp_path):
+    (tmp_path / "profiles/toy/validation-64.csv").write_text("progress;grad_sqr;grad_var\n400;1;1\n1.000;1;1\n")
+    assert "validation-64.csv: on line 3, progress is `1.000`: it may mean 1000 or 1:" in simulate(JOBS, fails=True)
+
+
+def test_a_spreadsheets_error_value_is_not_taken_for_a_comment(simulate, tmp_path):
+    assert simulate(f"{JOBS}#c,0,toy,1,64\n") == simulate(JOBS)
+    (tmp_path / "profiles/toy/validation-64.csv").write_text("progress,grad_sqr,grad_var\n400,1,1\n#DIV/0!,1,1\n")
+    assert "on line 3, progress is `#DIV/0!`" in simulate(JOBS, fails=True)
 
 
 def test_names_stay_text_in_the_picture(simulate, tmp_path):

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::{Error, GPUS_PER_NODE, table::Table};
+use super::{
+    Error, GPUS_PER_NODE,
+    csv_table::{Column, Table},
+};
 
 /// The benchmark runs YOLOv3 with at most 8 samples on a GPU, though it has measured more.
 const LARGEST_PASS: [(&str, u32); 1] = [("yolov3", 8)];
@@ -37,7 +40,7 @@ impl Application {
         let placements = parse_placements(&folder.join("placements.csv"), text("placements.csv")?, most)?;
         let mut scalability = average(&placements);
         if let Ok(text) = text("scalability.csv") {
-            let columns = ["num_nodes", "num_replicas", "local_bsz", "step_time", "sync_time"];
+            let columns = ["num_nodes", "num_replicas", "local_bsz", "step_time", "sync_time"].map(Column::Number);
             for [nodes, gpus, pass, step, sync] in Table::parse(&folder.join("scalability.csv"), text, columns)?.rows()
             {
                 let line = scalability.entry(nodes.count()?).or_default().entry(gpus.count()?).or_default();
@@ -49,7 +52,8 @@ impl Application {
         for (file, text) in files {
             let batch = file.strip_prefix("validation-").and_then(|rest| rest.strip_suffix(".csv")?.parse().ok());
             let Some(batch @ 1..) = batch else { continue };
-            let table = Table::parse(&folder.join(file), text, ["progress", "grad_sqr", "grad_var"])?;
+            let table =
+                Table::parse(&folder.join(file), text, ["progress", "grad_sqr", "grad_var"].map(Column::Number))?;
             let rows = table
                 .rows()
                 .map(|[progress, square, variance]| Ok([progress.number()?, square.number()?, variance.number()?]));
@@ -118,7 +122,7 @@ impl Application {
 
 fn parse_placements(path: &Path, text: &str, largest_pass: u32) -> Result<BTreeMap<Vec<u32>, Line<Times>>, Error> {
     let mut placements = BTreeMap::<_, Line<_>>::new();
-    let table = Table::parse(path, text, ["placement", "local_bsz", "step_time", "sync_time"])?;
+    let table = Table::parse(path, text, ["placement", "local_bsz", "step_time", "sync_time"].map(Column::Number))?;
     for [placement, pass, step, sync] in table.rows() {
         let digits = placement.count()?.to_string();
         let gpus = digits.chars().map(|digit| digit.to_digit(10).filter(|gpus| (1..=GPUS_PER_NODE).contains(gpus)));

@@ -4,11 +4,12 @@
 
 mod application;
 mod chart;
+mod csv_table;
 mod engine;
 mod faults;
+mod number;
 mod policy;
 mod report;
-mod table;
 mod workload;
 
 use std::{fmt::Display, path::Path, time::Duration};

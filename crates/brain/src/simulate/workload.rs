@@ -4,8 +4,19 @@ use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 use flexor_api::text;
 
-use super::{Error, application::Application, table::Table};
+use super::{
+    Error,
+    application::Application,
+    csv_table::{Column, Table},
+};
 
+const COLUMNS: [Column; 5] = [
+    Column::Text("name"),
+    Column::Number("time"),
+    Column::Text("application"),
+    Column::Number("num_replicas"),
+    Column::Number("batch_size"),
+];
 const MOST_JOBS: usize = 10_000;
 /// Ten years. A later arrival is more likely a date than a time since the start.
 const LATEST_ARRIVAL_S: f64 = 3.2e8;
@@ -72,7 +83,7 @@ impl Workload {
     ) -> Result<Self, Error> {
         known.sort();
         let (mut loaded, mut jobs) = (BTreeMap::new(), Vec::new());
-        let table = Table::parse(path, text, ["name", "time", "application", "num_replicas", "batch_size"])?;
+        let table = Table::parse(path, text, COLUMNS)?;
         if table.rows().count() > MOST_JOBS {
             return Err(Error::in_file(path, format!("it has over {MOST_JOBS} jobs: replay it in parts")));
         }
