@@ -42,6 +42,39 @@ def test_list_shows_each_checkpoint():
     assert re.fullmatch(r" +42 +2 +0\.0 +\d{4}-\S+Z +step-00000042-\w+", lines[1])
 
 
+def test_every_verb_finds_the_checkpoints_in_a_trainers_output_dir(tmp_path):
+    output_dir = tmp_path / "trainer"
+    stored = shutil.copytree(VERSION_1, output_dir / "_flexor")
+    (output_dir / "checkpoint-500").mkdir()
+
+    listed = flexor("checkpoint", "list", output_dir)
+    assert listed.stdout == flexor("checkpoint", "list", VERSION_1).stdout and str(stored) in listed.stderr
+    assert "step 42: sound" in flexor("checkpoint", "verify", output_dir).stdout
+    assert flexor("checkpoint", "export", output_dir, tmp_path / "out").returncode == 0
+    for verb, is_pinned in (("pin", True), ("unpin", False)):
+        assert flexor("checkpoint", verb, output_dir, "--step=42").returncode == 0
+        assert ("pinned" in flexor("checkpoint", "list", stored).stdout) == is_pinned
+    assert str(stored) in flexor("strategy", "show", "--checkpoint", output_dir).stderr
+
+
+def test_an_import_into_a_trainers_output_dir_goes_where_the_trainer_looks(tmp_path):
+    (tmp_path / "_flexor").mkdir()
+    assert flexor("checkpoint", "import", tmp_path, file_of(VERSION_1, 42).parent).returncode == 0
+    assert [it.name for it in tmp_path.iterdir()] == ["_flexor"] and file_of(tmp_path / "_flexor", 42).exists()
+
+
+def test_a_paths_own_checkpoints_win_over_a_trainers_folder_in_it(tmp_path):
+    path = shutil.copytree(VERSION_1, tmp_path / "own")
+    (path / "_flexor").mkdir()
+    assert "step-00000042" in flexor("checkpoint", "list", path).stdout
+
+
+def test_the_folders_of_a_scripts_later_runs_are_named(tmp_path):
+    for folder in ("_flexor", "_flexor/run-10", "_flexor/run-2"):
+        shutil.copytree(VERSION_1, tmp_path / folder)
+    assert f"{tmp_path}/_flexor/run-2, {tmp_path}/_flexor/run-10" in flexor("checkpoint", "list", tmp_path).stderr
+
+
 def test_a_large_export_is_cut_into_files_with_an_index(keeper, tmp_path):
     model = nn.Sequential(*(nn.Linear(400, 400, bias=False) for _ in range(3)))
     store = keeper.open(tmp_path / "saved")

@@ -13,6 +13,8 @@ use flexor_api::{
 use flexor_rendezvous::{MAX_PODS, MAX_PROCESSES, ONLY_POOL, RoundLayout};
 use serde_json::{Value, json};
 
+use crate::checkpoint;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Print a strategy as YAML
@@ -105,7 +107,11 @@ impl Origin {
         self.file.as_ref().map(read).transpose()
     }
 
-    async fn require(&self) -> Result<Strategy> {
+    /// For people, who may name a Trainer's `output_dir`, and who get an error if there is no strategy.
+    async fn require(mut self) -> Result<Strategy> {
+        if let Some(path) = &mut self.checkpoint {
+            *path = checkpoint::locate(path).await?;
+        }
         self.read().await?.context("there is no checkpoint there, or the latest has no strategy: check the path")
     }
 }
