@@ -1,7 +1,13 @@
+//! Lengths of time in specs and flags.
+
 use std::{borrow::Cow, time::Duration};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
+
+/// A CEL rule for a [`Span`]. It passes a malformed one, which the schema's own rule reports.
+pub(crate) const AT_LEAST_A_SECOND: &str =
+    "!self.matches('^([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h))+$') || duration(self) >= duration('1s')";
 
 /// A length of time as Kubernetes writes it: `500ms`, `5s`, `1h30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

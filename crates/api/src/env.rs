@@ -1,4 +1,4 @@
-//! Every environment variable of Flexor's own. torchrun's are in the agent's `contract` module.
+//! Every environment variable of Flexor's own. torchrun's are in the agent's `worker_env.rs`.
 
 /// Set on a pod: the folder that holds the operator's `address`, the job's `token` and `ca.crt`.
 pub const CREDENTIALS_DIR: &str = "FLEXOR_CREDENTIALS_DIR";
@@ -20,11 +20,11 @@ pub const ACCELERATORS: &str = "FLEXOR_ACCELERATORS";
 pub const VENDOR: &str = "FLEXOR_VENDOR";
 /// Set on a pod that asks for accelerators: PyTorch's name for them.
 pub const DEVICE: &str = "FLEXOR_DEVICE";
-/// Set on a pod that asks for accelerators: PyTorch's name for their collectives. Across vendors, workers get gloo.
+/// Set on a pod that asks for accelerators: PyTorch's backend for them. Across vendors, workers get gloo.
 pub const BACKEND: &str = "FLEXOR_BACKEND";
 /// Set on a pod that asks for accelerators: the name of the variable that lists those that a process may see.
 pub const VISIBLE_DEVICES_VARIABLE: &str = "FLEXOR_VISIBLE_DEVICES_VARIABLE";
-/// Set on a pod whose accelerators PyTorch learns of from another module: its name.
+/// Set on a pod whose accelerators need a Python module that adds them to PyTorch: that module's name.
 pub const DEVICE_MODULE: &str = "FLEXOR_DEVICE_MODULE";
 /// Set on a pod: its pool's `deviceType`.
 pub const DEVICE_TYPE: &str = "FLEXOR_DEVICE_TYPE";
@@ -62,7 +62,7 @@ pub const KEEPER: &str = "FLEXOR_KEEPER";
 pub const ROUND: &str = "FLEXOR_ROUND";
 /// From the agent to a worker: the address of the job's queue of shards.
 pub const SHARDS: &str = "FLEXOR_SHARDS";
-/// From the agent to a worker: what it must show there.
+/// From the agent to a worker: the key for that queue.
 pub const SHARDS_KEY: &str = "FLEXOR_SHARDS_KEY";
 /// From the agent to a worker: this executable.
 pub const EXECUTABLE: &str = "FLEXOR_EXECUTABLE";

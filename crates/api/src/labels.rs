@@ -8,15 +8,15 @@ pub const POOL: &str = "elasticjob.dlrover/replica-type";
 pub const DLROVER_MASTER: &str = "dlrover-master";
 /// The pod's id within its job. A replacement takes a new one.
 pub const ID: &str = "elasticjob.dlrover/replica-index";
-/// The pod's place within its pool. A replacement takes the place that was left.
+/// The pod's index within its pool. A replacement takes the index of the pod that it replaces.
 pub const INDEX: &str = "elasticjob.dlrover/rank-index";
 /// On the Service of a task of a parameter-server job: the UID of that job.
 pub const JOB_UID: &str = "elastic.iml.github.io/job-uid";
-/// Holds [`MANAGER`] on all that the operator creates.
+/// Set to [`MANAGER`] on everything that the operator creates.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// The value of [`MANAGED_BY`].
 pub const MANAGER: &str = "flexor";
-/// An annotation: the nodes that the pod was made to avoid, with commas between.
+/// An annotation: the nodes that the pod avoids, separated by commas.
 pub const AVOIDS: &str = "elastic.iml.github.io/avoids";
 /// An annotation on what the operator stores for itself: the version of its format.
 pub const FORMAT: &str = "elastic.iml.github.io/format";

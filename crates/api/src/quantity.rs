@@ -6,14 +6,14 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// By the name of the resource.
+/// Amounts by the name of their resource.
 pub type Amounts = BTreeMap<String, Amount>;
 
 /// A number or a string, as in a pod's `resources`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Amount(pub Value);
 
-/// The bytes in `2Gi`, `1.5G`, `1e9` or a plain number. It counts other things too.
+/// The bytes in `2Gi`, `1.5G`, `1e9` or a plain number. It also reads counts, such as that of GPUs.
 pub fn bytes(quantity: &Value) -> Option<u64> {
     number(quantity).map(|amount| amount.ceil() as u64)
 }
@@ -23,7 +23,7 @@ pub fn thousandths(quantity: &Value) -> Option<u64> {
     number(quantity).map(|amount| (amount * 1000.0).round() as u64)
 }
 
-/// The same amount, in MiB if that is exact.
+/// `bytes` as a quantity, in MiB if that is exact.
 pub fn of_bytes(bytes: u64) -> Value {
     if bytes.is_multiple_of(1 << 20) { format!("{}Mi", bytes >> 20) } else { bytes.to_string() }.into()
 }

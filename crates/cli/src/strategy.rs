@@ -18,19 +18,19 @@ use crate::checkpoint;
 #[derive(Subcommand)]
 pub enum Command {
     /// Print a strategy as YAML
-    Show(Origin),
+    Show(StrategyInput),
     /// Print as JSON what workers would get in a round of some size
     Fit {
         #[command(flatten)]
-        origin: Origin,
+        input: StrategyInput,
         #[command(flatten)]
         size: Size,
     },
-    /// Fit a strategy to the round of the worker that calls, and answer in JSON whatever comes of it
+    /// Fit a strategy to the round of the calling worker. The answer is JSON, also for an error
     #[command(hide = true)]
     Resolve {
         #[command(flatten)]
-        origin: Origin,
+        input: StrategyInput,
         #[command(flatten)]
         size: Size,
     },
@@ -38,10 +38,10 @@ pub enum Command {
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-pub struct Origin {
+pub struct StrategyInput {
     /// A YAML or JSON file, or - for standard input
     file: Option<PathBuf>,
-    /// Take the strategy of the latest checkpoint there
+    /// Use the strategy of the latest checkpoint in this path
     #[arg(long, value_name = "PATH")]
     checkpoint: Option<String>,
 }
@@ -58,24 +58,24 @@ pub struct Size {
 
 pub async fn execute(command: Command) -> Result<()> {
     match command {
-        Command::Show(origin) => print!("{}", serde_saphyr::to_string(&origin.require().await?)?),
-        Command::Fit { origin, size } => {
-            let strategy = origin.require().await?;
-            let (shapes, sizes) = size.round(strategy.form.pools.iter().flat_map(|pools| pools.keys()));
+        Command::Show(input) => print!("{}", serde_saphyr::to_string(&input.require().await?)?),
+        Command::Fit { input, size } => {
+            let strategy = input.require().await?;
+            let (shapes, sizes) = size.round(strategy.variant.pools.iter().flat_map(|pools| pools.keys()));
             sizes.check(&strategy).map_err(|why| anyhow!(why))?;
             println!("{:#}", json!(strategy.fit(&shapes).map_err(|misfit| anyhow!("{misfit}"))?));
         }
-        Command::Resolve { origin, size } => {
-            let answer = resolve(&origin, &size).await;
+        Command::Resolve { input, size } => {
+            let answer = resolve(&input, &size).await;
             println!("{}", answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")})));
         }
     }
     Ok(())
 }
 
-/// The other end is `flexor/strategy/_loading.py`.
-async fn resolve(origin: &Origin, size: &Size) -> Result<Value> {
-    let Some(strategy) = origin.read().await? else { return Ok(json!({})) };
+/// The other end is `flexor/strategy/_command.py`.
+async fn resolve(input: &StrategyInput, size: &Size) -> Result<Value> {
+    let Some(strategy) = input.read().await? else { return Ok(json!({})) };
     let (shapes, sizes) = match env::var_os(ROUND_LAYOUT_FILE) {
         Some(file) => {
             let round_layout: RoundLayout =
@@ -95,7 +95,7 @@ async fn resolve(origin: &Origin, size: &Size) -> Result<Value> {
     })
 }
 
-impl Origin {
+impl StrategyInput {
     async fn read(&self) -> Result<Option<Strategy>> {
         if let Some(path) = &self.checkpoint {
             return Ok(flexor_agent::stored_strategy(path).await?);
@@ -117,7 +117,7 @@ impl Origin {
 }
 
 impl Size {
-    /// A job that has this one size, in each of `pools` or else in its only one.
+    /// The round and the sizes of a job that has exactly this size in each of `pools`, or in its only pool.
     fn round<'a>(&self, pools: impl IntoIterator<Item = &'a String>) -> (Vec<Shape>, Sizes) {
         let mut names = Vec::from_iter(pools.into_iter().map(String::as_str));
         names.extend(names.is_empty().then_some(ONLY_POOL));

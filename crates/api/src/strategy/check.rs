@@ -1,9 +1,9 @@
-//! What is wrong with a strategy at every size.
+//! Checks a strategy for mistakes that do not depend on the job's size.
 
 use serde_json::{Value, json};
 
 use super::{
-    Degree, Form, Mesh, Strategy,
+    Degree, Mesh, Strategy, Variant,
     fit::{check_experts, check_layers, check_stages},
 };
 use crate::{Problem, validate};
@@ -12,7 +12,7 @@ use crate::{Problem, validate};
 const MAX_BYTES: usize = 16 << 10;
 
 impl Strategy {
-    /// Reads a document that nothing has checked yet.
+    /// Checks a parsed document, and converts it.
     pub fn from_value(mut value: Value) -> Result<Self, Vec<Problem>> {
         validate::strategy(&mut value)?;
         let strategy: Self = serde_json::from_value(value).map_err(|error| vec![Problem::at("", error)])?;
@@ -20,7 +20,7 @@ impl Strategy {
         if problems.is_empty() { Ok(strategy) } else { Err(problems) }
     }
 
-    /// What the schema cannot say.
+    /// The mistakes that the schema cannot detect.
     pub fn problems(&self) -> Vec<Problem> {
         if json!(self).to_string().len() > MAX_BYTES {
             return vec![Problem::at(
@@ -28,14 +28,14 @@ impl Strategy {
                 "it is over 16 KiB as JSON: list fewer alternatives, or leave layerSplit out",
             )];
         }
-        let places = std::iter::once(String::new()).chain((0..).map(|index| format!("alternatives[{index}]")));
+        let paths = std::iter::once(String::new()).chain((0..).map(|index| format!("alternatives[{index}]")));
         let problems =
-            self.forms().zip(places).map(|(form, place)| Some(form.check(self.layers).err()?.within(&place)));
+            self.variants().zip(paths).map(|(variant, path)| Some(variant.check(self.layers).err()?.within(&path)));
         problems.flatten().collect()
     }
 }
 
-impl Form {
+impl Variant {
     fn check(&self, layers: Option<u32>) -> Result<(), Problem> {
         match &self.pools {
             None => self.mesh.unwrap_or_default().check(self.layer_split.as_deref())?,
@@ -52,8 +52,8 @@ impl Form {
             }
         }
         if let Some(pipeline) = self.fixed_stages() {
-            check_stages(pipeline, self.layer_split.as_deref()).map_err(|flaw| Problem::at("layerSplit", flaw))?;
-            check_layers(pipeline, layers).map_err(|flaw| Problem::at("layers", flaw))?;
+            check_stages(pipeline, self.layer_split.as_deref()).map_err(|why| Problem::at("layerSplit", why))?;
+            check_layers(pipeline, layers).map_err(|why| Problem::at("layers", why))?;
         }
         let (Some(split), Some(layers)) = (self.whole_split(), layers) else { return Ok(()) };
         let sum: u64 = split.iter().copied().map(u64::from).sum();
@@ -78,15 +78,14 @@ impl Form {
 impl Mesh {
     fn check(&self, split: Option<&[u32]>) -> Result<(), Problem> {
         let factors = self.factors();
-        let open = Vec::from_iter(factors.iter().filter(|(_, degree)| *degree == Degree::Auto).map(|(name, _)| *name));
-        if open.len() > 1 {
-            return Err(Problem::at("mesh", format!("{} are `auto`: give all but one a number", open.join(" and "))));
+        let autos = Vec::from_iter(factors.iter().filter(|(_, degree)| *degree == Degree::Auto).map(|(name, _)| *name));
+        if autos.len() > 1 {
+            return Err(Problem::at("mesh", format!("{} are `auto`: give all but one a number", autos.join(" and "))));
         }
         let [data, _, pipeline, context] = factors.map(|(_, degree)| degree.fixed());
         if let Some(among) = data.zip(context).and_then(|(data, context)| data.checked_mul(context)) {
-            check_experts(self.expert.unwrap_or(1), among).map_err(|flaw| Problem::at("mesh", flaw))?;
+            check_experts(self.expert.unwrap_or(1), among).map_err(|why| Problem::at("mesh", why))?;
         }
-        pipeline
-            .map_or(Ok(()), |pipeline| check_stages(pipeline, split).map_err(|flaw| Problem::at("layerSplit", flaw)))
+        pipeline.map_or(Ok(()), |pipeline| check_stages(pipeline, split).map_err(|why| Problem::at("layerSplit", why)))
     }
 }

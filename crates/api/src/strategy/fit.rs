@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Degree, Form, Kernel, Mesh, Precision, Sharding, Strategy};
+use super::{Degree, Kernel, Mesh, Precision, Sharding, Strategy, Variant};
 
 /// One pool's part of a round.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,68 +61,70 @@ pub struct Degrees {
     pub context: u32,
 }
 
-/// Why a strategy does not fit a round: the arithmetic of each of its forms.
+/// Why a strategy does not fit a round: one reason for each of its variants.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Misfit(Vec<Flaw>);
+pub struct Misfit(Vec<Mismatch>);
 
-/// Why one form does not. A search meets many, so the words come only in `fmt`.
+/// Why one variant does not fit. A search produces many of these, so the text is built only in `fmt`.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Flaw {
+pub(super) enum Mismatch {
     Product { mesh: Mesh, ranks: u32 },
     TensorLeavesPod { tensor: u32, per_pod: u32 },
     Experts { expert: u32, among: u32 },
     Stages { pipeline: u32, split: usize },
     Layers { pipeline: u32, layers: u32 },
     OtherPools { named: Vec<String>, actual: Vec<String> },
-    InPool(String, Box<Flaw>),
+    InPool(String, Box<Mismatch>),
 }
 
 impl Shape {
     /// The shape of pods that run so many workers each.
     pub fn of(pool: &str, pods: impl IntoIterator<Item = u32>) -> Self {
-        let (ranks, per_pod) = pods.into_iter().fold((0, 0), Self::add_pod);
-        Self { pool: pool.into(), ranks, per_pod }
+        let mut shape = Self { pool: pool.into(), ranks: 0, per_pod: 0 };
+        pods.into_iter().for_each(|processes| shape.add_pod(processes));
+        shape
     }
 
-    pub(super) fn add_pod((ranks, per_pod): (u32, u32), processes: u32) -> (u32, u32) {
-        (ranks.saturating_add(processes), greatest_common_divisor(per_pod, processes))
+    pub(super) fn add_pod(&mut self, processes: u32) {
+        self.ranks = self.ranks.saturating_add(processes);
+        self.per_pod = greatest_common_divisor(self.per_pod, processes);
     }
 }
 
 impl Strategy {
-    /// The first of its forms that fits `shapes`, which are in rank order.
+    /// The first of its variants that fits `shapes`, which are in rank order.
     pub fn fit(&self, shapes: &[Shape]) -> Result<Fitted, Misfit> {
-        let mut flaws = Vec::new();
-        for form in self.forms() {
-            match form.meshes(self.layers, shapes) {
-                Ok(meshes) => return Ok(self.fitted(form, &meshes, shapes)),
-                Err(flaw) => flaws.push(flaw),
+        let mut mismatches = Vec::new();
+        for variant in self.variants() {
+            match variant.meshes(self.layers, shapes) {
+                Ok(meshes) => return Ok(self.fitted(variant, &meshes, shapes)),
+                Err(mismatch) => mismatches.push(mismatch),
             }
         }
-        Err(Misfit(flaws))
+        Err(Misfit(mismatches))
     }
 
-    fn fitted(&self, form: Form, meshes: &[Degrees], shapes: &[Shape]) -> Fitted {
+    fn fitted(&self, variant: Variant, meshes: &[Degrees], shapes: &[Shape]) -> Fitted {
         let pipeline = meshes.iter().map(|mesh| mesh.pipeline).sum();
-        let mut wholes = meshes.iter().map(|&mesh| Degrees { pipeline, ..mesh });
+        let mut whole_meshes = meshes.iter().map(|&mesh| Degrees { pipeline, ..mesh });
         let mut next_rank = 0;
         let pool = |(index, &Shape { ref pool, ranks, .. }): (usize, &Shape)| {
             next_rank += ranks;
-            let mesh = form.pools.as_ref().map(|_| meshes[index]);
+            let mesh = variant.pools.as_ref().map(|_| meshes[index]);
             FittedPool { name: pool.clone(), first_rank: next_rank - ranks, ranks, mesh }
         };
-        let layer_split = form.whole_split();
+        let layer_split = variant.whole_split();
         Fitted {
             version: self.version,
-            mesh: wholes.next().filter(|first| wholes.all(|other| other == *first)),
-            sharding: form.sharding.unwrap_or_default(),
-            precision: form.precision.unwrap_or_default(),
-            activation_checkpointing: form.activation_checkpointing.unwrap_or(false),
-            compile: form.compile.unwrap_or(false),
+            mesh: whole_meshes.next().filter(|first| whole_meshes.all(|other| other == *first)),
+            sharding: variant.sharding.unwrap_or_default(),
+            precision: variant.precision.unwrap_or_default(),
+            activation_checkpointing: variant.activation_checkpointing.unwrap_or(false),
+            compile: variant.compile.unwrap_or(false),
             layers: self.layers.or(layer_split.as_ref().map(|split| split.iter().sum())),
             layer_split,
             pools: shapes.iter().enumerate().map(pool).collect(),
-            kernels: form.kernels.unwrap_or_default(),
+            kernels: variant.kernels.unwrap_or_default(),
             document: self.clone(),
         }
     }
@@ -137,9 +139,9 @@ impl Fitted {
     }
 }
 
-impl Form {
+impl Variant {
     /// The one mesh over all `shapes`, or one for each.
-    pub(super) fn meshes(&self, layers: Option<u32>, shapes: &[Shape]) -> Result<Vec<Degrees>, Flaw> {
+    pub(super) fn meshes(&self, layers: Option<u32>, shapes: &[Shape]) -> Result<Vec<Degrees>, Mismatch> {
         let meshes = match &self.pools {
             None => {
                 let ranks = shapes.iter().map(|shape| shape.ranks).fold(0, u32::saturating_add);
@@ -148,11 +150,11 @@ impl Form {
             }
             Some(pools) if !pools.keys().eq(shapes.iter().map(|shape| &shape.pool)) => {
                 let actual = shapes.iter().map(|shape| shape.pool.clone()).collect();
-                return Err(Flaw::OtherPools { named: pools.keys().cloned().collect(), actual });
+                return Err(Mismatch::OtherPools { named: pools.keys().cloned().collect(), actual });
             }
             Some(_) => {
                 let own =
-                    |shape: &Shape| self.own_mesh(shape).map_err(|it| Flaw::InPool(shape.pool.clone(), it.into()));
+                    |shape: &Shape| self.own_mesh(shape).map_err(|it| Mismatch::InPool(shape.pool.clone(), it.into()));
                 shapes.iter().filter_map(|shape| own(shape).transpose()).collect::<Result<_, _>>()?
             }
         };
@@ -160,14 +162,14 @@ impl Form {
         check_stages(pipeline, self.layer_split.as_deref()).and(check_layers(pipeline, layers)).map(|()| meshes)
     }
 
-    /// The stages that one pool has to itself, or `None` if its shape rules the form out, whatever the others are.
+    /// The stages that one pool has to itself, or `None` if its shape rules the variant out, whatever the others are.
     pub(super) fn own_stages(&self, shape: &Shape) -> Option<u32> {
         let tensor = self.mesh.and_then(|mesh| mesh.tensor?.fixed()).unwrap_or(1);
         let own = self.own_mesh(shape).ok().filter(|_| shape.per_pod.is_multiple_of(tensor))?;
         Some(own.map_or(0, |mesh| mesh.pipeline))
     }
 
-    /// No round with more ranks fits, if no pod has more workers than `per_pod`.
+    /// An upper bound on the ranks of a round that fits, given that no pod has more workers than `per_pod`.
     pub(super) fn most_ranks(&self, layers: Option<u32>, per_pod: Option<u32>) -> u64 {
         let stages = self.layer_split.as_ref().map(|split| split.len() as u32).or(layers);
         let factors = self.mesh.unwrap_or_default().factors().into_iter().zip([None, per_pod, stages, None]);
@@ -176,7 +178,7 @@ impl Form {
     }
 
     /// The mesh that it gives one pool alone, if any.
-    fn own_mesh(&self, shape: &Shape) -> Result<Option<Degrees>, Flaw> {
+    fn own_mesh(&self, shape: &Shape) -> Result<Option<Degrees>, Mismatch> {
         let Some(pool) = self.pools.as_ref().and_then(|pools| pools.get(&shape.pool)) else { return Ok(None) };
         let mesh = pool.mesh.unwrap_or_default().fit(shape.ranks, shape.per_pod)?;
         check_stages(mesh.pipeline, pool.layer_split.as_deref()).map(|()| Some(mesh))
@@ -184,15 +186,15 @@ impl Form {
 }
 
 impl Mesh {
-    fn fit(self, ranks: u32, per_pod: u32) -> Result<Degrees, Flaw> {
+    fn fit(self, ranks: u32, per_pod: u32) -> Result<Degrees, Mismatch> {
         let factors = self.factors().map(|(_, degree)| degree.fixed());
         let left = u32::try_from(self.least_ranks()).ok().and_then(|least| ranks.checked_div(least)).unwrap_or(0);
         let [data, tensor, pipeline, context] = factors.map(|fixed| fixed.unwrap_or(left));
         if ranks == 0 || [data, tensor, pipeline, context].into_iter().try_fold(1, u32::checked_mul) != Some(ranks) {
-            return Err(Flaw::Product { mesh: self, ranks });
+            return Err(Mismatch::Product { mesh: self, ranks });
         }
         if !per_pod.is_multiple_of(tensor) {
-            return Err(Flaw::TensorLeavesPod { tensor, per_pod });
+            return Err(Mismatch::TensorLeavesPod { tensor, per_pod });
         }
         let expert = self.expert.unwrap_or(1);
         check_experts(expert, data * context).map(|()| Degrees { data, tensor, pipeline, expert, context })
@@ -204,19 +206,19 @@ impl Mesh {
     }
 }
 
-pub(super) fn check_stages(pipeline: u32, split: Option<&[u32]>) -> Result<(), Flaw> {
+pub(super) fn check_stages(pipeline: u32, split: Option<&[u32]>) -> Result<(), Mismatch> {
     match split {
-        Some(split) if split.len() != pipeline as usize => Err(Flaw::Stages { pipeline, split: split.len() }),
+        Some(split) if split.len() != pipeline as usize => Err(Mismatch::Stages { pipeline, split: split.len() }),
         _ => Ok(()),
     }
 }
 
-pub(super) fn check_layers(pipeline: u32, layers: Option<u32>) -> Result<(), Flaw> {
-    layers.filter(|&layers| layers < pipeline).map_or(Ok(()), |layers| Err(Flaw::Layers { pipeline, layers }))
+pub(super) fn check_layers(pipeline: u32, layers: Option<u32>) -> Result<(), Mismatch> {
+    layers.filter(|&layers| layers < pipeline).map_or(Ok(()), |layers| Err(Mismatch::Layers { pipeline, layers }))
 }
 
-pub(super) fn check_experts(expert: u32, among: u32) -> Result<(), Flaw> {
-    if among.is_multiple_of(expert) { Ok(()) } else { Err(Flaw::Experts { expert, among }) }
+pub(super) fn check_experts(expert: u32, among: u32) -> Result<(), Mismatch> {
+    if among.is_multiple_of(expert) { Ok(()) } else { Err(Mismatch::Experts { expert, among }) }
 }
 
 pub(super) fn greatest_common_divisor(one: u32, other: u32) -> u32 {
@@ -225,14 +227,14 @@ pub(super) fn greatest_common_divisor(one: u32, other: u32) -> u32 {
 
 impl fmt::Display for Misfit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().enumerate().try_for_each(|(index, flaw)| match index.checked_sub(1) {
-            None => write!(f, "{flaw}"),
-            Some(index) => write!(f, "; in alternatives[{index}], {flaw}"),
+        self.0.iter().enumerate().try_for_each(|(index, mismatch)| match index.checked_sub(1) {
+            None => write!(f, "{mismatch}"),
+            Some(index) => write!(f, "; in alternatives[{index}], {mismatch}"),
         })
     }
 }
 
-impl fmt::Display for Flaw {
+impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Product { mesh, ranks } => {
@@ -244,8 +246,8 @@ impl fmt::Display for Flaw {
                     1 => terms.concat(),
                     _ => format!("{} = {}", terms.join(" x "), mesh.least_ranks()),
                 };
-                let is_open = factors.iter().any(|(_, degree)| *degree == Degree::Auto);
-                write!(f, "{sum} {} the number of ranks, {ranks}", if is_open { "does not divide" } else { "is not" })
+                let has_auto = factors.iter().any(|(_, degree)| *degree == Degree::Auto);
+                write!(f, "{sum} {} the number of ranks, {ranks}", if has_auto { "does not divide" } else { "is not" })
             }
             Self::TensorLeavesPod { tensor, per_pod } => write!(
                 f,
@@ -259,7 +261,7 @@ impl fmt::Display for Flaw {
             Self::OtherPools { named, actual } => {
                 write!(f, "`pools` names {}, and the job's pools are {}", named.join(", "), actual.join(", "))
             }
-            Self::InPool(pool, flaw) => write!(f, "in pool {pool}, {flaw}"),
+            Self::InPool(pool, mismatch) => write!(f, "in pool {pool}, {mismatch}"),
         }
     }
 }

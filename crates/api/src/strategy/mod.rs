@@ -5,7 +5,6 @@
 
 mod check;
 mod fit;
-mod of_job;
 mod sizes;
 #[cfg(test)]
 mod tests;
@@ -17,7 +16,6 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     fit::{Degrees, Fitted, FittedPool, Misfit, Shape},
-    of_job::StrategySource,
     sizes::{Sizes, Supply},
 };
 
@@ -30,31 +28,31 @@ pub struct Strategy {
     #[schemars(extend("enum" = [1]))]
     pub version: u32,
 
-    /// What is tried first.
+    /// The variant that is tried first.
     #[serde(flatten)]
-    pub form: Form,
+    pub variant: Variant,
 
     /// How many layers the model has. A `layerSplit` must add up to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100_000))]
     pub layers: Option<u32>,
 
-    /// For sizes that the above does not fit. The first that does is used. Each takes over what it leaves out,
-    /// but `mesh`, `pools` and `layerSplit` only if it has neither of the first two.
+    /// Variants for sizes that the main one does not fit. The first that fits is used. Each inherits the keys that it
+    /// leaves out, but `mesh`, `pools` and `layerSplit` only if it sets neither `mesh` nor `pools`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = MAX_ALTERNATIVES))]
-    pub alternatives: Option<Vec<Form>>,
+    pub alternatives: Option<Vec<Variant>>,
 }
 
 /// One way to spread the model.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Form {
+pub struct Variant {
     /// How many ranks each kind of parallelism has. Default: data parallelism alone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
 
-    /// What the data-parallel ranks divide among them: nothing, the optimizer's state (`zero1`), everything
+    /// What is sharded across the data-parallel ranks: nothing, the optimizer's state (`zero1`), everything
     /// (`fsdp`), or everything within each pod (`hsdp`). Default: `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sharding: Option<Sharding>,
@@ -81,17 +79,17 @@ pub struct Form {
     #[schemars(length(min = 1, max = 1024), inner(range(min = 1, max = 100_000)))]
     pub layer_split: Option<Vec<u32>>,
 
-    /// In place of `mesh`: one for each of the job's pools, whose stages follow one another in one pipeline.
+    /// Instead of `mesh`: a mesh for each of the job's pools, whose stages follow one another in one pipeline.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("minProperties" = 1, "maxProperties" = 16))]
-    pub pools: Option<BTreeMap<String, PoolForm>>,
+    pub pools: Option<BTreeMap<String, PoolStages>>,
 }
 
 /// One pool's part of the pipeline.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct PoolForm {
-    /// Over the ranks of this pool. Default: one stage, with data parallelism alone.
+pub struct PoolStages {
+    /// The mesh over this pool's ranks. Default: one stage, with data parallelism alone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
 
@@ -101,7 +99,7 @@ pub struct PoolForm {
     pub layer_split: Option<Vec<u32>>,
 }
 
-/// It takes data x tensor x pipeline x context ranks. One of the first three may be `auto`, for the ranks that are left.
+/// A mesh has data x tensor x pipeline x context ranks. One of the first three may be `auto`, for the remaining ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Mesh {
     /// Copies of the model that take different samples. Default: `auto`, or 1 if another is.
@@ -138,7 +136,7 @@ pub enum Degree {
     Fixed(u32),
 }
 
-/// What the data-parallel ranks divide among them.
+/// What is sharded across the data-parallel ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[expect(missing_docs, reason = "documented variants do not make a plain `enum` in the CRD")]
@@ -173,30 +171,32 @@ pub enum Kernel {
 }
 
 impl Strategy {
-    /// Its first form and its alternatives, each with what it takes over.
-    fn forms(&self) -> impl Iterator<Item = Form> {
-        let complete = |other: &Form| {
-            let (other, first) = (other.clone(), self.form.clone());
-            let (mesh, pools, layer_split) = match other.mesh.is_some() || other.pools.is_some() {
-                true => (other.mesh, other.pools, other.layer_split),
-                false => (first.mesh, first.pools, other.layer_split.or(first.layer_split)),
-            };
-            Form {
-                mesh,
+    /// Its main variant and then its alternatives, each with the keys that it inherits.
+    fn variants(&self) -> impl Iterator<Item = Variant> {
+        let complete = |other: &Variant| {
+            let other = other.clone();
+            let mut first = self.variant.clone();
+            if other.mesh.is_some() || other.pools.is_some() {
+                first.mesh = None;
+                first.pools = None;
+                first.layer_split = None;
+            }
+            Variant {
+                mesh: other.mesh.or(first.mesh),
                 sharding: other.sharding.or(first.sharding),
                 precision: other.precision.or(first.precision),
                 activation_checkpointing: other.activation_checkpointing.or(first.activation_checkpointing),
                 compile: other.compile.or(first.compile),
                 kernels: other.kernels.or(first.kernels),
-                layer_split,
-                pools,
+                layer_split: other.layer_split.or(first.layer_split),
+                pools: other.pools.or(first.pools),
             }
         };
-        std::iter::once(&self.form).chain(self.alternatives.iter().flatten().take(MAX_ALTERNATIVES)).map(complete)
+        std::iter::once(&self.variant).chain(self.alternatives.iter().flatten().take(MAX_ALTERNATIVES)).map(complete)
     }
 }
 
-impl Form {
+impl Variant {
     /// The layers of all stages, if they are given. Pools are ranked in the order of their names.
     fn whole_split(&self) -> Option<Vec<u32>> {
         let of_pools =
@@ -206,9 +206,10 @@ impl Form {
 }
 
 impl Mesh {
-    /// The dimensions that multiply, with their defaults.
+    /// The dimensions whose product is the number of ranks, with defaults filled in.
     fn factors(&self) -> [(&'static str, Degree); 4] {
-        let [tensor, pipeline] = [self.tensor, self.pipeline].map(|degree| degree.unwrap_or(Degree::Fixed(1)));
+        let tensor = self.tensor.unwrap_or(Degree::Fixed(1));
+        let pipeline = self.pipeline.unwrap_or(Degree::Fixed(1));
         let data = if [tensor, pipeline].contains(&Degree::Auto) { Degree::Fixed(1) } else { Degree::Auto };
         let context = Degree::Fixed(self.context.unwrap_or(1));
         [("data", self.data.unwrap_or(data)), ("tensor", tensor), ("pipeline", pipeline), ("context", context)]

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Form, Shape, Strategy, fit::greatest_common_divisor};
+use super::{Shape, Strategy, Variant, fit::greatest_common_divisor};
 
-/// How far above the allowed sizes one that fits is looked for, in pods of each pool.
-const MOST_MORE: u32 = 1024;
-/// A search takes the best that it has found after this many steps. Only several wide pools can need more.
-const MOST_STEPS: u32 = 200_000;
+/// How many more pods each pool may get, when looking for a larger size to suggest.
+const MAX_EXTRA_PODS: u32 = 1024;
+/// A search stops after this many steps, with its best result so far. Only several wide pools can need more.
+const MAX_SEARCH_STEPS: u32 = 200_000;
 
-/// The sizes that a round may have, strategy aside.
+/// The sizes that a round may have, before the strategy is considered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sizes {
     /// In rank order.
@@ -25,21 +25,21 @@ pub struct Sizes {
 pub struct Supply {
     /// Its name.
     pub pool: String,
-    /// The fewest.
+    /// The fewest pods.
     pub least: u32,
-    /// The most.
+    /// The most pods.
     pub most: u32,
-    /// The workers in each, in the order in which they are taken. Those past the end are like the first.
+    /// The workers in each pod, in the order in which pods are taken. Pods past the end of it are like the first.
     pub processes: Vec<u32>,
 }
 
 impl Sizes {
-    /// The pods of each pool in the round with the most ranks that `strategy` fits. Later pools give way first.
+    /// The pods of each pool in the round with the most ranks that `strategy` fits. Later pools shrink first.
     pub fn largest(&self, strategy: &Strategy) -> Option<Vec<u32>> {
         let mut best = None;
-        for form in strategy.forms() {
-            let mut search = Search::new(self, &form, strategy.layers, best);
-            search.descend(Beginning::default());
+        for variant in strategy.variants() {
+            let mut search = Search::new(self, &variant, strategy.layers, best);
+            search.descend(Prefix::default());
             best = search.best;
         }
         best.map(|(_, pods)| pods)
@@ -47,9 +47,9 @@ impl Sizes {
 
     /// The nearest round that `strategy` fits, if pools had more pods to give.
     pub fn next_above(&self, strategy: &Strategy) -> Option<Vec<u32>> {
-        let with = |more| self.each(|pool| pool.most = pool.most.saturating_add(more)).largest(strategy);
-        with(MOST_MORE)?;
-        with(Vec::from_iter(0..MOST_MORE).partition_point(|&more| with(more).is_none()) as u32)
+        let with = |more| self.with_each_pool(|pool| pool.most = pool.most.saturating_add(more)).largest(strategy);
+        with(MAX_EXTRA_PODS)?;
+        with(Vec::from_iter(0..MAX_EXTRA_PODS).partition_point(|&more| with(more).is_none()) as u32)
     }
 
     /// Refuses a strategy that fits none of them, with the arithmetic and the nearest sizes that it does fit.
@@ -63,7 +63,7 @@ impl Sizes {
             Err(misfit) => misfit.to_string(),
             Ok(_) => format!("the number of pods is no multiple of the size unit, {}", self.unit),
         };
-        let nearest = [self.each(|pool| pool.least = 1).largest(strategy), self.next_above(strategy)];
+        let nearest = [self.with_each_pool(|pool| pool.least = 1).largest(strategy), self.next_above(strategy)];
         let nearest = Vec::from_iter(nearest.iter().flatten().map(|pods| self.describe(pods)));
         let cure = match nearest.is_empty() {
             true => "No number of such pods was found to fit: change the strategy, or the workers in a pod".into(),
@@ -72,7 +72,7 @@ impl Sizes {
         Err(format!("the strategy fits no size that the job allows. With {}, {why}. {cure}", self.describe(&most)))
     }
 
-    fn each(&self, change: impl Fn(&mut Supply)) -> Self {
+    fn with_each_pool(&self, change: impl Fn(&mut Supply)) -> Self {
         let mut changed = self.clone();
         changed.pools.iter_mut().for_each(change);
         changed
@@ -97,12 +97,13 @@ impl Supply {
         (0..self.most as usize).map(|pod| self.processes_of(pod))
     }
 
-    /// Each number of pods that `form` does not rule out by itself, the largest first.
-    fn choices(&self, form: &Form) -> Vec<Choice> {
-        let (mut shape, mut choices) = (Shape::of(&self.pool, []), Vec::new());
+    /// Each number of pods that `variant` does not rule out by itself, the largest first.
+    fn choices(&self, variant: &Variant) -> Vec<Choice> {
+        let mut shape = Shape::of(&self.pool, []);
+        let mut choices = Vec::new();
         for (processes, pods) in self.pods().zip(1..) {
-            (shape.ranks, shape.per_pod) = Shape::add_pod((shape.ranks, shape.per_pod), processes);
-            if let Some(stages) = form.own_stages(&shape).filter(|_| pods >= self.least) {
+            shape.add_pod(processes);
+            if let Some(stages) = variant.own_stages(&shape).filter(|_| pods >= self.least) {
                 choices.push(Choice { pods, ranks: shape.ranks, per_pod: shape.per_pod, stages });
             }
         }
@@ -119,9 +120,9 @@ struct Choice {
     stages: u32,
 }
 
-/// All that the later pools need to know of the choices for the earlier ones.
+/// A summary of the choices for the earlier pools. The rest of the search depends on nothing else.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Beginning {
+struct Prefix {
     pools: usize,
     ranks: u64,
     per_pod: u32,
@@ -130,30 +131,30 @@ struct Beginning {
     remainder: u32,
 }
 
-/// Branch and bound over the pools, for one form.
+/// Branch and bound over the pools, for one variant.
 struct Search<'a> {
-    form: &'a Form,
+    variant: &'a Variant,
     layers: Option<u32>,
     unit: u32,
     most_ranks: u64,
     choices: Vec<Vec<Choice>>,
-    /// The choices that lead to where it is.
+    /// The pods chosen for each pool on the current branch.
     pods: Vec<u32>,
     shapes: Vec<Shape>,
-    seen: HashSet<Beginning>,
+    seen: HashSet<Prefix>,
     steps: u32,
     /// The most ranks so far, and their pods.
     best: Option<(u64, Vec<u32>)>,
 }
 
 impl<'a> Search<'a> {
-    fn new(sizes: &Sizes, form: &'a Form, layers: Option<u32>, best: Option<(u64, Vec<u32>)>) -> Self {
+    fn new(sizes: &Sizes, variant: &'a Variant, layers: Option<u32>, best: Option<(u64, Vec<u32>)>) -> Self {
         Self {
-            form,
+            variant,
             layers,
             unit: sizes.unit.max(1),
-            most_ranks: form.most_ranks(layers, sizes.pools.iter().flat_map(|pool| &pool.processes).copied().max()),
-            choices: sizes.pools.iter().map(|pool| pool.choices(form)).collect(),
+            most_ranks: variant.most_ranks(layers, sizes.pools.iter().flat_map(|pool| &pool.processes).copied().max()),
+            choices: sizes.pools.iter().map(|pool| pool.choices(variant)).collect(),
             pods: vec![0; sizes.pools.len()],
             shapes: sizes.pools.iter().map(|pool| Shape::of(&pool.pool, [])).collect(),
             seen: HashSet::new(),
@@ -162,39 +163,41 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn descend(&mut self, so_far: Beginning) {
-        let Beginning { pools: pool, ranks, .. } = so_far;
+    fn descend(&mut self, prefix: Prefix) {
+        let Prefix { pools: pool, ranks, .. } = prefix;
         if pool == self.pods.len() {
-            if so_far.remainder == 0 && self.form.meshes(self.layers, &self.shapes).is_ok() {
+            if prefix.remainder == 0 && self.variant.meshes(self.layers, &self.shapes).is_ok() {
                 self.best = Some((ranks, self.pods.clone()));
             }
             return;
         }
-        if !self.seen.insert(so_far) {
+        if !self.seen.insert(prefix) {
             return;
         }
         let later = |end: fn(&[Choice]) -> Option<&Choice>| -> Option<u64> {
             self.choices[pool + 1..].iter().map(|choices| Some(u64::from(end(choices)?.ranks))).sum()
         };
-        let (Some(most_later), Some(least_later)) = (later(<[_]>::first), later(<[_]>::last)) else { return };
+        let Some(most_later) = later(<[_]>::first) else { return };
+        let Some(least_later) = later(<[_]>::last) else { return };
         let too_large =
             self.choices[pool].partition_point(|it| ranks + u64::from(it.ranks) + least_later > self.most_ranks);
         for index in too_large..self.choices[pool].len() {
             let choice = self.choices[pool][index];
             let ranks = ranks + u64::from(choice.ranks);
-            let hope = self.most_ranks.min(ranks + most_later);
+            let upper_bound = self.most_ranks.min(ranks + most_later);
             self.steps += 1;
-            if self.steps > MOST_STEPS || self.best.as_ref().is_some_and(|(best, _)| hope <= *best) {
+            if self.steps > MAX_SEARCH_STEPS || self.best.as_ref().is_some_and(|(best, _)| upper_bound <= *best) {
                 return;
             }
             self.pods[pool] = choice.pods;
-            (self.shapes[pool].ranks, self.shapes[pool].per_pod) = (choice.ranks, choice.per_pod);
-            self.descend(Beginning {
+            self.shapes[pool].ranks = choice.ranks;
+            self.shapes[pool].per_pod = choice.per_pod;
+            self.descend(Prefix {
                 pools: pool + 1,
                 ranks,
-                per_pod: greatest_common_divisor(so_far.per_pod, choice.per_pod),
-                stages: so_far.stages.saturating_add(choice.stages),
-                remainder: (so_far.remainder + choice.pods) % self.unit,
+                per_pod: greatest_common_divisor(prefix.per_pod, choice.per_pod),
+                stages: prefix.stages.saturating_add(choice.stages),
+                remainder: (prefix.remainder + choice.pods) % self.unit,
             });
         }
     }

@@ -1,3 +1,5 @@
+//! Tests of checking, fitting and the search for sizes.
+
 use proptest::prelude::{ProptestConfig, prop, prop_assert_eq, proptest};
 use serde_json::Value;
 
@@ -18,7 +20,7 @@ fn sizes(unit: u32, pools: &[(u32, u32, u32)]) -> Sizes {
     Sizes { pools: pools.iter().zip('a'..).map(supply).collect(), unit }
 }
 
-/// Of pools with so many pods of so many workers.
+/// The shapes of pools that are given as (pods, workers in each).
 fn shapes(pools: &[(u32, u32)]) -> Vec<Shape> {
     let shape = |(&(pods, processes), pool): (_, char)| Shape::of(&pool.to_string(), vec![processes; pods as usize]);
     pools.iter().zip('a'..).map(shape).collect()
@@ -58,7 +60,7 @@ fn auto_takes_the_ranks_that_are_left() {
 }
 
 #[test]
-fn an_alternative_takes_over_all_but_the_split_of_another_mesh() {
+fn an_alternative_inherits_all_but_the_split_of_another_mesh() {
     let strategy = read("mesh: {pipeline: 2}, layerSplit: [1, 3], precision: bf16, alternatives: [{mesh: {}}]");
     let fitted = strategy.unwrap().fit(&shapes(&[(3, 1)])).unwrap();
     assert_eq!((fitted.precision, fitted.layer_split), (Precision::Bf16, None));
@@ -77,7 +79,7 @@ fn pools_with_their_own_meshes_make_one_pipeline() {
 }
 
 #[test]
-fn what_fits_no_size_at_all_is_refused_with_its_place() {
+fn what_fits_no_size_at_all_is_refused_with_its_field() {
     let cases = [
         ("mesh: {data: auto, tensor: auto}", "mesh: data and tensor are `auto`"),
         ("mesh: {data: 3, expert: 2}", "mesh: expert 2 does not divide"),
@@ -137,7 +139,8 @@ proptest! {
             "pools: {a: {mesh: {pipeline: 2}}, b: {mesh: {expert: 3}}, c: {}}",
         ][..]),
     ) {
-        let (strategy, pools) = (read(yaml).unwrap(), pools.map(|(least, more, processes)| (least, least + more, processes)));
+        let strategy = read(yaml).unwrap();
+        let pools = pools.map(|(least, more, processes)| (least, least + more, processes));
         let ranks = |pods: Vec<u32>| {
             let shapes = shapes(&Vec::from_iter(pods.iter().zip(pools).map(|(&pods, pool)| (pods, pool.2))));
             let fits = pods.iter().sum::<u32>() % unit == 0 && strategy.fit(&shapes).is_ok();

@@ -1,4 +1,4 @@
-//! The parts of status that say what size a job has, and why. The spec is the user's, and is never written.
+//! The parts of status that say what size a job has, and why. The operator never writes to the spec.
 
 use std::collections::BTreeMap;
 
@@ -11,31 +11,31 @@ use crate::{PlanPhase, quantity::Amounts};
 /// How many of the newest decisions status keeps for a pool.
 pub const MAX_DECISIONS: usize = 10;
 
-/// One pool's size and resources, where they are not simply the spec's.
+/// One pool's size and resources, where they may differ from the spec's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Sizing {
-    /// How many pods it is to have.
+    /// How many pods it should have.
     pub replicas: u32,
-    /// Who chose that. The brain leaves the choice of `Scale` or a `ScalePlan` alone.
+    /// Who chose that size. The brain does not override a size from `Scale` or a `ScalePlan`.
     pub chosen_by: Chooser,
-    /// Why, as things stand.
+    /// Why it has that size now.
     pub reason: String,
     /// With `optimizeMode: advise`: the size that the brain would choose.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub advised_replicas: Option<u32>,
     /// The 10 newest changes of size, oldest first.
     pub decisions: Vec<Decision>,
-    /// What the main container asks for where the template says nothing, going by earlier runs.
+    /// Requests that the template leaves out of the main container, estimated from earlier runs.
     #[serde(skip_serializing_if = "Amounts::is_empty")]
     pub filled_requests: Amounts,
-    /// The main container's requests and limits by a ScalePlan, until the template is edited.
+    /// The main container's requests and limits from a ScalePlan. They apply until the template is edited.
     #[serde(skip_serializing_if = "Amounts::is_empty")]
     pub resources: Amounts,
-    /// The processors, in thousandths, of the parameter servers that the brain has enlarged, by their places in the pool.
+    /// The CPU, in millicores, of each parameter server that the brain has enlarged, by its index in the pool.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub enlarged_millicores: BTreeMap<String, u64>,
-    /// For the operator: the spec as it was last seen, to tell what an edit has changed.
+    /// Internal: the pool's spec as the operator last saw it, to detect what an edit has changed.
     pub seen: Seen,
 }
 
@@ -61,7 +61,7 @@ pub struct Decision {
     pub reason: String,
 }
 
-/// What bears on a pool's size in its spec.
+/// The parts of a pool's spec that affect its size.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Seen {
@@ -73,7 +73,7 @@ pub struct Seen {
     /// Its `maxReplicas`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_replicas: Option<u32>,
-    /// A digest of all else that its pods are built from.
+    /// A digest of everything else that its pods are built from.
     pub revision: String,
 }
 
@@ -86,14 +86,14 @@ pub struct Usage {
     /// The samples of a step on all ranks together, for a script that takes them from DataLoaders.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub global_batch: Option<u64>,
-    /// Which batch stays the same at another size: the `Global` one, or that `PerRank`. Absent until it has shown.
+    /// Which batch stays the same at another size: the `Global` one, or that `PerRank`. Absent until it is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fixed_batch: Option<FixedBatch>,
-    /// Processor time, in thousandths of one.
+    /// CPU use, in millicores.
     pub millicores: u32,
-    /// Memory, less the page cache.
+    /// Memory use, without the page cache.
     pub mebibytes: u64,
-    /// How much of the time NVIDIA GPUs have worked.
+    /// The utilisation of NVIDIA GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_percent: Option<u8>,
     /// The time that all pods have trained for, added up.
@@ -116,15 +116,15 @@ pub struct LeavingPod {
     pub name: String,
     /// When that was decided.
     pub since: Time,
-    /// Whether the pod that takes its place must be on another node.
+    /// Whether its replacement must be on another node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shuns_its_node: bool,
-    /// The requests and limits of that pod's main container, where they are not the pool's.
+    /// The requests and limits of the replacement's main container, where they are not the pool's.
     #[serde(default, skip_serializing_if = "Amounts::is_empty")]
     pub resources: Amounts,
 }
 
-/// What has become of a ScalePlan. It is stored together with the plan's effects, so none is applied twice.
+/// The outcome of a ScalePlan. It is stored together with the plan's effects, so no plan is applied twice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PlanRecord {
@@ -132,13 +132,14 @@ pub struct PlanRecord {
     pub name: String,
     /// Its UID.
     pub uid: String,
-    /// When it was taken up.
+    /// When the operator began to apply it.
     pub time: Time,
-    /// Where it stands.
+    /// Its phase.
     pub phase: PlanPhase,
     /// What it has done, or why it failed.
     pub message: String,
-    /// What earlier plans had given the pools whose resources it changes, to go back to if the new pods do not come.
+    /// The resources that earlier plans gave the pools that this one changes. They are restored if the new pods do
+    /// not start.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub former_resources: BTreeMap<String, Amounts>,
 }

@@ -1,4 +1,4 @@
-//! The one table from which a pool's device, backend and number of workers follow.
+//! `spec.accelerators` and the built-in table. They decide a pool's device, backend and number of workers.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,7 @@ pub struct Accelerator {
     #[schemars(length(max = 63), regex(pattern = "^[a-z][a-z0-9_]*$"))]
     pub device: Cow<'static, str>,
 
-    /// PyTorch's name for its collectives, such as nccl.
+    /// PyTorch's backend for its collectives, such as nccl.
     #[schemars(length(max = 63), regex(pattern = "^[a-z][a-z0-9_]*$"))]
     pub backend: Cow<'static, str>,
 
@@ -42,7 +42,7 @@ pub struct Accelerator {
 }
 
 impl Accelerator {
-    /// Accelerators of two vendors share no backend, even if both call theirs nccl.
+    /// The part of its resource before the slash. Two vendors never share a backend, even if both call theirs nccl.
     pub fn vendor(&self) -> &str {
         self.resource.split('/').next().unwrap_or_default()
     }

@@ -1,3 +1,5 @@
+//! A pool's pod template, and its schema in the CRD.
+
 use std::{borrow::Cow, time::Duration};
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
@@ -12,12 +14,12 @@ use crate::quantity::{self, Amount, Amounts};
 pub struct PodTemplate(pub Value);
 
 impl PodTemplate {
-    /// Whether it has no container, as a pool that gives no template has not.
+    /// Whether it has no container, which is the case if the pool gives no template.
     pub fn is_empty(&self) -> bool {
         self.main_container().is_null()
     }
 
-    /// The position of the container that trains: the one named `main`, else the only one.
+    /// The index of the container that trains: the one named `main`, else the only one.
     pub fn main_index(&self) -> usize {
         let containers = self.0["spec"]["containers"].as_array();
         containers.and_then(|all| all.iter().position(|each| each["name"] == "main")).unwrap_or(0)
@@ -34,7 +36,7 @@ impl PodTemplate {
         &mut self.0["spec"]["containers"][main]["resources"]
     }
 
-    /// Has the main container ask for exactly these.
+    /// Sets the main container's requests and limits to `amounts`.
     pub fn set_resources(&mut self, amounts: &Amounts) {
         for (name, Amount(amount)) in amounts {
             for kind in ["requests", "limits"] {
@@ -43,10 +45,10 @@ impl PodTemplate {
         }
     }
 
-    /// Whether the template says nothing of how much of `resource` the main container or the whole pod needs.
+    /// Whether neither the main container nor the pod has a request or a limit for `resource`.
     pub fn leaves_out(&self, resource: &str) -> bool {
-        let places = [&self.main_container()["resources"], &self.0["spec"]["resources"]];
-        places.iter().all(|place| place["requests"][resource].is_null() && place["limits"][resource].is_null())
+        let levels = [&self.main_container()["resources"], &self.0["spec"]["resources"]];
+        levels.iter().all(|level| level["requests"][resource].is_null() && level["limits"][resource].is_null())
     }
 
     /// The main container's `command`, followed by its `args`.
@@ -85,7 +87,7 @@ impl JsonSchema for PodTemplate {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let generator = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true).into_generator();
         let mut schema = generator.into_root_schema_for::<PodTemplateSpec>().to_value();
-        slim("", &mut schema);
+        trim_schema("", &mut schema);
         schema["required"] = json!(["spec"]);
 
         let containers = &mut schema["properties"]["spec"]["properties"]["containers"];
@@ -95,9 +97,9 @@ impl JsonSchema for PodTemplate {
     }
 }
 
-/// Drops the descriptions, with which the CRD is too large for `kubectl apply`, and lets a quantity
+/// Drops the descriptions, which would make the CRD too large for `kubectl apply`. Also lets a quantity
 /// be a fraction such as `cpu: 0.5`, as it may in a pod.
-fn slim(field: &str, schema: &mut Value) {
+fn trim_schema(field: &str, schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else { return };
     schema.retain(|key, _| !matches!(key.as_str(), "description" | "title" | "$schema"));
     if field != "port" && schema.remove("x-kubernetes-int-or-string").is_some() {
@@ -105,8 +107,10 @@ fn slim(field: &str, schema: &mut Value) {
     }
     for (key, child) in schema {
         match (key.as_str(), child) {
-            ("properties", Value::Object(fields)) => fields.iter_mut().for_each(|(name, child)| slim(name, child)),
-            ("items" | "additionalProperties", child) => slim("", child),
+            ("properties", Value::Object(fields)) => {
+                fields.iter_mut().for_each(|(name, child)| trim_schema(name, child))
+            }
+            ("items" | "additionalProperties", child) => trim_schema("", child),
             _ => {}
         }
     }

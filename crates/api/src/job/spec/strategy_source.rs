@@ -1,10 +1,12 @@
-//! Where a job's strategy is, and whether it fits the job.
+//! `spec.strategyFrom`, and the check that a strategy fits a size that the job allows.
 
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Sizes, Strategy, Supply};
-use crate::{ElasticJobSpec, Pool, Problem};
+use crate::{
+    ElasticJobSpec, Pool, Problem, Strategy,
+    strategy::{Sizes, Supply},
+};
 
 /// Where a job's strategy is.
 #[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,7 +16,7 @@ use crate::{ElasticJobSpec, Pool, Problem};
     validation = Rule::new("has(self.configMap) || !has(self.key)").message("`key` is for a `configMap`: remove it")
 )]
 pub struct StrategySource {
-    /// A file in the main container. A relative path begins at its working folder.
+    /// A file in the main container. A relative path starts from the container's working folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 4096))]
     pub file: Option<String>,
@@ -24,7 +26,7 @@ pub struct StrategySource {
     #[schemars(length(min = 1, max = 253))]
     pub config_map: Option<String>,
 
-    /// Its key. Default: strategy.yaml.
+    /// The key in that ConfigMap. Default: strategy.yaml.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub key: Option<String>,
@@ -38,7 +40,7 @@ impl StrategySource {
 }
 
 impl ElasticJobSpec {
-    /// What is wrong with `strategy` as this job's. What a launcher's flags decide is left to the coordinator.
+    /// What is wrong with `strategy` for this job. Sizes that depend on a launcher's flags are left to the coordinator.
     pub fn check_strategy(&self, strategy: &Strategy) -> Vec<Problem> {
         let supply = |(name, pool): (&String, &Pool)| {
             let least = pool.min_replicas.unwrap_or(if pool.command_is_worker() { pool.replicas } else { 1 });
@@ -55,7 +57,7 @@ impl ElasticJobSpec {
         problems
     }
 
-    /// What is wrong with its `strategy`, though the API server has taken it.
+    /// What is wrong with `spec.strategy`, beyond what the API server checks.
     pub fn strategy_problems(&self) -> Vec<Problem> {
         let problems = self.strategy.iter().flat_map(|strategy| self.check_strategy(strategy));
         problems.map(|problem| problem.within("spec.strategy")).collect()

@@ -1,39 +1,67 @@
-//! Whether `checkpoint.path` outlives the pods.
+//! `spec.checkpoint`, and the check that its path outlives the pods.
 
 use std::path::{Component, Path, PathBuf};
 
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{ElasticJobSpec, Pool, Problem};
+use crate::{ElasticJobSpec, Pool, Problem, Span, duration::AT_LEAST_A_SECOND};
 
-/// The kinds of volume whose files go with their pod.
+/// The kinds of volume whose files are deleted with their pod.
 const SHORT_LIVED: [&str; 2] = ["emptyDir", "ephemeral"];
+
+/// Where a job's checkpoints go.
+#[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    /// A folder that every pod mounts, or s3://bucket/prefix. It is the default path of flexor.Checkpointer
+    /// and flexor.Loop, and other scripts can read it from FLEXOR_CHECKPOINT_PATH. A job whose folder is on no
+    /// volume, or on one that is deleted with its pod, is refused.
+    #[schemars(length(min = 1, max = 4096))]
+    pub path: String,
+
+    /// How often the latest snapshot is written to storage, besides when the script asks. Default: 5m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = Rule::new(AT_LEAST_A_SECOND).message("set it to 1s or more"))]
+    pub persist_every: Option<Span>,
+
+    /// How many checkpoints storage keeps. Default: 3.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 10_000))]
+    pub keep: Option<u32>,
+
+    /// Goes back to the checkpoint of this step, once: later restarts resume from what the job has saved
+    /// since. Like any change to `checkpoint`, setting it on a running job replaces the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resume_from: Option<u64>,
+}
 
 impl ElasticJobSpec {
     /// Why checkpoints would be lost with a pod on Kubernetes. The spec must be translated.
     pub fn checkpoint_path_problem(&self) -> Option<Problem> {
         let path = &self.checkpoint.as_ref()?.path;
-        // The kubelet fills a variable in.
+        // The kubelet expands `$(NAME)`, so such a path is not known yet.
         if path.contains("://") || path.contains("$(") {
             return None;
         }
-        let (name, place) =
-            self.replica_specs.iter().find_map(|(name, pool)| Some((name, short_lived(pool, path)?)))?;
+        let (name, location) =
+            self.replica_specs.iter().find_map(|(name, pool)| Some((name, short_lived_location(pool, path)?)))?;
         let message = format!(
-            "in pool {name}, {path} is {place}, so checkpoints would be lost with the pod. \
+            "in pool {name}, {path} is {location}, so checkpoints would be lost with the pod. \
              Mount a volume there that all pods share, or give an s3:// address"
         );
         Some(Problem::at("spec.checkpoint.path", message))
     }
 }
 
-/// Where `path` is, if that goes with the pod.
-fn short_lived(pool: &Pool, path: &str) -> Option<String> {
+/// Describes where `path` is, if its files are deleted with the pod.
+fn short_lived_location(pool: &Pool, path: &str) -> Option<String> {
     let main = pool.template.main_container();
     let mounts = main["volumeMounts"].as_array().into_iter().flatten();
     let mut mounts =
         mounts.filter_map(|mount| Some((resolve(Path::new(mount["mountPath"].as_str()?)), &mount["name"])));
-    // A launcher may change its folder, and without `workingDir` only the image knows it.
+    // A launcher may change the working folder, and without `workingDir` only the image knows that folder.
     let folder = main["workingDir"].as_str().filter(|_| pool.command_is_worker());
     let path = Path::new(folder.unwrap_or_default()).join(path);
     if path.is_relative() {
@@ -55,7 +83,7 @@ fn short_lived_kind(pool: &Pool, name: &Value) -> Option<&'static str> {
     SHORT_LIVED.into_iter().find(|kind| is_bare || !volume[kind].is_null())
 }
 
-/// `path` from the root, with no `..` in it.
+/// `path` as an absolute path with no `..` in it.
 fn resolve(path: &Path) -> PathBuf {
     let mut resolved = PathBuf::from("/");
     for component in path.components() {

@@ -1,6 +1,8 @@
+//! Parses a command line that starts Python.
+
 use std::path::Path;
 
-/// A command line that starts a Python interpreter, taken apart as the interpreter would.
+/// A command line that starts a Python interpreter, parsed as the interpreter parses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PythonCommand<'a> {
     /// What the interpreter runs.
@@ -56,7 +58,7 @@ impl<'a> PythonCommand<'a> {
         }
     }
 
-    /// Whether it runs torchrun or one of its kin, and so starts the workers instead of being one.
+    /// Whether it runs torchrun or a similar launcher, which starts the workers instead of being one.
     pub fn is_launcher(&self) -> bool {
         match self.target {
             PythonTarget::Script(path) => matches!(file_name(path), "torchrun" | "dlrover-run"),

@@ -1,4 +1,4 @@
-//! Parameter-server jobs, whose pools are roles.
+//! The spec of a parameter-server job, in which each pool has a role.
 
 use std::fmt;
 
@@ -21,7 +21,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// All of them, in their order.
+    /// All roles, in sorted order.
     pub const ALL: [Self; 4] = [Self::Ps, Self::Worker, Self::Evaluator, Self::Chief];
 
     /// The name of its pool.
@@ -34,7 +34,7 @@ impl Role {
         }
     }
 
-    /// That of the pool of this name.
+    /// The role of the pool with this name.
     pub fn of(pool: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|role| role.pool() == pool)
     }
@@ -52,9 +52,10 @@ impl ElasticJobSpec {
         self.replica_specs.contains_key(Role::Ps.pool())
     }
 
-    /// Why a translated spec cannot run. The CRD refuses each of these, but another's may have stored it.
+    /// Why a translated spec cannot run. Our CRD refuses each case, but DLRover's CRD may have stored the job.
     pub fn contradiction(&self) -> Option<String> {
-        let (pools, has_servers) = (&self.replica_specs, self.has_servers());
+        let pools = &self.replica_specs;
+        let has_servers = self.has_servers();
         let are_roles = pools.contains_key(Role::Worker.pool()) && pools.keys().all(|name| Role::of(name).is_some());
         let wants_servers = self.distribution_strategy.map(|it| it == DistributionStrategy::ParameterServerStrategy);
         match pools.iter().find(|(_, pool)| pool.template.is_empty()) {
@@ -68,8 +69,8 @@ impl ElasticJobSpec {
         }
     }
 
-    /// Gives a parameter-server job its chief, and the chief and the evaluators what they take from the workers.
-    pub(crate) fn fill_the_roles(&mut self) {
+    /// Adds the chief if it is missing. The chief and the evaluators get the workers' template if they have none.
+    pub(crate) fn fill_in_roles(&mut self) {
         let Some(worker) = self.replica_specs.get(Role::Worker.pool()).cloned() else { return };
         let chief = || Pool { priority: worker.priority.clone(), ..Pool::default() };
         self.replica_specs.entry(Role::Chief.pool().into()).or_insert_with(chief);
@@ -77,7 +78,9 @@ impl ElasticJobSpec {
             let Some(pool) = self.replica_specs.get_mut(role.pool()) else { continue };
             pool.replicas = if role == Role::Chief { 1 } else { pool.replicas.max(pool.min_replicas.unwrap_or(1)) };
             if role == Role::Chief {
-                (pool.min_replicas, pool.max_replicas, pool.auto_scale) = (None, Some(1), Some(false));
+                pool.min_replicas = None;
+                pool.max_replicas = Some(1);
+                pool.auto_scale = Some(false);
             }
             if pool.template.is_empty() {
                 pool.template = worker.template.clone();
@@ -85,7 +88,7 @@ impl ElasticJobSpec {
         }
     }
 
-    /// The fields that it sets, and that mean something only in an all-reduce job.
+    /// The fields that it sets and that have an effect only in an all-reduce job.
     pub(crate) fn all_reduce_fields(&self) -> Vec<&'static str> {
         let checkpoint = self.checkpoint.as_ref();
         let fields = [

@@ -1,20 +1,20 @@
-//! Says in Flexor's terms what a spec says in DLRover's.
+//! Translates DLRover's fields of a spec into Flexor's.
 
 use serde_json::{Value, json};
 
 use crate::{ElasticJobSpec, Pool, Queue, Scheduler, labels};
 
 /// A pool with no size and no `maxReplicas` may have this many pods, if its job's `resourceLimits` allow.
-const MOST_UNASKED: u32 = 1000;
+const DEFAULT_MAX_REPLICAS: u32 = 1000;
 
 impl ElasticJobSpec {
-    /// Rewrites DLRover's fields as Flexor's, and returns a sentence for each that has no effect.
+    /// Rewrites DLRover's fields as Flexor's, and returns a note for each field that has no effect.
     ///
-    /// Everything else expects a spec that has been through this.
+    /// All other code expects a spec that has been translated.
     pub fn translate(&mut self) -> Vec<String> {
         let has_master = self.replica_specs.remove(labels::DLROVER_MASTER).is_some();
         let any_pool = |has: fn(&Pool) -> bool| self.replica_specs.values().any(has);
-        let idle = [
+        let ignored = [
             (has_master, "the pool dlrover-master", "the operator does a master's work"),
             (self.brain_service.is_some(), "brainService", "the brain is a part of the operator"),
             (self.enable_dynamic_sharding.is_some(), "enableDynamicSharding", "any job may use flexor.Shards"),
@@ -39,32 +39,33 @@ impl ElasticJobSpec {
                 "hangTimeout says how long nothing may move",
             ),
         ];
-        let idle = idle.into_iter().filter(|(is_set, ..)| *is_set);
-        let mut notes = Vec::from_iter(idle.map(|(_, what, why)| format!("{what} has no effect: {why}")));
+        let ignored = ignored.into_iter().filter(|(is_set, ..)| *is_set);
+        let mut notes = Vec::from_iter(ignored.map(|(_, what, why)| format!("{what} has no effect: {why}")));
 
         if any_pool(|pool| pool.batch_scheduler.as_deref() == Some("volcano")) {
             self.queue.get_or_insert(Queue { scheduler: Scheduler::Volcano, name: "default".into() });
         }
         if self.has_servers() {
-            self.fill_the_roles();
-            let idle = self.all_reduce_fields().into_iter();
-            notes.extend(idle.map(|field| format!("{field} has no effect: it is for all-reduce jobs")));
+            self.fill_in_roles();
+            let ignored = self.all_reduce_fields().into_iter();
+            notes.extend(ignored.map(|field| format!("{field} has no effect: it is for all-reduce jobs")));
         }
         for pool in self.replica_specs.values_mut() {
             pool.add_variables(self.envs.iter().flat_map(|envs| envs.values()));
         }
         let names = Vec::from_iter(self.replica_specs.keys().cloned());
-        notes.extend(names.iter().filter_map(|name| self.give_a_size(name)));
+        notes.extend(names.iter().filter_map(|name| self.set_default_size(name)));
         notes
     }
 
-    /// Returns a sentence, if the brain cannot choose it.
-    fn give_a_size(&mut self, name: &str) -> Option<String> {
+    /// Gives a pool with no `replicas` its first size and its upper bound. Returns a note if it can never grow.
+    fn set_default_size(&mut self, name: &str) -> Option<String> {
         let pool = &self.replica_specs[name];
         if pool.replicas > 0 {
             return None;
         }
-        // A limit bounds nothing unless the pods ask for what it limits, as the brain has those beside servers do.
+        // A limit bounds the size only if the pods request that resource. In a parameter-server job the brain
+        // fills the requests in.
         let is_bounded = self.resource_limits.as_ref().is_some_and(|limits| {
             let asks_for = |resource| self.has_servers() || !pool.template.leaves_out(resource);
             let bounds = |limit: &Option<String>, resource| limit.is_some() && asks_for(resource);
@@ -72,11 +73,13 @@ impl ElasticJobSpec {
                 || bounds(&limits.memory, "memory")
                 || (limits.gpu.is_some() && self.accelerator(pool).is_some())
         });
-        let least = pool.min_replicas.unwrap_or(1);
-        let most = pool.max_replicas.or(is_bounded.then_some(MOST_UNASKED.max(least)));
-        self.replica_specs.entry(name.into()).and_modify(|pool| (pool.replicas, pool.max_replicas) = (least, most));
+        let min = pool.min_replicas.unwrap_or(1);
+        let max = pool.max_replicas.or(is_bounded.then_some(DEFAULT_MAX_REPLICAS.max(min)));
+        let pool = self.replica_specs.get_mut(name)?;
+        pool.replicas = min;
+        pool.max_replicas = max;
         let cure = "set replicas, or maxReplicas for the brain to choose";
-        most.is_none().then(|| format!("pool {name} has no size and no upper bound, so it stays at {least}: {cure}"))
+        max.is_none().then(|| format!("pool {name} has no size and no upper bound, so it stays at {min}: {cure}"))
     }
 }
 
@@ -88,7 +91,7 @@ impl Pool {
         Some(if f64::from(index) < (share * f64::from(self.replicas)).round() { "high" } else { "low" })
     }
 
-    /// They come first, so that the template's own can refer to them.
+    /// Puts `variables` before the template's own, so that those can refer to them.
     fn add_variables<'a>(&mut self, variables: impl Iterator<Item = &'a Value>) {
         let own = self.template.main_container()["env"].as_array().cloned().unwrap_or_default();
         let new = Vec::from_iter(variables.filter(|new| own.iter().all(|it| it["name"] != new["name"])).cloned());
@@ -112,7 +115,7 @@ mod tests {
     }
 
     #[test]
-    fn each_field_works_or_is_named_as_idle() {
+    fn each_field_works_or_is_reported_as_having_no_effect() {
         let envs = json!({"a": {"name": "A", "value": "all"}, "b": {"name": "B", "value": "all"}});
         let pool = json!({"replicas": 4, "priority": "0.5", "BatchScheduler": "volcano", "restartCount": 3});
         let (notes, spec) = translated(json!({"envs": envs, "brainService": "brain:50001"}), pool);
@@ -121,15 +124,15 @@ mod tests {
         assert_eq!(worker.template.main_container()["env"], json!([envs["b"], {"name": "A", "value": "own"}]));
         assert_eq!([0, 1, 2, 3].map(|index| worker.priority_class(index).unwrap()), ["high", "high", "low", "low"]);
         assert_eq!(spec.queue.unwrap().scheduler, Scheduler::Volcano);
-        let idle = notes.iter().map(|note| note.split(" has no effect: ").next().unwrap());
-        assert!(idle.eq(["the pool dlrover-master", "brainService", "restartCount"]));
+        let ignored = notes.iter().map(|note| note.split(" has no effect: ").next().unwrap());
+        assert!(ignored.eq(["the pool dlrover-master", "brainService", "restartCount"]));
     }
 
     #[test]
     fn a_pool_with_no_size_starts_small_and_grows_only_within_a_bound() {
         let cases = [
             (json!({}), json!({"minReplicas": 2, "maxReplicas": 5}), (2, Some(5))),
-            (json!({"resourceLimits": {"cpu": "8"}}), json!({"replicas": 0}), (1, Some(MOST_UNASKED))),
+            (json!({"resourceLimits": {"cpu": "8"}}), json!({"replicas": 0}), (1, Some(DEFAULT_MAX_REPLICAS))),
             (json!({"resourceLimits": {"gpu": "8"}}), json!({}), (1, None)),
         ];
         for (spec, pool, expected) in cases {
