@@ -1,14 +1,14 @@
 //! The queue from which workers pull ranges of a data set. The other end is `python/flexor/shards`.
 //!
-//! It runs in the agent of the process that saves the checkpoints, and begins anew whenever that process does. So the
-//! queue goes back exactly when the model does, to the position that the script has saved with it.
+//! It runs in the agent of the process that saves the checkpoints, and restarts whenever that process does. So the
+//! queue rolls back exactly when the model does, to the position that the script has saved with it.
 
-mod desk;
-mod order;
+mod broker;
+mod failures;
 mod position;
 mod queue;
 mod server;
-mod strikes;
+mod shuffle;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -20,7 +20,7 @@ pub use server::{Server, blame, key_for};
 enum Error {
     #[error("{0}")]
     Refused(String),
-    /// No restart cures it.
+    /// A shard keeps failing, so a restart will not help.
     #[error("{0}")]
     Poisoned(String),
 }

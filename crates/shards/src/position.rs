@@ -1,17 +1,17 @@
-//! How a data set is cut and ordered, and how far it has been dealt. None of it grows with the data set.
+//! How a data set is cut into shards and ordered, and how far the queue has come. None of it grows with the data.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, order::shuffled};
+use crate::{Error, shuffle::shuffled};
 
 /// The version of [`Position`], which scripts store.
 const VERSION: u32 = 1;
-/// The most records, which JSON's readers all hold exactly.
-const MOST_RECORDS: u64 = 1 << 53;
+/// The largest integer that every JSON reader holds exactly.
+const MAX_RECORDS: u64 = 1 << 53;
 
-/// What a script asks of a queue.
+/// The settings that a script gives a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-pub struct Plan {
+pub struct QueueConfig {
     pub size: u64,
     pub shard_size: u64,
     pub epochs: u64,
@@ -32,19 +32,20 @@ pub struct Shard {
     pub stop: u64,
 }
 
-/// The dealing of the records `start..stop` of an epoch. Those that come meanwhile get a pass of their own.
+/// One pass over the records `start..stop` of an epoch. Records that are appended meanwhile get a pass of their own.
 ///
-/// It keeps its own shard size and seed, so a script may resume with others.
+/// It keeps its own shard size and seed, so a script may resume with different ones.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     #[serde(flatten)]
     records: Shard,
     shard_size: u64,
     seed: Option<u64>,
+    /// How many of its shards have been handed out.
     dealt: u64,
 }
 
-/// All that is left to do: the `unfinished` shards, and those that `pass` has not come to.
+/// All that is left to do: the `unfinished` shards, and those that `pass` has not reached.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     version: u32,
@@ -56,36 +57,37 @@ pub struct Position {
     pub skipped: u64,
 }
 
-impl Plan {
+impl QueueConfig {
     pub fn check(&self) -> Result<(), Error> {
-        Error::unless(self.size <= MOST_RECORDS, || "a data set has at most 2**53 records".into())?;
+        Error::unless(self.size <= MAX_RECORDS, || "a data set has at most 2**53 records".into())?;
         let least = self.shard_size.min(self.epochs).min(self.attempts.into());
         Error::unless(least > 0, || "shard_size, epochs and attempts must each be 1 or more".into())
     }
 }
 
 impl Pass {
-    /// The next shard, if `plan` has one left.
-    pub fn deal(&mut self, plan: &Plan) -> Option<Shard> {
+    /// The next shard, if `config` has one left.
+    pub fn next_shard(&mut self, config: &QueueConfig) -> Option<Shard> {
         let Shard { epoch, stop, .. } = self.records;
-        if self.dealt == self.count() && stop < plan.size {
-            *self = Self::over(epoch, stop, plan);
-        } else if self.dealt == self.count() && epoch + 1 < plan.epochs && plan.size > 0 {
-            *self = Self::over(epoch + 1, 0, plan);
+        if self.dealt == self.count() && stop < config.size {
+            *self = Self::over(epoch, stop, config);
+        } else if self.dealt == self.count() && epoch + 1 < config.epochs && config.size > 0 {
+            *self = Self::over(epoch + 1, 0, config);
         }
-        let (Shard { epoch, start, stop }, count) = (self.records, self.count());
-        if self.dealt == count || epoch >= plan.epochs {
+        let Shard { epoch, start, stop } = self.records;
+        let count = self.count();
+        if self.dealt == count || epoch >= config.epochs {
             return None;
         }
-        let place = self.seed.map_or(self.dealt, |seed| shuffled(self.dealt, count, [seed, epoch, start]));
+        let index = self.seed.map_or(self.dealt, |seed| shuffled(self.dealt, count, [seed, epoch, start]));
         self.dealt += 1;
-        let start = start + place * self.shard_size;
+        let start = start + index * self.shard_size;
         Some(Shard { epoch, start, stop: stop.min(start.saturating_add(self.shard_size)) })
     }
 
-    fn over(epoch: u64, start: u64, plan: &Plan) -> Self {
-        let records = Shard { epoch, start, stop: plan.size };
-        Self { records, shard_size: plan.shard_size, seed: plan.seed, dealt: 0 }
+    fn over(epoch: u64, start: u64, config: &QueueConfig) -> Self {
+        let records = Shard { epoch, start, stop: config.size };
+        Self { records, shard_size: config.shard_size, seed: config.seed, dealt: 0 }
     }
 
     fn count(&self) -> u64 {
@@ -94,9 +96,9 @@ impl Pass {
 }
 
 impl Position {
-    pub fn at_the_start(plan: &Plan) -> Self {
-        let pass = Pass::over(0, 0, plan);
-        Self { version: VERSION, size: plan.size, pass, unfinished: Vec::new(), finished: 0, skipped: 0 }
+    pub fn at_the_start(config: &QueueConfig) -> Self {
+        let pass = Pass::over(0, 0, config);
+        Self { version: VERSION, size: config.size, pass, unfinished: Vec::new(), finished: 0, skipped: 0 }
     }
 
     pub fn read(stored: serde_json::Value) -> Result<Self, Error> {
@@ -107,9 +109,9 @@ impl Position {
         })?;
         let position = Self::deserialize(stored).map_err(|error| Error::Refused(damaged(&error.to_string())))?;
         let Self { size, pass, unfinished, .. } = &position;
-        let fits = |it: &Shard| it.start <= it.stop && it.stop <= *size && it.epoch < MOST_RECORDS;
-        let is_sound = *size <= MOST_RECORDS && fits(&pass.records) && unfinished.iter().all(fits);
-        Error::unless(is_sound && pass.shard_size > 0 && pass.dealt <= pass.count(), || {
+        let fits = |it: &Shard| it.start <= it.stop && it.stop <= *size && it.epoch < MAX_RECORDS;
+        let is_consistent = *size <= MAX_RECORDS && fits(&pass.records) && unfinished.iter().all(fits);
+        Error::unless(is_consistent && pass.shard_size > 0 && pass.dealt <= pass.count(), || {
             damaged("its numbers contradict each other")
         })?;
         Ok(position)

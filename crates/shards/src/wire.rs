@@ -1,11 +1,11 @@
-//! The protocol: one line of JSON each way, over TCP. A caller sends a [`Hello`], and then [`Request`]s.
+//! The protocol: one line of JSON each way, over TCP. A client sends a [`Hello`], and then [`Request`]s.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
     Error,
-    position::{Plan, Position, Shard},
+    position::{Position, QueueConfig, Shard},
 };
 
 pub const VERSION: u32 = 1;
@@ -14,7 +14,7 @@ pub const VERSION: u32 = 1;
 pub struct Hello {
     pub version: u32,
     pub key: String,
-    /// Absent for a caller that outlives rounds, as the workers of a parameter-server job do.
+    /// Absent for a client that outlives rounds, as the workers of a parameter-server job do.
     pub seat: Option<Seat>,
 }
 
@@ -28,14 +28,16 @@ pub struct Seat {
 #[derive(Debug, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    /// Chooses the queue that the others are for.
+    /// Chooses the queue for this connection's later requests.
     Open {
         name: String,
-        plan: Plan,
-        part: Part,
+        #[serde(rename = "plan")]
+        config: QueueConfig,
+        #[serde(rename = "part")]
+        role: ClientRole,
     },
     /// Finishes some shards, and asks for one. With `wait`, the reply comes once there is one or the end has come.
-    /// Those that are `used` await only the optimizer's step.
+    /// The shards in `used` have been read to their end, and only await the optimizer's step.
     Take {
         finished: Vec<Shard>,
         used: Vec<Shard>,
@@ -48,34 +50,34 @@ pub enum Request {
         shard: Shard,
         failure: Option<String>,
     },
-    /// Puts back all that the caller holds.
+    /// Puts back all shards that the client holds.
     Close,
     Grow {
         size: u64,
         is_final: bool,
     },
     Position,
-    /// `load` counts the caller's loads.
+    /// `load` counts the client's loads.
     Restore {
         position: Value,
         load: u32,
     },
-    /// From an agent: the worker in the caller's seat has failed.
+    /// From an agent: the worker in the client's seat has failed.
     Blame {
         why: String,
     },
 }
 
-/// What a caller does in its job.
+/// What a client does in its job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Part {
+pub enum ClientRole {
     /// It trains on what it takes.
     #[default]
     Trainer,
-    /// So does a worker of a parameter-server job, but only once the chief has set the variables and opened the queue.
+    /// A worker of a parameter-server job. It gets no shard until the chief has set the variables and opened the queue.
     Follower,
-    /// It hands its shards to others, so its own end says nothing against them.
+    /// It hands its shards to others, so its own failure does not count against them.
     Dispatcher,
 }
 

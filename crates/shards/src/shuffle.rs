@@ -2,11 +2,11 @@
 
 const ROUNDS: u64 = 6;
 
-/// What stands at `place` in the permutation of `0..count` that `keys` select.
+/// The element at `index` in the permutation of `0..count` that `keys` select.
 ///
 /// It is a Feistel network on the fewest bits that hold `count`, applied again until the result is in range.
-pub fn shuffled(place: u64, count: u64, keys: [u64; 3]) -> u64 {
-    debug_assert!(place < count);
+pub fn shuffled(index: u64, count: u64, keys: [u64; 3]) -> u64 {
+    debug_assert!(index < count);
     let key = keys.into_iter().fold(0, |key, part| mix(key ^ part));
     let half = (u64::BITS - (count - 1).leading_zeros()).div_ceil(2).max(2);
     let mask = (1 << half) - 1;
@@ -15,7 +15,7 @@ pub fn shuffled(place: u64, count: u64, keys: [u64; 3]) -> u64 {
         let (left, right) = (0..ROUNDS).fold((number >> half, number & mask), round);
         left << half | right
     };
-    let mut number = permute(place);
+    let mut number = permute(index);
     while number >= count {
         number = permute(number);
     }
