@@ -34,7 +34,8 @@ def ends(report):
 
 def test_rigid_policies_decide_each_minute_and_only_tiresias_passes_a_job_that_does_not_fit(simulate):
     jobs = f"{HEADER}a,10,toy,2,64\nb,20,toy,4,64\nc,30,toy,2,64\n"
-    fifo, tiresias = (simulate(jobs, "--nodes=1", f"--policy={name}") for name in ("fifo", "tiresias"))
+    fifo = simulate(jobs, "--nodes=1", "--policy=fifo")
+    tiresias = simulate(jobs, "--nodes=1", "--policy=tiresias")
     assert ends(fifo) == pytest.approx([60 + 30 + 2000, 2100 + 30 + 1000, 3180 + 30 + 2000])
     assert ends(tiresias) == pytest.approx([2090, 3130, 2090])
     assert tiresias["gpu_hours"] == pytest.approx((2 * 2 * 2030 + 4 * 1030) / 3600)
@@ -51,7 +52,8 @@ def test_a_fault_stops_a_rigid_job_and_shrinks_ours(simulate, tmp_path):
     events = [("fault_start", 200), ("fault_start", 300), ("fault_end", 400), ("fault_end", 5000)]
     trace = [{"node_id": "n", "event_type": kind, "event_time": 3 + second / 86400} for kind, second in events]
     (tmp_path / "faults.json").write_text(json.dumps(trace))
-    jobs, flags = f"{HEADER}a,0,toy,8,64\n", ["--nodes=2", "--faults", tmp_path / "faults.json", "--faults-from=3"]
+    jobs = f"{HEADER}a,0,toy,8,64\n"
+    flags = ["--nodes=2", "--faults", tmp_path / "faults.json", "--faults-from=3"]
     assert ends(simulate(jobs, *flags, "--policy=tiresias")) == pytest.approx([5040 + 30 + 500 - 110])
     assert ends(simulate(jobs, *flags)) == pytest.approx([202 + 1000 - 198 * 2])
 

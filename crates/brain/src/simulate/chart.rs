@@ -1,4 +1,4 @@
-//! Draws who had the GPUs when.
+//! Draws each job's GPUs over time, as SVG.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -22,7 +22,8 @@ impl Report {
 impl fmt::Display for Chart<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { policy, mean_completion_s, gpu_hours, .. } = self.0;
-        let (width, height) = (LEFT + WIDTH + 30.0, TOP + HEIGHT + 50.0);
+        let width = LEFT + WIDTH + 30.0;
+        let height = TOP + HEIGHT + 50.0;
         writeln!(
             f,
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">"#
@@ -50,7 +51,8 @@ impl<'a> Chart<'a> {
         let step =
             [1.0, 2.0, 5.0].map(|it| it * decade).into_iter().find(|it| hours / it <= 10.0).unwrap_or(10.0 * decade);
         for hour in (0..=10).map(|index| f64::from(index) * step).filter(|hour| *hour <= hours) {
-            let (x, y) = (self.x(hour * 3600.0), TOP + HEIGHT + 22.0);
+            let x = self.x(hour * 3600.0);
+            let y = TOP + HEIGHT + 22.0;
             writeln!(f, r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{} h</text>"#, hour as f32)?;
         }
         Ok(())
@@ -70,10 +72,13 @@ impl<'a> Chart<'a> {
 
     fn draw_jobs(&self, f: &mut fmt::Formatter<'_>, colours: &BTreeMap<&str, &str>) -> fmt::Result {
         let mut paths = vec![String::new(); self.0.jobs.len()];
-        for (moment, next) in self.0.history.iter().zip(&self.0.history[1..]) {
-            let (left, right, mut below) = (self.x(moment.time), self.x(next.time), 0);
-            for &(job, gpus) in &moment.gpus {
-                let (bottom, top) = (self.y(below), self.y(below + gpus));
+        for (allocation, next) in self.0.history.iter().zip(&self.0.history[1..]) {
+            let left = self.x(allocation.time);
+            let right = self.x(next.time);
+            let mut below = 0;
+            for &(job, gpus) in &allocation.gpus {
+                let bottom = self.y(below);
+                let top = self.y(below + gpus);
                 paths[job] += &format!("M{left:.2} {bottom:.1}V{top:.1}H{right:.2}V{bottom:.1}Z");
                 below += gpus;
             }
@@ -83,7 +88,8 @@ impl<'a> Chart<'a> {
         for (job, path) in self.0.jobs.iter().zip(paths) {
             let shade =
                 shades.entry(&job.application).or_insert([1.0, 0.55, 0.85, 0.7].iter().cycle()).next().unwrap_or(&1.0);
-            let (colour, name) = (colours[job.application.as_str()], escaped(&job.name));
+            let colour = colours[job.application.as_str()];
+            let name = escaped(&job.name);
             let title = format!("<title>{name}: {:.0} s</title>", job.completion_s);
             writeln!(f, r#"<path fill="{colour}" fill-opacity="{shade}" d="{path}">{title}</path>"#)?;
         }
@@ -95,7 +101,7 @@ impl<'a> Chart<'a> {
     }
 
     fn end(&self) -> f64 {
-        self.0.history.last().map_or(0.0, |moment| moment.time).max(1.0)
+        self.0.history.last().map_or(0.0, |allocation| allocation.time).max(1.0)
     }
 
     fn x(&self, time: f64) -> f64 {

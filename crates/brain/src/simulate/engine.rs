@@ -1,29 +1,28 @@
-//! The clock: it runs the jobs between one event and the next, and asks the policy.
+//! The event loop. It advances the jobs from one event to the next, and asks the policy for decisions.
 
 use super::{
     Error, GPUS_PER_NODE, Report, Setup, Workload,
-    faults::Change,
-    report::{Moment, Outcome},
-    workload::Request,
+    faults::NodeChange,
+    report::{Allocation, Outcome},
+    workload::JobRequest,
 };
-use crate::cluster::tally;
 
 /// A job that has arrived and not finished.
 #[derive(Debug)]
-pub struct Run<'a> {
-    /// Its place in the workload.
+pub struct ActiveJob<'a> {
+    /// Its index in the workload.
     pub id: usize,
-    pub request: &'a Request,
+    pub request: &'a JobRequest,
     /// The node of each of its GPUs, in the order in which they were taken.
     pub held: Vec<usize>,
     pub steps_left: f64,
     /// GPUs times the seconds that it has held them.
-    pub service: f64,
+    pub gpu_seconds: f64,
     /// When its GPUs last changed, or it arrived.
     pub since: f64,
-    /// When it trains again after that.
+    /// When it resumes training after that change.
     pub ready: f64,
-    /// With the GPUs that it holds.
+    /// The time of a step with the GPUs that it holds.
     pub step_seconds: f64,
     resizes: u32,
 }
@@ -33,22 +32,25 @@ pub struct Run<'a> {
 pub struct World<'a> {
     pub now: f64,
     /// In the order of their arrival.
-    pub runs: Vec<Run<'a>>,
-    /// The GPUs of each node, which are none while it is down.
+    pub runs: Vec<ActiveJob<'a>>,
+    /// The GPUs of each node. A node that is down has none.
     pub gpus: Vec<u32>,
 }
 
 /// Replays `workload` to its end.
 pub fn run(workload: &Workload, setup: &Setup) -> Result<Report, Error> {
     let all_gpus = setup.nodes as u32 * GPUS_PER_NODE;
-    if let Some(Request { name, gpus, .. }) = workload.jobs.iter().find(|job| job.gpus > all_gpus) {
+    if let Some(JobRequest { name, gpus, .. }) = workload.jobs.iter().find(|job| job.gpus > all_gpus) {
         return Err(Error(format!("job {name} asks for {gpus} GPUs, and the cluster has {all_gpus}: add nodes")));
     }
     let mut world = World { now: 0.0, runs: Vec::new(), gpus: vec![GPUS_PER_NODE; setup.nodes] };
     let mut arrivals = workload.jobs.iter().enumerate().peekable();
     let mut changes = setup.faults.0.iter().filter(|change| change.node < setup.nodes).peekable();
-    let (mut policy, mut faults) = (setup.policy.start(setup), vec![0u32; setup.nodes]);
-    let (mut outcomes, mut history, mut decide_at) = (Vec::new(), Vec::<Moment>::new(), None::<f64>);
+    let mut policy = setup.policy.start(setup);
+    let mut faults = vec![0u32; setup.nodes];
+    let mut outcomes = Vec::new();
+    let mut history = Vec::<Allocation>::new();
+    let mut decide_at = None::<f64>;
 
     while outcomes.len() < workload.jobs.len() {
         let ends = world.runs.iter().filter_map(|run| run.end(world.now));
@@ -59,9 +61,9 @@ pub fn run(workload: &Workload, setup: &Setup) -> Result<Report, Error> {
         };
         outcomes.extend(world.advance(next.max(world.now)));
         while let Some((id, request)) = arrivals.next_if(|(_, job)| job.arrival <= world.now) {
-            world.runs.push(Run::new(id, request));
+            world.runs.push(ActiveJob::new(id, request));
         }
-        while let Some(&Change { node, is_fault, .. }) = changes.next_if(|change| change.time <= world.now) {
+        while let Some(&NodeChange { node, is_fault, .. }) = changes.next_if(|change| change.time <= world.now) {
             faults[node] = faults[node].saturating_add_signed(if is_fault { 1 } else { -1 });
             world.gpus[node] = if faults[node] > 0 { 0 } else { GPUS_PER_NODE };
             world.lose_pods_on_dead_nodes();
@@ -69,13 +71,13 @@ pub fn run(workload: &Workload, setup: &Setup) -> Result<Report, Error> {
 
         if policy.is_due(world.now) {
             for (index, held) in policy.decide(&world).into_iter().enumerate() {
-                world.runs[index].take(held, world.now, setup.resize.as_secs_f64());
+                world.runs[index].assign(held, world.now, setup.resize.as_secs_f64());
             }
         }
         decide_at = policy.next_decision(&world);
         let gpus = Vec::from_iter(world.runs.iter().map(|run| (run.id, run.held.len() as u32)).filter(|it| it.1 > 0));
         if history.last().is_none_or(|last| last.gpus != gpus) {
-            history.push(Moment { time: world.now, gpus });
+            history.push(Allocation { time: world.now, gpus });
         }
     }
     Ok(Report::new(workload, setup, outcomes, history))
@@ -86,14 +88,14 @@ impl World<'_> {
     fn advance(&mut self, time: f64) -> Vec<(usize, Outcome)> {
         let before = std::mem::replace(&mut self.now, time);
         for run in &mut self.runs {
-            run.service += run.held.len() as f64 * (time - before);
+            run.gpu_seconds += run.held.len() as f64 * (time - before);
             run.steps_left = match run.end(before) {
                 Some(end) => (end - time.max(run.ready)).max(0.0) / run.step_seconds,
                 None => run.steps_left,
             };
         }
         let finished = self.runs.extract_if(.., |run| run.steps_left == 0.0);
-        finished.map(|run| (run.id, Outcome::new(run.request, time, run.service, run.resizes))).collect()
+        finished.map(|run| (run.id, Outcome::new(run.request, time, run.gpu_seconds, run.resizes))).collect()
     }
 
     fn lose_pods_on_dead_nodes(&mut self) {
@@ -104,10 +106,19 @@ impl World<'_> {
     }
 }
 
-impl<'a> Run<'a> {
-    fn new(id: usize, request: &'a Request) -> Self {
-        let (steps_left, since, ready) = (request.steps, request.arrival, f64::INFINITY);
-        Self { id, request, held: Vec::new(), steps_left, service: 0.0, since, ready, step_seconds: 1.0, resizes: 0 }
+impl<'a> ActiveJob<'a> {
+    fn new(id: usize, request: &'a JobRequest) -> Self {
+        Self {
+            id,
+            request,
+            held: Vec::new(),
+            steps_left: request.steps,
+            gpu_seconds: 0.0,
+            since: request.arrival,
+            ready: f64::INFINITY,
+            step_seconds: 1.0,
+            resizes: 0,
+        }
     }
 
     /// The GPUs that it has on each of its nodes.
@@ -127,12 +138,19 @@ impl<'a> Run<'a> {
         Some(self.ready.max(now) + self.steps_left * self.step_seconds).filter(|end| end.is_finite())
     }
 
-    fn take(&mut self, held: Vec<usize>, now: f64, delay: f64) {
-        if tally(&held) == tally(&self.held) && (self.ready.is_finite() || held.is_empty()) {
+    fn assign(&mut self, held: Vec<usize>, now: f64, delay: f64) {
+        let sorted = |nodes: &[usize]| {
+            let mut nodes = nodes.to_vec();
+            nodes.sort_unstable();
+            nodes
+        };
+        if sorted(&held) == sorted(&self.held) && (self.ready.is_finite() || held.is_empty()) {
             return;
         }
-        self.resizes += u32::from(self.service > 0.0);
-        (self.held, self.since, self.ready) = (held, now, f64::INFINITY);
+        self.resizes += u32::from(self.gpu_seconds > 0.0);
+        self.held = held;
+        self.since = now;
+        self.ready = f64::INFINITY;
         if !self.held.is_empty() {
             self.step_seconds = self.request.application.step_seconds(self.request.batch, &self.placement());
             self.ready = now + delay;

@@ -1,4 +1,4 @@
-//! When nodes are down.
+//! Reads a trace of nodes that fail and return.
 
 use std::path::Path;
 
@@ -11,12 +11,12 @@ const DAY_S: f64 = 86_400.0;
 
 /// Nodes that fail and return, in the order of time.
 #[derive(Clone, Debug, Default)]
-pub struct Faults(pub(super) Vec<Change>);
+pub struct Faults(pub(super) Vec<NodeChange>);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Change {
+pub struct NodeChange {
     pub time: f64,
-    /// In the order of their first faults.
+    /// Nodes are numbered in the order of their first faults.
     pub node: usize,
     pub is_fault: bool,
 }
@@ -36,19 +36,19 @@ enum Kind {
 }
 
 impl Faults {
-    /// Reads a trace in InfiniteHBD's form, whose day `from` is when the workload begins.
+    /// Reads a trace in InfiniteHBD's format. The workload begins on its day `from`.
     pub fn read(path: &Path, from: f64) -> Result<Self, Error> {
         let text = text::read(path).map_err(|error| Error::in_file(path, error))?;
-        let form = "write a JSON list of objects with node_id, event_time in days, and event_type";
+        let cure = "write a JSON list of objects with node_id, event_time in days, and event_type";
         let mut events: Vec<Event> =
-            serde_json::from_str(&text).map_err(|error| Error::in_file(path, format!("{error}: {form}")))?;
+            serde_json::from_str(&text).map_err(|error| Error::in_file(path, format!("{error}: {cure}")))?;
         events.sort_by(|one, other| one.event_time.total_cmp(&other.event_time));
 
         let mut nodes = std::collections::HashMap::new();
         let change = |Event { node_id, event_time, event_type }| {
             let next = nodes.len();
             let node = *nodes.entry(node_id).or_insert(next);
-            Change { time: (event_time - from) * DAY_S, node, is_fault: event_type == Kind::FaultStart }
+            NodeChange { time: (event_time - from) * DAY_S, node, is_fault: event_type == Kind::FaultStart }
         };
         Ok(Self(events.into_iter().map(change).collect()))
     }

@@ -1,4 +1,4 @@
-//! Replays a workload on a cluster of like nodes, by the rules of the Pollux benchmark (Qiao et al., OSDI 2021).
+//! Replays a workload on a cluster of identical nodes, by the rules of the Pollux benchmark (Qiao et al., OSDI 2021).
 //!
 //! Jobs keep their global batch, never slow each other, and lose no work when they are stopped.
 
@@ -16,12 +16,12 @@ use std::{fmt::Display, path::Path, time::Duration};
 
 pub use self::{engine::run, faults::Faults, policy::Policy, report::Report, workload::Workload};
 
-/// The cluster, and who runs it.
+/// The simulated cluster and its scheduling policy.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// Who decides.
+    /// The scheduling policy.
     pub policy: Policy,
-    /// Each has [`GPUS_PER_NODE`].
+    /// The number of nodes. Each has [`GPUS_PER_NODE`].
     pub nodes: usize,
     /// How long a job stands still, with its GPUs held, after it starts or its GPUs change.
     pub resize: Duration,
@@ -31,7 +31,7 @@ pub struct Setup {
     pub faults: Faults,
 }
 
-/// As on the nodes that profiles are measured on.
+/// The same as on the nodes where the profiles were measured.
 pub const GPUS_PER_NODE: u32 = 4;
 
 /// What is wrong with a simulation's input, and the cure.

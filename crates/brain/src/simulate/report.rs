@@ -1,12 +1,12 @@
-//! What came of a replay.
+//! The results of a replay.
 
 use std::fmt;
 
 use serde::Serialize;
 
-use super::{GPUS_PER_NODE, Policy, Setup, Workload, workload::Request};
+use super::{GPUS_PER_NODE, Policy, Setup, Workload, workload::JobRequest};
 
-/// A completion time runs from a job's arrival to its last step.
+/// The results of a replay. A completion time runs from a job's arrival to its last step.
 #[derive(Debug, Serialize)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Report {
@@ -25,7 +25,7 @@ pub struct Report {
     /// In the order of their arrival.
     pub(super) jobs: Vec<Outcome>,
     #[serde(skip)]
-    pub(super) history: Vec<Moment>,
+    pub(super) history: Vec<Allocation>,
 }
 
 #[derive(Debug, Serialize)]
@@ -38,18 +38,23 @@ pub struct Outcome {
     pub resizes: u32,
 }
 
-/// From then until the next: the GPUs of each job that has any.
+/// The GPUs of each job that has any, from `time` until the next allocation.
 #[derive(Debug)]
-pub struct Moment {
+pub struct Allocation {
     pub time: f64,
     pub gpus: Vec<(usize, u32)>,
 }
 
 impl Outcome {
-    pub fn new(request: &Request, end: f64, service: f64, resizes: u32) -> Self {
-        let (name, application) = (request.name.clone(), request.application.name.clone());
-        let (arrival_s, completion_s) = (request.arrival, end - request.arrival);
-        Self { name, application, arrival_s, completion_s, gpu_hours: service / 3600.0, resizes }
+    pub fn new(request: &JobRequest, end: f64, gpu_seconds: f64, resizes: u32) -> Self {
+        Self {
+            name: request.name.clone(),
+            application: request.application.name.clone(),
+            arrival_s: request.arrival,
+            completion_s: end - request.arrival,
+            gpu_hours: gpu_seconds / 3600.0,
+            resizes,
+        }
     }
 }
 
@@ -58,7 +63,7 @@ impl Report {
         workload: &Workload,
         setup: &Setup,
         mut outcomes: Vec<(usize, Outcome)>,
-        history: Vec<Moment>,
+        history: Vec<Allocation>,
     ) -> Self {
         outcomes.sort_by_key(|(id, _)| *id);
         let jobs = Vec::from_iter(outcomes.into_iter().map(|(_, outcome)| outcome));
@@ -82,11 +87,12 @@ impl Report {
     }
 }
 
-/// Linear between the two nearest, as NumPy has it.
+/// Interpolates linearly between the two nearest values, as NumPy does.
 fn quantile(sorted: &[f64], share: f64) -> f64 {
-    let place = share * (sorted.len() - 1) as f64;
-    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-    below + place.fract() * (above - below)
+    let index = share * (sorted.len() - 1) as f64;
+    let below = sorted[index.floor() as usize];
+    let above = sorted[index.ceil() as usize];
+    below + index.fract() * (above - below)
 }
 
 impl fmt::Display for Report {

@@ -17,18 +17,18 @@ const COLUMNS: [Column; 5] = [
     Column::Number("num_replicas"),
     Column::Number("batch_size"),
 ];
-const MOST_JOBS: usize = 10_000;
+const MAX_JOBS: usize = 10_000;
 /// Ten years. A later arrival is more likely a date than a time since the start.
 const LATEST_ARRIVAL_S: f64 = 3.2e8;
 
 /// Jobs in the order of their arrival.
 #[derive(Debug)]
 pub struct Workload {
-    pub(super) jobs: Vec<Request>,
+    pub(super) jobs: Vec<JobRequest>,
 }
 
 #[derive(Debug)]
-pub struct Request {
+pub struct JobRequest {
     pub name: String,
     pub arrival: f64,
     pub application: Arc<Application>,
@@ -59,7 +59,7 @@ impl Workload {
         })
     }
 
-    /// The made-up one in `examples/simulate`.
+    /// The made-up workload in `examples/simulate`.
     pub fn example() -> Self {
         macro_rules! files {
             ($folder:literal: $($file:literal),*) => {
@@ -70,7 +70,8 @@ impl Workload {
             ("language", files!("profiles/language/": "placements.csv", "scalability.csv", "validation-256.csv")),
             ("vision", files!("profiles/vision/": "placements.csv", "scalability.csv", "validation-1024.csv")),
         ]);
-        let (jobs, names) = (&files!("": "workload.csv")["workload.csv"], applications.keys().map(|&name| name.into()));
+        let jobs = &files!("": "workload.csv")["workload.csv"];
+        let names = applications.keys().map(|&name| name.into());
         let load = |name: &str| Application::parse(name, name.as_ref(), &applications[name]);
         Self::parse("workload.csv".as_ref(), jobs, names.collect(), load).expect("the example is valid")
     }
@@ -82,10 +83,11 @@ impl Workload {
         load: impl Fn(&str) -> Result<Application, Error>,
     ) -> Result<Self, Error> {
         known.sort();
-        let (mut loaded, mut jobs) = (BTreeMap::new(), Vec::new());
+        let mut loaded = BTreeMap::new();
+        let mut jobs = Vec::new();
         let table = Table::parse(path, text, COLUMNS)?;
-        if table.rows().count() > MOST_JOBS {
-            return Err(Error::in_file(path, format!("it has over {MOST_JOBS} jobs: replay it in parts")));
+        if table.rows().count() > MAX_JOBS {
+            return Err(Error::in_file(path, format!("it has over {MAX_JOBS} jobs: replay it in parts")));
         }
         for [name, time, application, gpus, batch] in table.rows() {
             let folder = known.iter().find(|folder| folder.eq_ignore_ascii_case(application.text));
@@ -93,7 +95,8 @@ impl Workload {
             if !loaded.contains_key(folder) {
                 loaded.insert(folder, Arc::new(load(folder)?));
             }
-            let (application, arrival) = (loaded[folder].clone(), time.number()?);
+            let application = loaded[folder].clone();
+            let arrival = time.number()?;
             if arrival > LATEST_ARRIVAL_S {
                 return Err(time.refuse("write the seconds since the workload began"));
             }
@@ -101,7 +104,7 @@ impl Workload {
             if !(1e-3..1e12).contains(&steps) {
                 return Err(batch.refuse(format!("{folder} would take {steps} steps: check its validation files")));
             }
-            jobs.push(Request {
+            jobs.push(JobRequest {
                 name: name.text.into(),
                 arrival,
                 application,

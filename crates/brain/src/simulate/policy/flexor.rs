@@ -1,4 +1,4 @@
-//! Flexor's allocator, told only what it could have measured.
+//! Flexor's allocator as a policy. It is given only what it could have measured.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,14 +7,14 @@ use crate::{
     Cluster, Job, Profile, Resources, Size, allocate,
     simulate::{
         Setup,
-        engine::{Run, World},
+        engine::{ActiveJob, World},
     },
 };
 
 /// A size's step time is known once a job has trained at it for this long, and for this many steps.
 const TIMING_S: f64 = 10.0;
 const TIMING_STEPS: f64 = 3.0;
-/// The longest between two decisions.
+/// The longest time between two decisions.
 const INTERVAL_S: f64 = 60.0;
 const GPU: Resources = Resources { accelerators: 1, millicores: 0, memory_bytes: 0, pods: 0 };
 
@@ -37,7 +37,7 @@ impl Scheduler for Flexor {
     }
 
     fn decide(&mut self, World { now, runs, gpus }: &World<'_>) -> Vec<Vec<usize>> {
-        let workload = |run: &Run<'_>| (run.request.application.name.clone(), run.request.batch);
+        let workload = |run: &ActiveJob<'_>| (run.request.application.name.clone(), run.request.batch);
         for run in runs {
             let profile = self.profiles.entry(workload(run)).or_default();
             // Readings here have no noise, so those after the first few would only cost time.
@@ -50,9 +50,10 @@ impl Scheduler for Flexor {
         }
 
         let nodes = gpus.iter().map(|&gpus| Resources { accelerators: gpus.into(), ..GPU }).collect();
-        let (everywhere, sizes) = (Vec::from_iter(0..gpus.len()), Vec::from_iter(1..=gpus.iter().sum()));
+        let everywhere = Vec::from_iter(0..gpus.len());
+        let sizes = Vec::from_iter(1..=gpus.iter().sum());
         let jobs = Vec::from_iter(runs.iter().map(|run| {
-            let most = run.request.application.most_gpus(run.request.batch, run.request.gpus) as usize;
+            let most = run.request.application.max_gpus(run.request.batch, run.request.gpus) as usize;
             Job {
                 priority: 0,
                 pod: GPU,
@@ -64,7 +65,7 @@ impl Scheduler for Flexor {
                 may_move: true,
                 profile: &self.profiles[&workload(run)],
                 steps_left: self.knows_steps.then_some(run.steps_left),
-                service: Duration::from_secs_f64(run.service),
+                service: Duration::from_secs_f64(run.gpu_seconds),
                 resize_cost: self.resize,
                 settled: Duration::from_secs_f64(now - run.since),
             }
@@ -78,6 +79,6 @@ impl Scheduler for Flexor {
     }
 }
 
-fn timed_at(run: &Run<'_>) -> f64 {
+fn timed_at(run: &ActiveJob<'_>) -> f64 {
     run.ready + TIMING_S.max(TIMING_STEPS * run.step_seconds) + 1e-6
 }

@@ -1,4 +1,4 @@
-//! Who decides which job has which GPUs.
+//! The scheduling policies, which decide which job has which GPUs.
 
 mod flexor;
 mod rigid;
@@ -16,7 +16,7 @@ use super::{Setup, engine::World};
 pub enum Policy {
     /// [`crate::allocate`], on every event, from the step times that it has seen.
     Flexor,
-    /// Each job gets what it asks for or nothing, and those that have had much give way (Gu et al., NSDI 2019).
+    /// Each job gets what it asks for or nothing, and jobs that have used many GPU-hours yield (Gu et al., NSDI 2019).
     Tiresias,
     /// Each job gets what it asks for, in turn, and keeps it.
     Fifo,
@@ -27,13 +27,13 @@ pub trait Scheduler {
     fn is_due(&self, now: f64) -> bool;
     /// The node of each GPU of each job.
     fn decide(&mut self, world: &World<'_>) -> Vec<Vec<usize>>;
-    /// When it may act though nothing else happens.
+    /// When it next wants to decide, even if nothing else happens.
     fn next_decision(&self, world: &World<'_>) -> Option<f64>;
 }
 
 impl Policy {
-    /// What a start or a resize costs under it: Flexor's own, with time for a script's set-up, or the benchmark's.
-    pub fn usual_resize(self) -> Duration {
+    /// The default cost of a start or a resize: Flexor's own plus a script's set-up, or else the benchmark's.
+    pub fn default_resize(self) -> Duration {
         Duration::from_secs(if self == Self::Flexor { 2 } else { 30 })
     }
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use super::Scheduler;
-use crate::simulate::engine::{Run, World};
+use crate::simulate::engine::{ActiveJob, World};
 
 const INTERVAL_S: f64 = 60.0;
 /// The GPU-seconds after which Tiresias moves a job to its low queue, for good.
@@ -12,7 +12,7 @@ const DEMOTION_S: f64 = 16.0 * 3600.0;
 pub struct Rigid {
     /// Whether it is Tiresias, which demotes, preempts, and passes over a job that does not fit.
     preempts: bool,
-    /// The place of each job in the low queue.
+    /// The position of each demoted job in the low queue.
     demoted: HashMap<usize, usize>,
 }
 
@@ -28,15 +28,16 @@ impl Scheduler for Rigid {
     }
 
     fn decide(&mut self, World { runs, gpus, .. }: &World<'_>) -> Vec<Vec<usize>> {
-        for run in runs.iter().filter(|run| self.preempts && run.service >= DEMOTION_S) {
+        for run in runs.iter().filter(|run| self.preempts && run.gpu_seconds >= DEMOTION_S) {
             let tail = self.demoted.len();
             self.demoted.entry(run.id).or_insert(tail);
         }
-        let is_whole = |run: &Run<'_>| run.held.len() as u32 == run.request.gpus;
+        let is_whole = |run: &ActiveJob<'_>| run.held.len() as u32 == run.request.gpus;
         let mut queue = Vec::from_iter(0..runs.len());
         queue.sort_by_key(|&index| (self.demoted.get(&runs[index].id), !self.preempts && !is_whole(&runs[index])));
 
-        let (mut budget, mut admitted) = (gpus.iter().sum::<u32>(), Vec::new());
+        let mut budget = gpus.iter().sum::<u32>();
+        let mut admitted = Vec::new();
         for index in queue {
             if let Some(left) = budget.checked_sub(runs[index].request.gpus) {
                 budget = left;
@@ -46,7 +47,8 @@ impl Scheduler for Rigid {
             }
         }
 
-        let (mut free, mut held) = (gpus.clone(), vec![Vec::new(); runs.len()]);
+        let mut free = gpus.clone();
+        let mut held = vec![Vec::new(); runs.len()];
         admitted.sort_by_key(|&index| !is_whole(&runs[index]));
         for index in admitted {
             held[index] = if is_whole(&runs[index]) { runs[index].held.clone() } else { Vec::new() };
