@@ -1,3 +1,5 @@
+"""`flexor validate` on manifests and ScalePlans."""
+
 import codecs
 import json
 

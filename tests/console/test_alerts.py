@@ -12,7 +12,7 @@ HOUR = 3600
 
 
 class Operator:
-    """Stands in for one whose jobs each have a `persistEvery`, and a snapshot that has waited so long or none."""
+    """A fake operator. Each job is given as its `persistEvery`, and how long its snapshot has waited, or None."""
 
     def __init__(self, **jobs):
         self._jobs = jobs

@@ -61,7 +61,7 @@ def test_with_no_cluster_each_verb_says_what_to_check(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["crd", "completions bash", "simulate --json --svg=out.svg"])
-def test_a_reader_that_has_had_enough_is_no_error(command, tmp_path):
+def test_a_closed_pipe_is_no_error(command, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer) as pipe:
@@ -69,9 +69,10 @@ def test_a_reader_that_has_had_enough_is_no_error(command, tmp_path):
     assert (result.returncode, result.stderr) == (0, b"") and (tmp_path / "out.svg").exists() == ("svg" in command)
 
 
-def test_local_names_what_only_a_cluster_would_do_also_after_an_edit(local):
+def test_local_reports_fields_that_need_a_cluster_also_after_an_edit(local):
     job = with_servers(manifest(["python", SCRIPTS / "sleeper.py"], spec={"priority": 1}, pool={"maxReplicas": 4}))
-    job, words = local(job), "the brain does not size the job: flexor local has none"
+    job = local(job)
+    words = "the brain does not size the job: flexor local has none"
     assert words in condition(job.status, "SettingsIgnored")["message"] and words in job.log
     assert len(job.pods) == 3, "a server, a worker and the chief"
 

@@ -1,3 +1,5 @@
+"""The dashboard, in a real browser."""
+
 import json
 import re
 import urllib.error

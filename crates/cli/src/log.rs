@@ -1,4 +1,4 @@
-//! Logs go to standard error. Among the workers' output, Flexor's lines are marked as its own.
+//! Sets up logging to standard error. Lines begin with `flexor:`, to tell them from the workers' output.
 
 use std::{env, fmt, io};
 
@@ -17,16 +17,16 @@ pub fn start(with_timestamps: bool) {
     let level = known.unwrap_or(Level::INFO);
     let filter = Targets::new().with_target("flexor", level).with_default(level.min(Level::WARN));
     let lines = layer().with_writer(io::stderr).with_ansi(false).with_target(false).log_internal_errors(false);
-    let lines = if with_timestamps { lines.boxed() } else { lines.event_format(Marked).boxed() };
+    let lines = if with_timestamps { lines.boxed() } else { lines.event_format(Prefixed).boxed() };
     tracing_subscriber::registry().with(lines).with(filter).init();
     if known.is_none() && !asked.is_empty() {
         warn!("{LOG}={asked} is no level, so it is info: give error, warn, info, debug or trace");
     }
 }
 
-struct Marked;
+struct Prefixed;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Marked {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Prefixed {
     fn format_event(&self, context: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         writer.write_str(match *event.metadata().level() {
             Level::ERROR => "flexor: error: ",

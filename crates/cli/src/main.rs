@@ -21,7 +21,7 @@ use std::{
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use flexor_agent::{init, parameter_server};
-use flexor_console::dashboard::Source;
+use flexor_console::dashboard::JobSource;
 use tokio::{net::unix::pipe, runtime::Builder};
 
 /// Elastic PyTorch training, in which a fault or a resize costs seconds.
@@ -42,10 +42,10 @@ enum Command {
     Local {
         /// The manifest
         job: PathBuf,
-        /// Keep the job's status, and the process id of each pod, in this JSON file
+        /// Write the job's status, and the process id of each pod, to this JSON file
         #[arg(long, value_name = "FILE")]
         status_file: Option<PathBuf>,
-        /// Serve the dashboard on 127.0.0.1 while it runs, on this port or a free one
+        /// Serve the dashboard on 127.0.0.1 while the job runs, on this port or a free one
         #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true)]
         dashboard: Option<Option<u16>>,
     },
@@ -74,7 +74,7 @@ enum Command {
     /// Print completions for a shell
     #[command(after_help = "Example, for ~/.bashrc: source <(flexor completions bash)")]
     Completions { shell: clap_complete::Shell },
-    /// Check the operator from a pod beside it
+    /// Check the operator from another pod, for `helm test`
     #[command(hide = true)]
     CheckOperator {
         #[arg(long, env = "FLEXOR_SERVICE_HOST")]
@@ -82,10 +82,10 @@ enum Command {
         #[arg(long, env = "FLEXOR_SERVICE_PORT_METRICS")]
         port: u16,
     },
-    /// Print where this pod's workers are
+    /// Print the stacks of this pod's workers
     #[command(hide = true)]
     StacksHere,
-    /// Be the first process of a job's pod
+    /// Run as PID 1 of a job's pod
     #[command(hide = true)]
     Agent {
         #[arg(long)]
@@ -112,7 +112,7 @@ enum Launch {
 }
 
 fn main() -> ExitCode {
-    confine_name_lookups();
+    restrict_name_lookups();
     let command = Cli::parse_from(arguments()).command;
     log::start(matches!(command, Command::Operator(_)));
     execute(command).map(ExitCode::from).unwrap_or_else(|error| {
@@ -141,7 +141,7 @@ fn execute(command: Command) -> anyhow::Result<u8> {
         Command::Local { job, status_file, dashboard: Some(port) } => on_this_thread()?.block_on(async {
             let folder = tempfile::TempDir::with_prefix("flexor-")?;
             let file = status_file.unwrap_or_else(|| folder.path().join("status.json"));
-            tokio::spawn(jobs::open_a_dashboard(Source::StatusFile(file.clone()), port).await?.serve());
+            tokio::spawn(jobs::open_dashboard(JobSource::StatusFile(file.clone()), port).await?.serve());
             anyhow::Ok(flexor_local::run(&job, Some(&file)).await?)
         })?,
         Command::Completions { shell } => {
@@ -189,8 +189,8 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// Even a static glibc loads the NSS modules that the image's `nsswitch.conf` names, and crashes if they are
-/// another version's. These two are built in.
-fn confine_name_lookups() {
+/// from another version. The two that this allows, `files` and `dns`, are built in.
+fn restrict_name_lookups() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {
         use std::ffi::{c_char, c_int};

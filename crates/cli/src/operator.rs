@@ -11,7 +11,8 @@ use anyhow::{Result, bail};
 use clap::Args;
 use flexor_operator::{NodePolicy, pod::AgentImage};
 
-const CHECKS: (u32, Duration) = (120, Duration::from_millis(500));
+const CHECK_ATTEMPTS: u32 = 120;
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -39,7 +40,7 @@ pub struct Arguments {
     /// Give each job a NetworkPolicy that admits only its own pods
     #[arg(long)]
     network_policies: bool,
-    /// The most nodes that a pod avoids, in percent
+    /// The largest share of the nodes that a pod avoids as bad, in percent
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u8).range(..=100))]
     bad_nodes_percent: u8,
     /// How long a bad node is avoided
@@ -76,17 +77,18 @@ impl Arguments {
     }
 }
 
-/// Waits until the Service at `address` has led to a replica that leads, and has been able to list the jobs.
+/// Waits until the Service at `address` routes to the leader, and the leader has listed the jobs.
 pub fn check(address: SocketAddr) -> Result<()> {
     let scrape = || {
-        let (mut stream, mut page) = (TcpStream::connect_timeout(&address, CHECKS.1)?, String::new());
-        stream.set_read_timeout(Some(10 * CHECKS.1))?;
+        let mut stream = TcpStream::connect_timeout(&address, CHECK_INTERVAL)?;
+        let mut page = String::new();
+        stream.set_read_timeout(Some(10 * CHECK_INTERVAL))?;
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut page).and(io::Result::Ok(page))
     };
-    let mut trouble = String::new();
-    for _ in 0..CHECKS.0 {
-        trouble = match scrape() {
+    let mut last_error = String::new();
+    for _ in 0..CHECK_ATTEMPTS {
+        last_error = match scrape() {
             Ok(page) if page.lines().any(|line| line == "flexor_watching 1") => {
                 println!("an operator leads, and watches ElasticJobs");
                 return Ok(());
@@ -96,7 +98,7 @@ pub fn check(address: SocketAddr) -> Result<()> {
             }
             Err(error) => format!("the operator cannot be reached at {address}: {error}"),
         };
-        sleep(CHECKS.1);
+        sleep(CHECK_INTERVAL);
     }
-    bail!(trouble)
+    bail!(last_error)
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// For `work` on so many bytes. It goes when it is dropped.
+/// A bar labelled `work` that counts up to `bytes`. It is cleared when it is dropped.
 pub fn of_bytes(work: String, bytes: u64) -> ProgressBar {
     start("{msg} {wide_bar} {bytes}/{total_bytes} {eta}", bytes).with_message(work)
 }
 
-/// For a job's steps.
+/// A bar that counts a job's steps.
 pub fn of_steps() -> ProgressBar {
     start("{spinner} {bar:30} {wide_msg}", 1)
 }

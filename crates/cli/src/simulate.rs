@@ -17,16 +17,16 @@ pub struct Arguments {
     /// A folder of measurements for each application
     #[arg(long, value_name = "DIR", requires = "workload")]
     profiles: Option<PathBuf>,
-    /// Who decides
+    /// The scheduling policy
     #[arg(long, value_name = "NAME", default_value = "flexor")]
-    policy: Name,
-    /// The nodes, of 4 GPUs each
+    policy: PolicyName,
+    /// The number of nodes, with 4 GPUs each
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=2500))]
     nodes: u32,
     /// How long a start or a resize stops a job [default: 2s under flexor, else 30s]
     #[arg(long, value_name = "TIME")]
     resize: Option<Span>,
-    /// Keep from the policy how many steps each job will take
+    /// Do not tell the policy how many steps each job will take
     #[arg(long)]
     no_total_steps: bool,
     /// A trace of nodes that fail and return
@@ -35,7 +35,7 @@ pub struct Arguments {
     /// The day of that trace on which the workload begins
     #[arg(long, value_name = "DAY", default_value_t = 0.0, requires = "faults")]
     faults_from: f64,
-    /// Draw who had the GPUs when, into this file
+    /// Draw each job's GPUs over time, into this SVG file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
     /// Print the results, and each job's, as JSON
@@ -44,7 +44,7 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Name {
+enum PolicyName {
     Flexor,
     Tiresias,
     Fifo,
@@ -58,20 +58,20 @@ pub fn execute(arguments: Arguments) -> Result<()> {
         None => Workload::example(),
     };
     let policy = match arguments.policy {
-        Name::Flexor => Policy::Flexor,
-        Name::Tiresias => Policy::Tiresias,
-        Name::Fifo => Policy::Fifo,
+        PolicyName::Flexor => Policy::Flexor,
+        PolicyName::Tiresias => Policy::Tiresias,
+        PolicyName::Fifo => Policy::Fifo,
     };
     let setup = Setup {
         policy,
         nodes: arguments.nodes as usize,
-        resize: resize.map_or(policy.usual_resize(), Duration::from),
+        resize: resize.map_or(policy.default_resize(), Duration::from),
         knows_steps: !arguments.no_total_steps,
         faults: faults.map(|path| Faults::read(&path, faults_from)).transpose()?.unwrap_or_default(),
     };
 
     let report = simulate::run(&workload, &setup)?;
-    // The picture comes first, since a reader that has had enough ends the process.
+    // The chart is written first, because `show` exits if standard output is closed.
     let drawn = svg.map_or(Ok(()), |path| {
         let written = fs::write(&path, report.chart().to_string());
         written.map_err(|error| anyhow!("cannot write {}: {error}", path.display()))

@@ -35,12 +35,21 @@ pub struct Cluster {
     client: Client,
     /// The namespace.
     pub namespace: String,
-    /// Whether lists are of all.
+    /// Whether lists cover all namespaces.
     pub all_namespaces: bool,
 }
 
+/// What a watch reports.
+#[derive(Clone, Debug)]
+pub enum JobEvent {
+    /// The job as it is now.
+    Changed(ElasticJob),
+    /// The job as it was last seen.
+    Deleted(ElasticJob),
+}
+
 impl Cluster {
-    /// It asks the cluster nothing yet.
+    /// Reads the kubeconfig. It sends no request yet.
     pub async fn open(Target { kubeconfig, context, namespace, all_namespaces }: Target) -> Result<Self, Error> {
         _ = flexor_rendezvous::crypto_provider().install_default();
         let failed = |error: &dyn std::error::Error| Error::Config(error.to_string());
@@ -52,17 +61,17 @@ impl Cluster {
                 Config::from_custom_kubeconfig(file, &options).await.map_err(|error| failed(&error))?
             }
         };
-        // A log may be quiet for hours.
-        (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), None);
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        config.read_timeout = None; // A log may be quiet for hours.
         let namespace = namespace.unwrap_or_else(|| config.default_namespace.clone());
         check_name("namespace", &namespace)?;
         Ok(Self { client: Client::try_from(config).map_err(|error| failed(&error))?, namespace, all_namespaces })
     }
 
-    /// Those that can be read, by namespace and name.
+    /// All jobs that can be parsed, sorted by namespace and name.
     pub async fn jobs(&self) -> Result<Vec<ElasticJob>, Error> {
-        let list = self.listed().list(&ListParams::default()).await.map_err(Error::api("list ElasticJobs"))?;
-        Ok(list.items.into_iter().filter_map(readable).collect())
+        let list = self.jobs_api().list(&ListParams::default()).await.map_err(Error::api("list ElasticJobs"))?;
+        Ok(list.items.into_iter().filter_map(parsed).collect())
     }
 
     /// The job of this name, which may be written as for kubectl: `elasticjob/NAME`.
@@ -76,41 +85,45 @@ impl Cluster {
                     if others.is_empty() { "`flexor list -A` shows all".into() } else { format!("it has {others}") };
                 Err(Error::Refused(format!("the namespace {} has no job {name}: {cure}", self.namespace)))
             }
-            result => result.map(tidy).map_err(Error::api(format!("read the job {name}"))),
+            result => result.map(without_managed_fields).map_err(Error::api(format!("read the job {name}"))),
         }
     }
 
-    /// Each job, or the one of this name, as it is now and whenever it changes. With it, whether it has been deleted.
+    /// Each job, or the one with this name, as it is now and whenever it changes or is deleted.
     ///
-    /// The caller has `seen` some already. A deletion before the watch begins, or while it is broken, has no event.
-    pub fn watch(&self, name: Option<&str>, seen: Vec<ElasticJob>) -> impl Stream<Item = (ElasticJob, bool)> + use<> {
+    /// `seen` are the jobs that the caller already has. Kubernetes sends no event for a deletion before the watch
+    /// begins or while it is broken, so those are found by comparing each new list with the known jobs.
+    pub fn watch(&self, name: Option<&str>, seen: Vec<ElasticJob>) -> impl Stream<Item = JobEvent> + use<> {
         let config =
             watcher::Config { field_selector: name.map(|it| format!("metadata.name={it}")), ..Default::default() };
         let key = |job: &ElasticJob| (job.namespace(), job.name_any());
         let mut known = BTreeMap::from_iter(seen.into_iter().map(|job| (key(&job), job)));
         let mut unlisted = BTreeMap::new();
-        watcher(self.listed(), config).default_backoff().flat_map(move |event| {
+        watcher(self.jobs_api(), config).default_backoff().flat_map(move |event| {
             let mut changes = Vec::new();
             match event {
                 Ok(watcher::Event::Init) => unlisted.append(&mut known),
                 Ok(watcher::Event::Apply(job) | watcher::Event::InitApply(job)) => {
                     unlisted.remove(&(job.namespace(), job.name_any()));
-                    changes.extend(readable(job).map(|job| (job, false)));
+                    changes.extend(parsed(job).map(JobEvent::Changed));
                 }
-                Ok(watcher::Event::Delete(job)) => changes.extend(readable(job).map(|job| (job, true))),
+                Ok(watcher::Event::Delete(job)) => changes.extend(parsed(job).map(JobEvent::Deleted)),
                 Ok(watcher::Event::InitDone) => {
-                    changes.extend(mem::take(&mut unlisted).into_values().map(|job| (job, true)))
+                    changes.extend(mem::take(&mut unlisted).into_values().map(JobEvent::Deleted))
                 }
                 Err(error) => tracing::warn!("cannot watch, and will try again: {error}"),
             }
-            for (job, is_deleted) in &changes {
-                _ = if *is_deleted { known.remove(&key(job)) } else { known.insert(key(job), job.clone()) };
+            for change in &changes {
+                match change {
+                    JobEvent::Changed(job) => known.insert(key(job), job.clone()),
+                    JobEvent::Deleted(job) => known.remove(&key(job)),
+                };
             }
             stream::iter(changes)
         })
     }
 
-    /// In the order of their pools, and of their places in those.
+    /// The job's pods, sorted by pool and then by index.
     pub(crate) async fn pods(&self, job: &ElasticJob) -> Result<Vec<Pod>, Error> {
         let own = ListParams::default().labels(&format!("{}={}", labels::JOB, job.name_any()));
         let mut pods = self.api::<Pod>().list(&own).await.map_err(Error::api("list the job's pods"))?.items;
@@ -125,12 +138,12 @@ impl Cluster {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub(crate) fn within(&self, namespace: &str) -> Result<Self, Error> {
+    pub(crate) fn in_namespace(&self, namespace: &str) -> Result<Self, Error> {
         check_name("namespace", namespace)?;
         Ok(Self { client: self.client.clone(), namespace: namespace.into(), all_namespaces: false })
     }
 
-    fn listed(&self) -> Api<DeserializeGuard<ElasticJob>> {
+    fn jobs_api(&self) -> Api<DeserializeGuard<ElasticJob>> {
         if self.all_namespaces { Api::all(self.client.clone()) } else { self.api() }
     }
 }
@@ -141,18 +154,18 @@ pub(crate) fn main_container(pod: &Pod) -> Option<String> {
     Some(containers.iter().find(|container| container.name == "main").or(containers.first())?.name.clone())
 }
 
-fn readable(job: DeserializeGuard<ElasticJob>) -> Option<ElasticJob> {
+fn parsed(job: DeserializeGuard<ElasticJob>) -> Option<ElasticJob> {
     let name = job.name_any();
-    job.0.inspect_err(|error| tracing::warn!("the job {name} cannot be read: {error}")).ok().map(tidy)
+    job.0.inspect_err(|error| tracing::warn!("the job {name} cannot be read: {error}")).ok().map(without_managed_fields)
 }
 
-/// kubectl hides who last wrote each field too.
-fn tidy(mut job: ElasticJob) -> ElasticJob {
+/// kubectl hides them too.
+fn without_managed_fields(mut job: ElasticJob) -> ElasticJob {
     job.metadata.managed_fields = None;
     job
 }
 
-/// A name becomes a part of a URL.
+/// A name becomes a part of a URL, so it must be checked first.
 fn check_name(kind: &str, name: &str) -> Result<(), Error> {
     let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || matches!(it, '-' | '.');
     match name.starts_with(|it: char| it.is_ascii_alphanumeric()) && name.chars().all(is_allowed) {

@@ -1,8 +1,8 @@
-//! What people see of jobs and do to them, with their own credentials: the command line's verbs, and the dashboard.
+//! The client side of jobs on a cluster: the command line's verbs and the dashboard. It uses the user's credentials.
 //!
-//! A [`Summary`] answers their questions from a job's status alone. The terminal and the page both show that.
+//! A [`Summary`] is computed from a job's status alone. The terminal and the dashboard both show it.
 
-mod change;
+mod actions;
 mod cluster;
 pub mod dashboard;
 mod logs;
@@ -11,13 +11,13 @@ mod submit;
 mod summary;
 pub mod text;
 
-pub use cluster::{Cluster, Target};
-pub use logs::{Line, Selection};
+pub use cluster::{Cluster, JobEvent, Target};
+pub use logs::{LogFilter, LogLine};
 pub use stacks::Stack;
 pub use submit::{Replicas, Submission};
 pub use summary::Summary;
 
-/// Why something could not be seen or done.
+/// Why a verb failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// There is no cluster to talk to.
@@ -26,7 +26,7 @@ pub enum Error {
     /// A request failed.
     #[error("cannot {0}: {1}")]
     Api(String, String),
-    /// What was asked for is not there, or cannot be.
+    /// What was asked for does not exist, or is not possible.
     #[error("{0}")]
     Refused(String),
 }

@@ -1,4 +1,4 @@
-//! Asks each of a job's agents where its workers are. It goes through `exec`, so Kubernetes decides who may.
+//! Collects the Python stacks of a job's workers. It uses `exec`, so Kubernetes decides who is allowed to.
 
 use std::time::Duration;
 
@@ -17,23 +17,23 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(20);
-const MOST_BYTES: u64 = 8 << 20;
+const MAX_BYTES: u64 = 8 << 20;
 
-/// Where some workers are.
+/// A stack that one or more workers share.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Stack {
     /// The workers.
     pub ranks: Vec<Rank>,
-    /// Tsuccessor pods.
+    /// Their pods.
     pub pods: Vec<String>,
-    /// Tsuccessor Python frames, the innermost last. There are none if they do not answer.
+    /// Their Python frames, the innermost last. There are none if they do not answer.
     pub frames: Vec<String>,
     /// The collectives that they have begun and not finished.
     pub waits: Vec<String>,
 }
 
 impl Cluster {
-    /// The rarest first, since the others are likely to be waiting for it.
+    /// The stacks of all workers. The rarest comes first, since the others are likely to be waiting for it.
     pub async fn stacks(&self, job: &ElasticJob) -> Result<Vec<Stack>, Error> {
         if job.spec.has_servers() {
             return Err(Error::Refused("the tasks of a parameter-server job show no stacks: see `flexor logs`".into()));
@@ -69,7 +69,7 @@ impl Cluster {
         Ok(stacks)
     }
 
-    /// An error ends a sentence about the pod.
+    /// An error's text completes the sentence "pod NAME ...".
     async fn stack_groups(&self, pod: &Pod) -> Result<Vec<StackGroup>, String> {
         let options = AttachParams { container: main_container(pod), stderr: false, ..Default::default() };
         let ask = async {
@@ -79,10 +79,9 @@ impl Cluster {
                 started.map_err(|error| format!("cannot be entered, as `kubectl exec` would: {error}"))?;
             let mut answer = Vec::new();
             if let Some(stdout) = process.stdout() {
-                _ = stdout.take(MOST_BYTES).read_to_end(&mut answer).await;
+                _ = stdout.take(MAX_BYTES).read_to_end(&mut answer).await;
             }
-            serde_json::from_slice(&answer)
-                .map_err(|_| "has an agent that shows no stacks: it may be an older one".into())
+            serde_json::from_slice(&answer).map_err(|_| "has an agent that gave no stacks: see `flexor logs`".into())
         };
         timeout(TIMEOUT, ask).await.unwrap_or_else(|_| Err("does not answer".into()))
     }

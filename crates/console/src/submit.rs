@@ -1,4 +1,4 @@
-//! Makes a manifest from a few flags.
+//! Builds an ElasticJob from the flags of `flexor submit`, and creates it.
 
 use std::{path::Path, str::FromStr};
 
@@ -30,32 +30,35 @@ pub struct Submission {
 
 /// `4`, or `2:8` for a size that the brain chooses.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Replicas(u32, Option<u32>);
+pub struct Replicas {
+    min: u32,
+    max: Option<u32>,
+}
 
 impl FromStr for Replicas {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parsed = match text.split_once(':') {
-            Some((least, most)) => least.parse().ok().zip(most.parse().ok().map(Some)),
+            Some((min, max)) => min.parse().ok().zip(max.parse().ok().map(Some)),
             None => text.parse().ok().zip(Some(None)),
         };
-        let parsed = parsed.filter(|&(least, most)| least > 0 && most.is_none_or(|most| least <= most));
-        parsed
-            .map(|(least, most)| Self(least, most))
-            .ok_or("write a number of pods, or the least and the most, as in 2:8")
+        let parsed = parsed.filter(|&(min, max)| min > 0 && max.is_none_or(|max| min <= max));
+        parsed.map(|(min, max)| Self { min, max }).ok_or("write a number of pods, or the least and the most, as in 2:8")
     }
 }
 
 impl Submission {
     /// The manifest, which the API server would accept.
     pub fn manifest(&self) -> Result<ElasticJob, Error> {
-        let pairs = |flag: &str, form: &str, texts: &[String], sign: char| -> Result<Vec<(String, String)>, Error> {
-            let split =
-                |text: &String| text.split_once(sign).filter(|it| !it.0.is_empty()).map(|(a, b)| (a.into(), b.into()));
-            let refusal = |text| Error::Refused(format!("write {flag} as {form}, and not as {text:?}"));
-            texts.iter().map(|text| split(text).ok_or_else(|| refusal(text))).collect()
-        };
+        let pairs =
+            |flag: &str, form: &str, texts: &[String], separator: char| -> Result<Vec<(String, String)>, Error> {
+                let split = |text: &String| {
+                    text.split_once(separator).filter(|it| !it.0.is_empty()).map(|(a, b)| (a.into(), b.into()))
+                };
+                let refusal = |text| Error::Refused(format!("write {flag} as {form}, and not as {text:?}"));
+                texts.iter().map(|text| split(text).ok_or_else(|| refusal(text))).collect()
+            };
         let variables = pairs("--env", "NAME=VALUE", &self.env, '=')?;
         let claims = pairs("--volume", "CLAIM:/FOLDER", &self.volumes, ':')?;
         let mut limits = Map::from_iter(self.gpus.map(|count| ("nvidia.com/gpu".into(), count.into())));
@@ -77,8 +80,9 @@ impl Submission {
         });
         let claim = |((claim, _), it): (&(String, String), u32)| json!({"name": volume(it), "persistentVolumeClaim": {"claimName": claim}});
         let pod = json!({"containers": [main], "volumes": list(claims.iter().zip(0..).map(claim))});
-        let Replicas(least, most) = self.replicas;
-        let pool = json!({"replicas": least, "minReplicas": most.and(Some(least)), "maxReplicas": most, "template": {"spec": pod}});
+        let Replicas { min, max } = self.replicas;
+        let pool =
+            json!({"replicas": min, "minReplicas": max.and(Some(min)), "maxReplicas": max, "template": {"spec": pod}});
         let job = json!({
             "apiVersion": "elastic.iml.github.io/v1alpha1",
             "kind": "ElasticJob",
@@ -109,7 +113,7 @@ impl Cluster {
     }
 }
 
-/// The kubelet would expand `$(NAME)`, and makes one `$` of two.
+/// Escapes `text` for the kubelet, which expands `$(NAME)` and turns `$$` into `$`.
 fn literal(text: &str) -> String {
     if text.contains("$(") || text.contains("$$") { text.replace('$', "$$") } else { text.into() }
 }
@@ -122,7 +126,7 @@ fn volume(number: u32) -> String {
     format!("volume-{number}")
 }
 
-/// That of its script.
+/// A name for the job, taken from its script or module.
 fn name_for(command: &[String]) -> String {
     let module = PythonCommand::parse(command).and_then(|python| match python.target {
         PythonTarget::Module(module) => module.rsplit('.').next(),

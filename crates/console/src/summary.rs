@@ -1,4 +1,4 @@
-//! What someone on call wants to know of a job, worked out from its status.
+//! Summarises a job's status for `flexor status`, `flexor list` and the dashboard.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,10 +18,10 @@ const WARNINGS: [ConditionType; 7] = [
     ConditionType::SettingsIgnored,
 ];
 
-/// A job that trains gains a moment well within this time.
-const FRESH: SignedDuration = SignedDuration::from_secs(60);
+/// A job that trains adds a sample to its timeline well within this time.
+const MAX_SAMPLE_AGE: SignedDuration = SignedDuration::from_secs(60);
 
-/// Is it training, how fast, when will it end, what went wrong, what did that cost, and why is it this size.
+/// Whether a job trains, how fast, when it will end, what went wrong at what cost, and why it has its size.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[expect(missing_docs, reason = "the rest are the fields of status")]
@@ -32,7 +32,7 @@ pub struct Summary {
     pub phase: Phase,
     /// What it is doing, or how it ended.
     pub activity: String,
-    /// Since when.
+    /// When that activity began.
     pub since: Option<Timestamp>,
     pub workers: u32,
     /// What `step` counts.
@@ -41,19 +41,19 @@ pub struct Summary {
     pub total_steps: Option<u64>,
     pub stored_step: Option<u64>,
     pub stored_time: Option<Timestamp>,
-    /// Where the latest round took training up.
+    /// Where the latest round resumed training.
     pub resume: Option<Resume>,
-    /// While it trains.
+    /// The speed, while it trains.
     pub steps_a_second: Option<f64>,
     pub samples_a_second: Option<f64>,
-    /// At that speed.
+    /// The time left at that speed.
     pub seconds_left: Option<f64>,
     pub goodput: Option<f64>,
     pub restarts: u32,
-    /// Each condition that is amiss, with its message.
+    /// Each condition that reports a problem, with its message.
     pub warnings: Vec<(String, String)>,
     pub incidents: Vec<Incident>,
-    /// Where the seconds went that were spent on no step that was kept, the most first.
+    /// The lost seconds by cause, the largest first. Time is lost unless it went into a step that was kept.
     pub losses: Vec<(String, f64)>,
     pub pools: Vec<PoolSize>,
     pub timeline: Vec<Moment>,
@@ -77,8 +77,8 @@ impl Summary {
             Phase::Failed => ConditionType::Failed,
             _ => ConditionType::Running,
         };
-        let told = status.condition(kind);
-        let unseen = "no operator has taken it up: see whether Flexor's runs, and watches this namespace";
+        let condition = status.condition(kind);
+        let no_operator = "no operator has taken it up: see whether Flexor's runs, and watches this namespace";
         let steps_a_second = speed(&status);
         let steps_left = status.total_steps.and_then(|total| total.checked_sub(status.step));
         let batch = status.usage.as_ref().and_then(|usage| usage.global_batch);
@@ -87,10 +87,10 @@ impl Summary {
             name: job.name_any(),
             created: job.creation_timestamp().map(|time| time.0),
             phase: status.phase,
-            activity: told
-                .map_or(if status.phase.is_finished() { "it has ended" } else { unseen }, |it| &it.message)
+            activity: condition
+                .map_or(if status.phase.is_finished() { "it has ended" } else { no_operator }, |it| &it.message)
                 .into(),
-            since: told.map(|condition| condition.last_transition_time.0),
+            since: condition.map(|condition| condition.last_transition_time.0),
             workers: status.workers(),
             unit: if job.spec.has_servers() { "shard" } else { "step" },
             step: status.step,
@@ -112,28 +112,33 @@ impl Summary {
     }
 }
 
-/// By the agents' timing, or where there is none by the last two moments.
+/// Steps a second, as the agents measured it, or else from the last two samples of the timeline.
 fn speed(status: &ElasticJobStatus) -> Option<f64> {
-    let by_moments = || {
-        let [before, last] = status.timeline.last_chunk().filter(|[_, last]| last.time.0 + FRESH > Timestamp::now())?;
+    let from_timeline = || {
+        let [before, last] =
+            status.timeline.last_chunk().filter(|[_, last]| last.time.0 + MAX_SAMPLE_AGE > Timestamp::now())?;
         Some(last.step.checked_sub(before.step)? as f64 / last.time.0.duration_since(before.time.0).as_secs_f64())
     };
-    let speed = status.usage.as_ref().map(|usage| usage.step_seconds.recip()).or_else(by_moments)?;
+    let speed = status.usage.as_ref().map(|usage| usage.step_seconds.recip()).or_else(from_timeline)?;
     (status.workers() > 0 && status.condition(ConditionType::Stalled).is_none() && speed.is_normal()).then_some(speed)
 }
 
 fn warnings(status: &ElasticJobStatus) -> Vec<(String, String)> {
     let is_live = !status.phase.is_finished() && status.phase != Phase::Suspended;
-    let lack = status.condition(ConditionType::PodsReady).filter(|it| it.status != "True" && is_live);
+    let missing_pods = status.condition(ConditionType::PodsReady).filter(|it| it.status != "True" && is_live);
     let others = WARNINGS.into_iter().filter_map(|kind| status.condition(kind)).filter(|it| it.status == "True");
-    let lack = lack.map(|condition| (condition.reason.clone(), condition.message.clone()));
-    lack.into_iter().chain(others.map(|condition| (condition.type_.clone(), condition.message.clone()))).collect()
+    let missing_pods = missing_pods.map(|condition| (condition.reason.clone(), condition.message.clone()));
+    missing_pods
+        .into_iter()
+        .chain(others.map(|condition| (condition.type_.clone(), condition.message.clone())))
+        .collect()
 }
 
-/// Incidents of one round share their downtime, so only the first is counted. Goodput gives the whole.
+/// Incidents of one round share their downtime, so only the first is counted. The total comes from goodput.
 fn losses(status: &ElasticJobStatus) -> Vec<(String, f64)> {
     let step_seconds = status.usage.as_ref().map_or(0.0, |usage| usage.step_seconds);
-    let (mut by_reason, mut rounds) = (BTreeMap::<String, f64>::new(), BTreeSet::new());
+    let mut by_reason = BTreeMap::<String, f64>::new();
+    let mut rounds = BTreeSet::new();
     for incident in status.incidents.iter().filter(|incident| rounds.insert(incident.round)) {
         let seconds = incident.downtime_seconds.unwrap_or(0.0) + incident.lost_steps as f64 * step_seconds;
         *by_reason.entry(incident.reason.clone()).or_default() += seconds;

@@ -1,4 +1,4 @@
-//! Summaries and stacks as text for a terminal. Nothing that a job has said can move the cursor.
+//! Summaries and stacks as text for a terminal. Control characters in a job's messages are escaped.
 
 use std::fmt::Write;
 
@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use crate::{Stack, Summary};
 
 /// So that a status fits on one screen.
-const MOST_INCIDENTS: usize = 5;
-const MOST_LINES: usize = 14;
+const MAX_SHOWN_INCIDENTS: usize = 5;
+const MAX_MESSAGE_LINES: usize = 14;
 const LABEL_WIDTH: usize = 12;
 
 /// The headings of [`row`].
@@ -25,15 +25,15 @@ pub fn row(job: &Summary, now: Timestamp) -> [String; 10] {
         format!("{:?}", job.phase),
         job.workers.to_string(),
         job.total_steps.map_or(job.step.to_string(), |total| format!("{}/{total}", job.step)),
-        or_none(job.steps_a_second.map(|speed| format!("{}/s", figure(speed)))),
-        or_none(job.seconds_left.map(span)),
+        or_none(job.steps_a_second.map(|speed| format!("{}/s", rounded(speed)))),
+        or_none(job.seconds_left.map(duration)),
         or_none(job.goodput.map(percent)),
-        count(job),
+        incident_count(job),
         or_none(job.created.map(|time| age(time, now))),
     ]
 }
 
-/// Lines up `rows`, and widens `widths` for those that come later.
+/// Aligns `rows` in columns. It updates `widths`, so that later rows can be aligned with these.
 pub fn table<'a>(rows: impl Iterator<Item = &'a [String]> + Clone, widths: &mut Vec<usize>) -> String {
     for row in rows.clone() {
         widths.resize(widths.len().max(row.len()), 0);
@@ -44,19 +44,19 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a [String]> + Clone, widths: &mut 
     rows.map(|row| format!("{}\n", line(row).trim_end())).collect()
 }
 
-/// All that there is to say of a job, on one screen.
+/// A job's whole summary, on one screen.
 pub fn status(job: &Summary, now: Timestamp) -> String {
     let since = job.since.map(|time| format!(", since {} ago", age(time, now))).unwrap_or_default();
     let mut text = format!("{}/{}: {:?}{since}\n\n", job.namespace, job.name, job.phase);
     let mut add = |label: &str, lines: &str| {
-        for (line, number) in plain(lines).lines().zip(0..) {
+        for (line, number) in escape_controls(lines).lines().zip(0..) {
             _ = writeln!(text, "{:LABEL_WIDTH$}{line}", if number == 0 { label } else { "" });
         }
     };
-    add("Now", &abridged(&job.activity, MOST_LINES));
+    add("Now", &abridged(&job.activity, MAX_MESSAGE_LINES));
     job.warnings
         .iter()
-        .for_each(|(kind, message)| add("Warning", &format!("{kind}: {}", abridged(message, MOST_LINES / 2))));
+        .for_each(|(kind, message)| add("Warning", &format!("{kind}: {}", abridged(message, MAX_MESSAGE_LINES / 2))));
 
     let unit = job.unit;
     let total = job.total_steps.map(|total| format!(" of {total} ({:.0}%)", 100.0 * job.step as f64 / total as f64));
@@ -70,17 +70,18 @@ pub fn status(job: &Summary, now: Timestamp) -> String {
         }
     }
     if let Some(speed) = job.steps_a_second {
-        let samples = job.samples_a_second.map(|samples| format!(" and {} samples", figure(samples)));
-        add("Speed", &format!("{} {unit}s{} a second", figure(speed), samples.unwrap_or_default()));
+        let samples = job.samples_a_second.map(|samples| format!(" and {} samples", rounded(samples)));
+        add("Speed", &format!("{} {unit}s{} a second", rounded(speed), samples.unwrap_or_default()));
     }
     match job.seconds_left {
-        Some(left) => add("Ends", &format!("in about {}", span(left))),
+        Some(left) => add("Ends", &format!("in about {}", duration(left))),
         None if job.steps_a_second.is_some() && unit == "step" => add("Ends", "unknown: set spec.totalSteps"),
         None => {}
     }
     add("Size", &String::from_iter(job.pools.iter().map(|pool| format!("pool {} {}\n", pool.name, pool.reason))));
     if let Some(goodput) = job.goodput {
-        let losses = Vec::from_iter(job.losses.iter().map(|(cause, seconds)| format!("{} to {cause}", span(*seconds))));
+        let losses =
+            Vec::from_iter(job.losses.iter().map(|(cause, seconds)| format!("{} to {cause}", duration(*seconds))));
         let losses = if losses.is_empty() { String::new() } else { format!(". Lost: {}", losses.join(", ")) };
         add("Goodput", &format!("{}{losses}", percent(goodput)));
     }
@@ -88,14 +89,21 @@ pub fn status(job: &Summary, now: Timestamp) -> String {
         add("Incidents", "none");
         return text;
     }
-    let (count, name) = (count(job), &job.name);
+    let count = incident_count(job);
+    let name = &job.name;
     add(
         "Incidents",
         &format!("{count}, and maxRestarts counts {}. `flexor logs {name} --incident N` has more", job.restarts),
     );
-    let latest = job.incidents.iter().zip(1..).skip(job.incidents.len().saturating_sub(MOST_INCIDENTS));
+    let latest = job.incidents.iter().zip(1..).skip(job.incidents.len().saturating_sub(MAX_SHOWN_INCIDENTS));
     let row = |(it, number): (&Incident, u32)| {
-        [number.to_string(), format!("{} ago", age(it.time.0, now)), it.reason.clone(), cost(it), gist(&it.message)]
+        [
+            number.to_string(),
+            format!("{} ago", age(it.time.0, now)),
+            it.reason.clone(),
+            cost(it),
+            last_line(&it.message),
+        ]
     };
     add("", &table(Vec::from_iter(latest.map(row)).iter().map(|row| &row[..]), &mut Vec::new()));
     text
@@ -105,7 +113,7 @@ pub fn status(job: &Summary, now: Timestamp) -> String {
 pub fn incident(incident: &Incident) -> String {
     let Incident { time, round, reason, node, message, .. } = incident;
     let node = node.as_ref().map(|node| format!(" on node {node}")).unwrap_or_default();
-    plain(&format!("{reason} at {:.0}, in round {round}{node} ({})\n{message}\n", time.0, cost(incident)))
+    escape_controls(&format!("{reason} at {:.0}, in round {round}{node} ({})\n{message}\n", time.0, cost(incident)))
 }
 
 /// Each stack, under the ranks that have it.
@@ -116,17 +124,28 @@ pub fn stacks(stacks: &[Stack]) -> String {
             _ => run[0].to_string(),
         });
         let more = if pods.len() > 4 { format!(" and {} more", pods.len() - 4) } else { String::new() };
-        let (noun, pods) = (if ranks.len() > 1 { "ranks" } else { "rank" }, pods[..pods.len().min(4)].join(", "));
-        let mute = frames.is_empty().then(|| "no answer: it holds the GIL, is stopped, or is no Python".to_owned());
-        let lines = frames.iter().cloned().chain(mute).chain(waits.iter().map(|wait| format!("waits for: {wait}")));
+        let noun = if ranks.len() > 1 { "ranks" } else { "rank" };
+        let pods = pods[..pods.len().min(4)].join(", ");
+        let no_answer =
+            frames.is_empty().then(|| "no answer: it holds the GIL, is stopped, or is no Python".to_owned());
+        let lines =
+            frames.iter().cloned().chain(no_answer).chain(waits.iter().map(|wait| format!("waits for: {wait}")));
         let lines = String::from_iter(lines.map(|line| format!("  {line}\n")));
         format!("{noun} {}, in {pods}{more}\n{lines}", Vec::from_iter(runs).join(", "))
     };
-    plain(&Vec::from_iter(stacks.iter().map(stack)).join("\n"))
+    escape_controls(&Vec::from_iter(stacks.iter().map(stack)).join("\n"))
+}
+
+/// `text` with its control characters escaped, except for line breaks and tabs.
+pub fn escape_controls(text: &str) -> String {
+    let show = |it: char| {
+        if it.is_control() && !matches!(it, '\n' | '\t') { it.escape_default().to_string() } else { it.into() }
+    };
+    text.chars().map(show).collect()
 }
 
 /// A length of time in its two largest units.
-pub fn span(seconds: f64) -> String {
+fn duration(seconds: f64) -> String {
     match seconds as u64 {
         ..10 => format!("{seconds:.1}s"),
         whole @ ..120 => format!("{whole}s"),
@@ -136,21 +155,13 @@ pub fn span(seconds: f64) -> String {
     }
 }
 
-/// `text` with its control characters made visible, all but new lines and tabs.
-pub fn plain(text: &str) -> String {
-    let show = |it: char| {
-        if it.is_control() && !matches!(it, '\n' | '\t') { it.escape_default().to_string() } else { it.into() }
-    };
-    text.chars().map(show).collect()
-}
-
-/// Status keeps only so many.
-fn count(job: &Summary) -> String {
+/// The number of incidents, with a `+` if status may have dropped older ones.
+fn incident_count(job: &Summary) -> String {
     format!("{}{}", job.incidents.len(), if job.incidents.len() < MAX_INCIDENTS { "" } else { "+" })
 }
 
 fn cost(incident: &Incident) -> String {
-    let down = incident.downtime_seconds.map(|seconds| format!("{} down", span(seconds)));
+    let down = incident.downtime_seconds.map(|seconds| format!("{} down", duration(seconds)));
     let lost = (incident.lost_steps > 0).then(|| format!("{} steps lost", incident.lost_steps));
     let pods = Some(incident.lost_pods.join(" and ")).filter(|pods| !pods.is_empty());
     let lost = lost.map(|lost| pods.map_or(lost.clone(), |pods| format!("{lost} with {pods}")));
@@ -158,30 +169,30 @@ fn cost(incident: &Incident) -> String {
     Vec::from_iter(down.into_iter().chain(lost).chain([charge.into()])).join(", ")
 }
 
-/// A traceback's news is in its last line.
-fn gist(message: &str) -> String {
+/// The last line that is not blank. In a traceback that is the exception.
+fn last_line(message: &str) -> String {
     format!("{:.80}", message.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default().trim())
 }
 
-fn abridged(message: &str, most: usize) -> String {
+fn abridged(message: &str, max_lines: usize) -> String {
     let lines = Vec::from_iter(message.lines());
-    if lines.len() <= most {
+    if lines.len() <= max_lines {
         message.into()
     } else {
-        [&lines[..1], &["..."], &lines[lines.len() + 2 - most..]].concat().join("\n")
+        [&lines[..1], &["..."], &lines[lines.len() + 2 - max_lines..]].concat().join("\n")
     }
 }
 
 fn age(time: Timestamp, now: Timestamp) -> String {
-    span(now.duration_since(time).as_secs().max(0) as f64).replace(".0s", "s")
+    duration(now.duration_since(time).as_secs().max(0) as f64).replace(".0s", "s")
 }
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-/// With three digits, or all those before the point.
-fn figure(number: f64) -> String {
+/// `number` with three significant digits, or with all digits before the point.
+fn rounded(number: f64) -> String {
     format!("{number:.*}", (2.0 - number.log10().floor()).clamp(0.0, 6.0) as usize)
 }
 
@@ -192,7 +203,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_status_answers_on_one_screen_and_a_jobs_words_stay_words() {
+    fn a_status_answers_on_one_screen_and_escapes_control_characters() {
         let at = |time: &str| format!("2026-01-01T{time}Z");
         let incident = |time, round, reason, message, charged, lost, down| json!({"time": at(time), "round": round, "reason": reason, "message": message, "charged": charged, "lostSteps": lost, "downtimeSeconds": down});
         let condition = |kind, status, reason, message| json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": at("00:50:00")});

@@ -1,3 +1,5 @@
+//! The verbs and flags for jobs on a cluster. The doc comments are their help text.
+
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
@@ -6,30 +8,30 @@ use flexor_console::{Replicas, Submission, Target};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make an ElasticJob from a command
+    /// Create an ElasticJob from a command
     #[command(after_help = "Example: flexor submit --image my-image --replicas 2:8 --gpus 1 -- python train.py")]
     Submit(Box<Submit>),
     /// List jobs
     #[command(visible_alias = "ls")]
     List {
-        /// Those of all namespaces
+        /// List the jobs of all namespaces
         #[arg(short = 'A', long)]
         all_namespaces: bool,
         #[command(flatten)]
-        showing: Showing,
+        output: OutputFlags,
         #[command(flatten)]
-        place: Place,
+        cluster: ClusterFlags,
     },
     /// Say whether a job trains, how fast, when it will end, what went wrong, and why it has its size
     Status {
         #[command(flatten)]
         job: Job,
         #[command(flatten)]
-        showing: Showing,
+        output: OutputFlags,
     },
     /// Print the logs of all of a job's pods, merged by time
     Logs(Logs),
-    /// Show where each worker of a live job is, without stopping it
+    /// Show the Python stack of each worker of a running job, without stopping it
     Stacks {
         #[command(flatten)]
         job: Job,
@@ -41,10 +43,10 @@ pub enum Command {
     Scale {
         #[command(flatten)]
         job: Job,
-        /// How many pods
+        /// The new number of pods
         #[arg(long)]
         replicas: u32,
-        /// Of this pool [default: the only one, else worker]
+        /// The pool to resize [default: the only one, else worker]
         #[arg(long)]
         pool: Option<String>,
     },
@@ -62,7 +64,7 @@ pub enum Command {
     },
     /// Run a failed job again, from its latest checkpoint
     Retry(Job),
-    /// Serve a page of jobs on this machine, with your own credentials
+    /// Serve a dashboard of jobs on this machine, using your own credentials
     Dashboard {
         /// Show the jobs of all namespaces
         #[arg(short = 'A', long)]
@@ -70,17 +72,17 @@ pub enum Command {
         /// The port on 127.0.0.1 [default: a free one]
         #[arg(long)]
         port: Option<u16>,
-        /// Show the job of the `flexor local` that keeps this file
-        #[arg(long, value_name = "FILE", conflicts_with_all = ["all_namespaces", "Place"])]
+        /// Show the job of the `flexor local` that writes this status file
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["all_namespaces", "ClusterFlags"])]
         status_file: Option<PathBuf>,
         #[command(flatten)]
-        place: Place,
+        cluster: ClusterFlags,
     },
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "As for kubectl")]
-pub struct Place {
+pub struct ClusterFlags {
     /// The namespace [default: the context's]
     #[arg(short, long)]
     pub namespace: Option<String>,
@@ -98,16 +100,16 @@ pub struct Job {
     #[arg(value_name = "JOB")]
     pub name: String,
     #[command(flatten)]
-    pub place: Place,
+    pub cluster: ClusterFlags,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
-pub struct Showing {
+pub struct OutputFlags {
     /// Print the ElasticJob itself, in this format
     #[arg(short, long)]
     pub output: Option<Format>,
-    /// Go on, and show each change
+    /// Keep running, and show each change
     #[arg(short, long)]
     pub watch: bool,
 }
@@ -120,10 +122,10 @@ pub enum Format {
 
 #[derive(Args)]
 pub struct Logs {
-    /// Go on, also with pods that come later, until the job ends
+    /// Keep printing until the job ends, also from pods that start later
     #[arg(short, long)]
     pub follow: bool,
-    /// Show the first cause of the latest incident, or of the one that `flexor status` numbers so
+    /// Show the log before the latest incident's first cause, or before incident N of `flexor status`
     #[arg(long, value_name = "N", num_args = 0..=1, conflicts_with_all = ["follow", "since", "pod"])]
     pub incident: Option<Option<usize>>,
     /// Only this pod, such as worker-3. May be repeated
@@ -147,7 +149,7 @@ pub struct Submit {
     /// The image, with your code and PyTorch
     #[arg(long)]
     image: String,
-    /// The number of pods, or the least and the most for the brain to choose between, as in 2:8
+    /// The number of pods, or a minimum and a maximum for the brain to choose between, as in 2:8
     #[arg(long, default_value = "1")]
     replicas: Replicas,
     /// The job's name [default: its script's]
@@ -156,13 +158,13 @@ pub struct Submit {
     /// NVIDIA GPUs in each pod
     #[arg(long)]
     gpus: Option<u32>,
-    /// Processors in each pod
+    /// CPUs in each pod
     #[arg(long)]
     cpu: Option<String>,
     /// Memory in each pod, such as 32Gi
     #[arg(long)]
     memory: Option<String>,
-    /// A variable. May be repeated
+    /// An environment variable. May be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<String>,
     /// A PersistentVolumeClaim to mount. May be repeated
@@ -174,20 +176,20 @@ pub struct Submit {
     /// Only print the manifest. This needs no cluster
     #[arg(long, conflicts_with = "wait")]
     pub dry_run: bool,
-    /// Its format
+    /// The format of that manifest
     #[arg(short, long, requires = "dry_run")]
     pub output: Option<Format>,
-    /// Show its progress until it ends. The exit code is 0 if it has succeeded
+    /// Show the job's progress until it ends. The exit code is 0 if it succeeds
     #[arg(long)]
     pub wait: bool,
     /// What each pod runs
     #[arg(required = true, last = true)]
     command: Vec<String>,
     #[command(flatten)]
-    pub place: Place,
+    pub cluster: ClusterFlags,
 }
 
-impl Place {
+impl ClusterFlags {
     pub fn target(&self, all_namespaces: bool) -> Target {
         let Self { namespace, context, kubeconfig } = self;
         Target {

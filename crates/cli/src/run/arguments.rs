@@ -10,7 +10,7 @@ use flexor_rendezvous::MAX_PODS;
 const NO_EFFECT: &str = "Accepted, and reported as having no effect";
 
 #[derive(Args)]
-#[command(mut_args = as_torchrun_has_it, args_override_self = true, infer_long_args = true)]
+#[command(mut_args = add_torchrun_spellings, args_override_self = true, infer_long_args = true)]
 pub struct Arguments {
     /// How many nodes: N, or MIN:MAX [default: 1, or in a pod the job's size]
     #[arg(long, value_name = "N|MIN:MAX")]
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// The number of nodes in a round is a multiple of this
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PODS.into()))]
     pub node_unit: Option<u32>,
-    /// How often the script's own failures may restart it. Lost nodes are free [default: 0, or in a pod 3]
+    /// How often the script's own failures may restart it. Lost nodes do not count [default: 0, or in a pod 3]
     #[arg(long, value_name = "N")]
     pub max_restarts: Option<u32>,
     /// A strategy, in YAML or JSON. Rounds take only sizes that it fits
@@ -77,19 +77,19 @@ pub struct Arguments {
     #[arg(long, value_name = "HOST", help_heading = "Rendezvous")]
     pub local_addr: Option<String>,
 
-    /// The silence after which a node is lost [default: 5s]
+    /// How long a node may be silent before it counts as lost [default: 5s]
     #[arg(long, value_name = "TIME", help_heading = "Stopping")]
     pub heartbeat_timeout: Option<Span>,
-    /// Restart the workers once nothing has moved for this long; 0s is never [default: 30m]
+    /// Restart the workers once they have made no progress for this long; 0s is never [default: 30m]
     #[arg(long, value_name = "TIME", help_heading = "Stopping")]
     pub hang_timeout: Option<Span>,
     /// How long a new node waits for the script's next save [default: 5m]
     #[arg(long, value_name = "TIME", help_heading = "Stopping")]
     pub resize_deadline: Option<Span>,
-    /// Between SIGTERM and SIGKILL after a fault [default: 500ms]
+    /// The time between SIGTERM and SIGKILL after a fault [default: 500ms]
     #[arg(long, value_name = "TIME", help_heading = "Stopping")]
     pub fault_grace: Option<Span>,
-    /// Between SIGTERM and SIGKILL in a planned stop [default: 30]
+    /// The time between SIGTERM and SIGKILL in a planned stop [default: 30]
     #[arg(long, value_name = "SECONDS", help_heading = "Stopping")]
     pub shutdown_timeout: Option<u32>,
     /// The signals that are passed on to the workers, and end the agent
@@ -106,7 +106,7 @@ pub struct Arguments {
     /// The same as --network-check, which times the network too
     #[arg(long, help_heading = "Health")]
     pub comm_perf_test: bool,
-    /// Have a slow node leave, once the job can do without it
+    /// Remove a slow node from the job, once the job can do without it
     #[arg(long, help_heading = "Health")]
     pub exclude_straggler: bool,
 
@@ -159,12 +159,12 @@ pub struct Arguments {
     #[arg(long, help_heading = NO_EFFECT)]
     pub ucp_device_type: Option<String>,
 
-    /// As `python -m torch.distributed.launch` does, unless it is given --use-env
+    /// Pass --local-rank to the script, as `python -m torch.distributed.launch` does unless it is given --use-env
     #[arg(long, hide = true)]
     pub pass_local_rank: bool,
     #[arg(long, hide = true)]
     pub use_env: bool,
-    /// Refused, with what to run in its place
+    /// Refused, with a pointer to `flexor completions`
     #[arg(long, hide = true)]
     pub print_completion: Option<String>,
 
@@ -175,8 +175,8 @@ pub struct Arguments {
 
 #[derive(Clone, Copy)]
 pub struct Nodes {
-    pub least: u32,
-    pub most: u32,
+    pub min: u32,
+    pub max: u32,
 }
 
 #[derive(Clone)]
@@ -186,7 +186,7 @@ pub struct Ranks(pub BTreeSet<u32>);
 pub struct Texts(pub Vec<String>);
 
 /// Each flag may also be spelt with underscores, or be given as the variable `PET_<NAME>`.
-fn as_torchrun_has_it(argument: Arg) -> Arg {
+fn add_torchrun_spellings(argument: Arg) -> Arg {
     let Some(long) = argument.get_long().map(String::from) else { return argument };
     let underscored = long.replace('-', "_");
     let is_switch = !argument.get_action().takes_values();
@@ -209,14 +209,14 @@ impl FromStr for Nodes {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (least, most) = text.split_once(':').unwrap_or((text, text));
-        match (least.trim().parse(), most.trim().parse()) {
-            (Ok(least @ 1..=MAX_PODS), Ok(most @ 1..=MAX_PODS)) if least <= most => Ok(Self { least, most }),
-            // A job that is scaled down gives new pods a $NODE_NUM that may be below the minimum beside it.
-            (Ok(least @ 1..=MAX_PODS), Ok(most @ 1..))
-                if most < least && std::env::var_os(flexor_api::env::INIT_DIR).is_some() =>
+        let (min, max) = text.split_once(':').unwrap_or((text, text));
+        match (min.trim().parse(), max.trim().parse()) {
+            (Ok(min @ 1..=MAX_PODS), Ok(max @ 1..=MAX_PODS)) if min <= max => Ok(Self { min, max }),
+            // In `--nnodes=MIN:$NODE_NUM`, a job that was scaled down gives new pods a maximum below MIN.
+            (Ok(min @ 1..=MAX_PODS), Ok(max @ 1..))
+                if max < min && std::env::var_os(flexor_api::env::INIT_DIR).is_some() =>
             {
-                Ok(Self { least: most, most })
+                Ok(Self { min: max, max })
             }
             _ => Err(format!("write N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_PODS}")),
         }

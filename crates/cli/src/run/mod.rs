@@ -1,17 +1,19 @@
-//! `flexor run`: makes torchrun's and dlrover-run's flags into an agent's configuration.
+//! `flexor run`: turns the flags of torchrun and dlrover-run into an agent's configuration.
 
 mod arguments;
+mod ignored_flags;
+mod rendezvous;
 
 use std::{env, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use arguments::Arguments;
-use flexor_agent::{Config, Logs, Meeting, Rendezvous};
-use flexor_api::{Span, env as variables};
-use flexor_rendezvous::{Flags, MAX_PROCESSES, Settings};
+use flexor_agent::{Config, Logs, Rendezvous};
+use flexor_api::env as variables;
+use flexor_rendezvous::{Flags, MAX_PROCESSES};
 
-const STATIC_PORT: u16 = 29500;
-const ELASTIC_PORT: u16 = 29400;
+pub use self::arguments::Arguments;
+use self::ignored_flags::no_effect;
+
 const PREFIX_TEMPLATE: &str = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE";
 
 impl Arguments {
@@ -20,10 +22,10 @@ impl Arguments {
             bail!("completions are for all of flexor: run `flexor completions {shell}`");
         }
         let in_pod = env::var_os(variables::INIT_DIR).is_some();
-        let mut notes = self.idle_flags();
+        let mut notes = self.ignored_flags();
         let mut flags = Flags {
-            min_pods: self.nnodes.map(|nodes| nodes.least),
-            max_pods: self.nnodes.map(|nodes| nodes.most),
+            min_pods: self.nnodes.map(|nodes| nodes.min),
+            max_pods: self.nnodes.map(|nodes| nodes.max),
             size_unit: self.node_unit,
             max_restarts: self.max_restarts,
             fixed_seat: None,
@@ -31,7 +33,7 @@ impl Arguments {
             exclude_straggler: self.exclude_straggler,
         };
         let rendezvous = if in_pod {
-            notes.extend(self.flags_idle_in_a_pod());
+            notes.extend(self.flags_ignored_in_a_pod());
             Rendezvous::Pod
         } else {
             flags.max_restarts.get_or_insert(0);
@@ -93,174 +95,6 @@ impl Arguments {
         command.extend_from_slice(arguments);
         Ok(command)
     }
-
-    /// Where agents meet off Kubernetes, by torchrun's rules.
-    fn meeting(&self, flags: &mut Flags, notes: &mut Vec<String>) -> Result<Meeting> {
-        let (least, most) = self.nnodes.map_or((1, 1), |nodes| (nodes.least, nodes.most));
-        let unit = self.node_unit.unwrap_or(1);
-        ensure!(
-            least.next_multiple_of(unit) <= most,
-            "no size in --nnodes={least}:{most} is a multiple of --node-unit={unit}"
-        );
-        let endpoint = self.rdzv_endpoint.as_deref().filter(|endpoint| !endpoint.is_empty());
-        let mut meeting = Meeting {
-            host: "127.0.0.1".into(),
-            port: 0,
-            may_host: true,
-            settings: Settings {
-                last_call: Duration::from_secs(2),
-                reconnect_wait: Duration::from_millis(500),
-                max_repeats: None,
-                ..Settings::default()
-            },
-            local_address: self.local_addr.clone(),
-            first_store_port: None,
-            join_timeout: Duration::from_secs(600),
-        };
-
-        match self.rdzv_backend.as_deref().unwrap_or("static") {
-            _ if self.standalone => ensure!(least == 1, "--standalone is for one node: drop it, or drop --nnodes"),
-            "static" if most == 1 => meeting.first_store_port = self.master_port,
-            "static" => {
-                let seat = self.node_rank.unwrap_or(0);
-                ensure!(seat < most, "--node-rank={seat} does not fit --nnodes={most}: ranks count from 0");
-                if least < most {
-                    notes.push(format!(
-                        "a static rendezvous always has {most} nodes: for a range, use --rdzv-backend=c10d"
-                    ));
-                }
-                (flags.min_pods, flags.fixed_seat, meeting.may_host) = (Some(most), Some(seat), seat == 0);
-                (meeting.host, meeting.port) = match endpoint {
-                    Some(endpoint) => split_endpoint(endpoint, STATIC_PORT)?,
-                    None => (self.master_addr.clone().unwrap_or(meeting.host), self.master_port.unwrap_or(STATIC_PORT)),
-                };
-            }
-            "c10d" => {
-                (meeting.host, meeting.port) = split_endpoint(endpoint.unwrap_or("localhost"), ELASTIC_PORT)?;
-                let given = [
-                    ("--node-rank", self.node_rank.is_some()),
-                    ("--master-addr", self.master_addr.is_some()),
-                    ("--master-port", self.master_port.is_some()),
-                ];
-                notes.extend(no_effect(&given, "an elastic rendezvous chooses ranks and the store"));
-            }
-            other => bail!(
-                "Flexor has its own rendezvous, and cannot use `{other}`: pass --rdzv-backend=c10d, with one of the nodes as --rdzv-endpoint"
-            ),
-        }
-        ensure!(
-            meeting.port != 0 || least == 1,
-            "port 0 is for one node: give --rdzv-endpoint a port that the others can know"
-        );
-
-        self.apply_rdzv_conf(&mut meeting, notes)?;
-        let (settings, or) =
-            (&mut meeting.settings, |span: Option<Span>, default| span.map_or(default, Duration::from));
-        settings.heartbeat_timeout = or(self.heartbeat_timeout, settings.heartbeat_timeout);
-        settings.resize_deadline = or(self.resize_deadline, settings.resize_deadline);
-        settings.hang_timeout = or(self.hang_timeout, settings.hang_timeout);
-        settings.fault_grace = or(self.fault_grace, settings.fault_grace);
-        ensure!(settings.heartbeat_timeout >= Duration::from_secs(1), "the heartbeat timeout must be 1s or more");
-        Ok(meeting)
-    }
-
-    fn apply_rdzv_conf(&self, meeting: &mut Meeting, notes: &mut Vec<String>) -> Result<()> {
-        let (mut interval, mut attempts) = (None, None);
-        for entry in
-            self.rdzv_conf.iter().flat_map(|conf| conf.split(',')).map(str::trim).filter(|entry| !entry.is_empty())
-        {
-            let (key, value) =
-                entry.split_once('=').with_context(|| format!("write --rdzv-conf as KEY=VALUE,..., not `{entry}`"))?;
-            let number = || {
-                let number = value.trim().parse().ok().filter(|number| (0.0..1e7).contains(number));
-                number
-                    .with_context(|| format!("--rdzv-conf {key} must be a number from 0 to 10,000,000, not `{value}`"))
-            };
-            match key.trim() {
-                "join_timeout" | "timeout" => meeting.join_timeout = Duration::from_secs_f64(number()?),
-                "last_call_timeout" | "lastcall_timeout" => {
-                    meeting.settings.last_call = Duration::from_secs_f64(number()?)
-                }
-                "keep_alive_interval" => interval = Some(number()?),
-                "keep_alive_max_attempt" => attempts = Some(number()?),
-                "is_host" => {
-                    meeting.may_host = matches!(value.trim().to_lowercase().as_str(), "1" | "true" | "t" | "yes" | "y")
-                }
-                key => notes.push(format!("--rdzv-conf {key} has no effect: Flexor has its own rendezvous")),
-            }
-        }
-        if interval.or(attempts).is_some() {
-            // With torchrun's default for whichever is not given.
-            meeting.settings.heartbeat_timeout =
-                Duration::from_secs_f64(interval.unwrap_or(5.0) * attempts.unwrap_or(3.0));
-        }
-        Ok(())
-    }
-
-    fn idle_flags(&self) -> Vec<String> {
-        let groups: [(&[_], _); 6] = [
-            (&[("--monitor-interval", self.monitor_interval.is_some())], "a worker's exit is seen at once"),
-            (
-                &[("--exit-barrier-timeout", self.exit_barrier_timeout.is_some())],
-                "a job ends when all of its workers have",
-            ),
-            (
-                &[("--start-method", self.start_method.is_some())],
-                "each worker is a process of its own, as under torchrun",
-            ),
-            (
-                &[
-                    ("--event-log-handler", self.event_log_handler.is_some()),
-                    ("--logs-specs", self.logs_specs.is_some()),
-                ],
-                "Flexor loads no plug-ins",
-            ),
-            (
-                &[
-                    ("--numa-binding", self.numa_binding.is_some()),
-                    ("--numa-affinity", self.numa_affinity),
-                    ("--membind-policy", self.membind_policy.is_some()),
-                ],
-                "workers are not bound to cores or memory",
-            ),
-            (
-                &[
-                    ("--auto-tunning", self.auto_tunning),
-                    ("--save-at-breakpoint", self.save_at_breakpoint),
-                    ("--accelerator", self.accelerator.is_some()),
-                    ("--training-port", self.training_port.is_some()),
-                    ("--ucp_device_type", self.ucp_device_type.is_some()),
-                ],
-                "it configures a part of DLRover",
-            ),
-        ];
-        groups.into_iter().flat_map(|(flags, why)| no_effect(flags, why)).collect()
-    }
-
-    fn flags_idle_in_a_pod(&self) -> Vec<String> {
-        let meeting = [
-            ("--standalone", self.standalone),
-            ("--rdzv-backend", self.rdzv_backend.is_some()),
-            ("--rdzv-endpoint", self.rdzv_endpoint.is_some()),
-            ("--rdzv-conf", self.rdzv_conf.is_some()),
-            ("--node-rank", self.node_rank.is_some()),
-            ("--master-addr", self.master_addr.is_some()),
-            ("--master-port", self.master_port.is_some()),
-            ("--local-addr", self.local_addr.is_some()),
-        ];
-        let policies = [
-            ("--heartbeat-timeout", self.heartbeat_timeout.is_some()),
-            ("--hang-timeout", self.hang_timeout.is_some()),
-            ("--resize-deadline", self.resize_deadline.is_some()),
-            ("--fault-grace", self.fault_grace.is_some()),
-            ("--shutdown-timeout", self.shutdown_timeout.is_some()),
-        ];
-        [
-            no_effect(&meeting, "the job's pods meet through its coordinator"),
-            no_effect(&policies, "the job's spec sets this"),
-        ]
-        .concat()
-    }
 }
 
 fn count_processes(given: &str) -> Result<u32> {
@@ -270,19 +104,4 @@ fn count_processes(given: &str) -> Result<u32> {
     };
     ensure!((1..=MAX_PROCESSES.into()).contains(&count), "--nproc-per-node must be 1 to {MAX_PROCESSES}, not {count}");
     Ok(count as u32)
-}
-
-fn no_effect(flags: &[(&str, bool)], why: &str) -> Vec<String> {
-    flags.iter().filter(|(_, given)| *given).map(|(flag, _)| format!("{flag} has no effect: {why}")).collect()
-}
-
-fn split_endpoint(endpoint: &str, default_port: u16) -> Result<(String, u16)> {
-    match endpoint.trim().rsplit_once(':').filter(|_| !endpoint.ends_with(']')) {
-        Some((host, port)) => {
-            let port =
-                port.parse().ok().with_context(|| format!("write --rdzv-endpoint as HOST:PORT, not `{endpoint}`"))?;
-            Ok((host.into(), port))
-        }
-        None => Ok((endpoint.trim().into(), default_port)),
-    }
 }

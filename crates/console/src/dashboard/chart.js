@@ -33,13 +33,14 @@ function band(title, top, stretches, x) {
 }
 
 export function timeline(job) {
-  const moments = job.timeline.map((moment) => ({ ...moment, time: Date.parse(moment.time) }));
-  const last = moments.at(-1);
+  const samples = job.timeline.map((sample) => ({ ...sample, time: Date.parse(sample.time) }));
+  const last = samples.at(-1);
   const hasEnded = ["Succeeded", "Failed"].includes(job.phase);
-  const [begin, end] = [moments[0].time, Math.max(hasEnded ? last.time : Date.now(), moments[0].time + 1000)];
+  const begin = samples[0].time;
+  const end = Math.max(hasEnded ? last.time : Date.now(), begin + 1000);
   const x = (time) => LEFT + ((RIGHT - LEFT) * (Math.min(Math.max(time, begin), end) - begin)) / (end - begin);
 
-  const pairs = moments.map((moment, place) => [moment, moments[place + 1]]);
+  const pairs = samples.map((sample, index) => [sample, samples[index + 1]]);
   const sizes = pairs.map(([one, next]) => [one.time, next?.time ?? end, one.workers]);
   // Times are whole seconds, so the steps of a short stretch give no rate.
   let speed = 0;
@@ -49,7 +50,8 @@ export function timeline(job) {
     return [one.time, next.time, one.workers ? speed : 0];
   });
 
-  const [first, second] = [GAP, 2 * GAP + BAND];
+  const first = GAP;
+  const second = 2 * GAP + BAND;
   const bottom = second + BAND;
   const checkpoints = pairs.filter(([one, next]) => next?.storedStep !== undefined && next.storedStep !== one.storedStep);
   const form = end - begin > 864e5 ? { dateStyle: "short", timeStyle: "short" } : { timeStyle: "medium" };

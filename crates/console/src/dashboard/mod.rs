@@ -1,4 +1,4 @@
-//! A page of jobs, served on loopback. It only reads, and only for a browser that has the key in its address.
+//! Serves the dashboard on loopback. It is read-only, and answers only a browser that has the key from its address.
 
 use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc};
 
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 
-use crate::{Cluster, Error, Selection, Summary};
+use crate::{Cluster, Error, LogFilter, Summary};
 
 const FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
@@ -36,29 +36,29 @@ const HEADERS: [(HeaderName, &str); 4] = [
 /// The lines of a log that the page shows.
 const TAIL: usize = 60;
 
-/// Where the jobs are.
-pub enum Source {
+/// Where the dashboard reads its jobs.
+pub enum JobSource {
     /// In a cluster.
     Cluster(Cluster),
-    /// One runs on this machine, and `flexor local` keeps it in this file.
+    /// In the status file of a `flexor local`.
     StatusFile(PathBuf),
 }
 
-/// A dashboard that listens.
+/// A dashboard that is listening on its port.
 pub struct Dashboard {
     listener: TcpListener,
     shared: Arc<Shared>,
 }
 
 struct Shared {
-    source: Source,
-    /// Others on this machine can reach the port too, and so can any page that the user opens.
+    source: JobSource,
+    /// Requests must carry it, because other users of this machine can reach the port, as can any web page.
     key: String,
 }
 
 impl Dashboard {
-    /// With port 0 it takes a free one.
-    pub async fn bind(source: Source, port: u16) -> io::Result<Self> {
+    /// Listens on `port`, or on a free port for 0.
+    pub async fn bind(source: JobSource, port: u16) -> io::Result<Self> {
         let key = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
         let key = hex::encode(key.map_err(|_| io::Error::other("no source of random numbers"))?.expose());
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
@@ -77,7 +77,7 @@ impl Dashboard {
             .route("/jobs", get(jobs))
             .route("/jobs/{namespace}/{name}", get(job))
             .route("/jobs/{namespace}/{name}/log", get(log))
-            .route_layer(middleware::from_fn_with_state(self.shared.clone(), ask_for_the_key));
+            .route_layer(middleware::from_fn_with_state(self.shared.clone(), require_key));
         let file = |routes: Router<_>, (path, kind, text)| {
             routes.route(path, get(move || async move { ([(header::CONTENT_TYPE, kind)], text) }))
         };
@@ -87,7 +87,7 @@ impl Dashboard {
     }
 }
 
-impl Source {
+impl JobSource {
     async fn jobs(&self) -> Result<Vec<ElasticJob>, Error> {
         let path = match self {
             Self::Cluster(cluster) => return cluster.jobs().await,
@@ -100,7 +100,7 @@ impl Source {
 
     async fn job(&self, namespace: &str, name: &str) -> Result<ElasticJob, Error> {
         match self {
-            Self::Cluster(cluster) => cluster.within(namespace)?.job(name).await,
+            Self::Cluster(cluster) => cluster.in_namespace(namespace)?.job(name).await,
             Self::StatusFile(_) => {
                 let found = self.jobs().await?.into_iter().find(|job| job.name_any() == name);
                 found.ok_or_else(|| Error::Refused(format!("there is no job {name}")))
@@ -109,7 +109,7 @@ impl Source {
     }
 }
 
-async fn ask_for_the_key(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+async fn require_key(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
     let shown = request.headers().get(header::AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
     match bool::from(shown.unwrap_or_default().ct_eq(shared.key.as_bytes())) {
         true => next.run(request).await,
@@ -128,15 +128,16 @@ async fn job(State(shared): State<Arc<Shared>>, Path((namespace, name)): Path<(S
 
 /// The last lines of a job's log, from at most a few pods.
 async fn log(State(shared): State<Arc<Shared>>, Path((namespace, name)): Path<(String, String)>) -> Response {
-    let Source::Cluster(cluster) = &shared.source else {
+    let JobSource::Cluster(cluster) = &shared.source else {
         return reply(Err(Error::Refused("a local job's log is in the terminal that runs it".into())));
     };
     let read = async {
-        let (cluster, mut lines) = (cluster.within(&namespace)?, Vec::new());
+        let cluster = cluster.in_namespace(&namespace)?;
+        let mut lines = Vec::new();
         let job = cluster.job(&name).await?;
         let pods = cluster.pods(&job).await?.iter().take(8).map(ResourceExt::name_any).collect();
-        let wanted = Selection { pods, tail: Some(TAIL as u32), since: None };
-        cluster.logs(&job, &wanted, |line| lines.push([line.pod, line.text])).await?;
+        let filter = LogFilter { pods, tail: Some(TAIL as u32), since: None };
+        cluster.logs(&job, &filter, |line| lines.push([line.pod, line.text])).await?;
         Ok(json!(lines[lines.len().saturating_sub(TAIL)..]))
     };
     reply(read.await)

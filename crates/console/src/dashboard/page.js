@@ -1,4 +1,4 @@
-// Shows the jobs, or the one that the address names after #. What a job says only ever becomes a text node.
+// Shows the jobs, or the one that the address names after #. A job's messages are always inserted as text.
 
 import { figure, timeline } from "./chart.js";
 
@@ -105,7 +105,7 @@ async function refresh() {
   try {
     const path = `jobs/${chosen.split("/").map(encodeURIComponent).join("/")}`;
     const answer = await read(chosen ? path : "jobs");
-    // Someone may have moved on meanwhile, or be copying a traceback.
+    // The user may have opened another job meanwhile, or may be copying a traceback.
     if (chosen !== location.hash.slice(1) || !getSelection().isCollapsed) return;
     document.querySelector("main").replaceChildren(...(chosen ? detail(answer, logOf(path)) : list(answer)));
     document.title = chosen ? `${chosen} · Flexor` : "Flexor";

@@ -1,4 +1,4 @@
-"""What a real cluster does too rarely to test there: a watch that expires, and a node that does not answer."""
+"""The verbs against a fake API server, for what is rare on a real cluster: an expired watch, or a silent node."""
 
 import json
 import queue
@@ -24,7 +24,9 @@ class Api(ThreadingHTTPServer):
         self.jobs[0]["metadata"]["namespace"] = "default"
         self.pods = [self._pod(f"job-edljob-worker-{number}") for number in range(3)]
         self.log_queries = []
-        self.events, self.is_watched, self.is_closed = queue.Queue(), threading.Event(), threading.Event()
+        self.events = queue.Queue()
+        self.is_watched = threading.Event()
+        self.is_closed = threading.Event()
 
     @staticmethod
     def _pod(name):
@@ -35,7 +37,8 @@ class Api(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        url, api = urllib.parse.urlsplit(self.path), self.server
+        url = urllib.parse.urlsplit(self.path)
+        api = self.server
         *_, parent, last = url.path.split("/")
         if "watch=true" in url.query:
             api.is_watched.set()

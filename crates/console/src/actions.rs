@@ -1,4 +1,4 @@
-//! Resizes, suspends, resumes, persists and retries jobs. Each returns what it has done, in words.
+//! Resizes, suspends, resumes, persists and retries jobs. Each returns a sentence that says what it did.
 
 use std::{pin::pin, time::Duration};
 
@@ -8,12 +8,13 @@ use jiff::Timestamp;
 use kube::{Resource, ResourceExt, api::Patch};
 use serde_json::{Value, json};
 
-use crate::{Cluster, Error};
+use crate::{Cluster, Error, JobEvent};
 
 impl Cluster {
     /// Sizes the `pool` of `job`, by default its only one or `worker`.
     pub async fn scale(&self, job: &ElasticJob, pool: Option<&str>, replicas: u32) -> Result<String, Error> {
-        let (name, pools) = (job.name_any(), &job.spec.replica_specs);
+        let name = job.name_any();
+        let pools = &job.spec.replica_specs;
         let only = pools.keys().next().filter(|_| pools.len() == 1);
         let pool = pool.or(only.map(String::as_str)).unwrap_or("worker");
         let Some(asked) = pools.get(pool).map(|pool| pool.replicas) else {
@@ -29,7 +30,7 @@ impl Cluster {
             return Ok(format!("pool {pool} of {name} is scaled to {replicas}"));
         }
 
-        // The spec has that number already, so an edit would tell the operator nothing.
+        // The spec already has that number, but the brain or a plan has overridden it. An edit would change nothing.
         refuse_if_ended(job)?;
         let change = [(pool.to_owned(), PoolChange { replicas: Some(replicas), ..Default::default() })];
         let spec = ScalePlanSpec {
@@ -46,16 +47,14 @@ impl Cluster {
 
     /// Sets `spec.suspend`.
     pub async fn suspend(&self, job: &ElasticJob, suspend: bool) -> Result<String, Error> {
-        let (verb, state) = match suspend {
-            true => ("suspend", "suspended as soon as its state is safe"),
-            false => ("resume", "resumed"),
-        };
+        let verb = if suspend { "suspend" } else { "resume" };
+        let state = if suspend { "suspended as soon as its state is safe" } else { "resumed" };
         self.patch(job, verb, json!({"suspend": suspend})).await?;
         Ok(format!("{} is {state}", job.name_any()))
     }
 
-    /// Has the latest snapshot stored, and waits for that for up to `patience`.
-    pub async fn persist(&self, job: &ElasticJob, patience: Duration) -> Result<String, Error> {
+    /// Asks for the latest snapshot to be stored, and waits up to `timeout` for that.
+    pub async fn persist(&self, job: &ElasticJob, timeout: Duration) -> Result<String, Error> {
         let name = job.name_any();
         refuse_if_ended(job)?;
         if job.spec.has_servers() {
@@ -64,7 +63,7 @@ impl Cluster {
         let request = self.request(job, "persist", labels::PERSIST).await?;
         let answer = async {
             let mut changes = pin!(self.watch(Some(&name), vec![job.clone()]));
-            while let Some((job, false)) = changes.next().await {
+            while let Some(JobEvent::Changed(job)) = changes.next().await {
                 let status = job.status.unwrap_or_default();
                 // Somebody else may have asked since, and then only that request is answered.
                 let latest = job.metadata.annotations.unwrap_or_default().remove(labels::PERSIST);
@@ -79,14 +78,14 @@ impl Cluster {
             }
             Err("it was deleted".into())
         };
-        let late = format!("the request stands, but was not met in {patience:?}. `flexor status {name}` may say why");
-        match tokio::time::timeout(patience, answer).await.unwrap_or(Err(late)) {
+        let late = format!("the request stands, but was not met in {timeout:?}. `flexor status {name}` may say why");
+        match tokio::time::timeout(timeout, answer).await.unwrap_or(Err(late)) {
             Ok(step) => Ok(format!("step {step} of {name} is in storage")),
             Err(why) => Err(Error::Api(format!("persist {name}"), why)),
         }
     }
 
-    /// Runs a job that has failed again.
+    /// Runs a failed job again.
     pub async fn retry(&self, job: &ElasticJob) -> Result<String, Error> {
         let name = job.name_any();
         match job.status.as_ref().map(|status| status.phase).unwrap_or_default() {
@@ -107,7 +106,8 @@ impl Cluster {
 
     async fn patch(&self, job: &ElasticJob, verb: &str, spec: Value) -> Result<(), Error> {
         refuse_if_ended(job)?;
-        let (name, patch) = (job.name_any(), Patch::Merge(json!({"metadata": {"uid": job.uid()}, "spec": spec})));
+        let name = job.name_any();
+        let patch = Patch::Merge(json!({"metadata": {"uid": job.uid()}, "spec": spec}));
         let result = self.api::<ElasticJob>().patch(&name, &Default::default(), &patch).await;
         result.map(drop).map_err(Error::api(format!("{verb} {name}")))
     }
