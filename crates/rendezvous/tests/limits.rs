@@ -1,4 +1,7 @@
-//! Callers that are oversized, malformed, too fast or too slow are dropped, and an agent beside them notices nothing.
+//! Callers that are oversized, malformed, too fast, too slow or of another release are dropped, and an agent beside
+//! them notices nothing.
+
+mod sample;
 
 use std::{
     net::SocketAddr,
@@ -7,7 +10,7 @@ use std::{
 };
 
 use flexor_rendezvous::{
-    Coordinator, Hello, Host, MAX_MESSAGE_BYTES, Settings,
+    Coordinator, Hello, Host, MAX_MESSAGE_BYTES, Settings, VERSION,
     client::{Client, Endpoint, Error},
     server::{self, Whereabouts},
 };
@@ -18,19 +21,19 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
 };
-use tokio_tungstenite::tungstenite::{ClientRequestBuilder, Message};
+use tokio_tungstenite::tungstenite::{self, ClientRequestBuilder, Message};
 
 /// Half the time after which a silent agent is dropped anyway.
 const DEADLINE: Duration = Duration::from_secs(30);
 
 fn hello(pod: &str) -> Value {
-    let mut hello = serde_json::from_str::<Value>(include_str!("v1.json")).unwrap()["hello"].take();
-    (hello["identity"]["pod"], hello["report"]["work"]) = (pod.into(), Value::Null);
+    let mut hello = sample::hello(pod);
+    hello["report"]["work"] = Value::Null;
     hello
 }
 
 async fn say_until_dropped(address: SocketAddr, pod: &str, texts: impl Iterator<Item = String>) {
-    let request = ClientRequestBuilder::new("ws://host/v1/jobs/job".parse().unwrap());
+    let request = ClientRequestBuilder::new(format!("ws://host/{VERSION}/jobs/job").parse().unwrap());
     let stream = TcpStream::connect(address).await.unwrap();
     let (mut socket, _) =
         tokio_tungstenite::client_async(request.with_header("authorization", "Bearer own"), stream).await.unwrap();
@@ -40,22 +43,36 @@ async fn say_until_dropped(address: SocketAddr, pod: &str, texts: impl Iterator<
     while let Some(Ok(_)) = socket.next().await {}
 }
 
-#[tokio::test]
-async fn each_kind_of_bad_caller_is_dropped_and_harms_no_agent() {
+async fn serve() -> (SocketAddr, Host) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, host) =
-        (listener.local_addr().unwrap(), Host::spawn(Coordinator::open(Settings::default(), Instant::now())));
+    let address = listener.local_addr().unwrap();
+    let host = Host::spawn(Coordinator::open(Settings::default(), Instant::now()));
     let directory = ("job".to_owned(), Whereabouts::Here { host: host.clone(), token: "own".into() });
     tokio::spawn(server::serve(listener, None, Arc::new(directory)));
+    (address, host)
+}
+
+#[tokio::test]
+async fn an_agent_that_speaks_protocol_v1_is_told_to_upgrade() {
+    let (address, _host) = serve().await;
+    let request = ClientRequestBuilder::new("ws://host/v1/jobs/job".parse().unwrap());
+    let stream = TcpStream::connect(address).await.unwrap();
+    let result = tokio_tungstenite::client_async(request.with_header("authorization", "Bearer own"), stream).await;
+    assert!(matches!(result, Err(tungstenite::Error::Http(response)) if response.status() == 426));
+}
+
+#[tokio::test]
+async fn each_kind_of_bad_caller_is_dropped_and_harms_no_agent() {
+    let (address, host) = serve().await;
     let endpoint = |token: &str| Endpoint { address, job: "job".into(), token: token.into(), authority: None };
     assert!(
         matches!(Client::connect(&endpoint("another job's")).await, Err(Error::TurnedAway(why)) if why.contains("401"))
     );
 
     let mut slow = TcpStream::connect(address).await.unwrap();
-    slow.write_all(b"GET /v1/jobs/job HTTP/1.1\r\nHost:").await.unwrap();
-    let (mut agent, greeting) =
-        (Client::connect(&endpoint("own")).await.unwrap(), from_value::<Hello>(hello("good")).unwrap());
+    slow.write_all(format!("GET /{VERSION}/jobs/job HTTP/1.1\r\nHost:").as_bytes()).await.unwrap();
+    let mut agent = Client::connect(&endpoint("own")).await.unwrap();
+    let greeting: Hello = from_value(hello("good")).unwrap();
     agent.greet(&greeting).await.unwrap();
 
     let report = hello("")["report"].to_string();

@@ -1,4 +1,6 @@
-//! Whatever decodes as a message must leave the coordinator standing, since one process holds every job's.
+//! Whatever decodes as a message must not crash the coordinator, since one process holds those of all jobs.
+
+mod sample;
 
 use std::time::{Duration, Instant};
 
@@ -21,14 +23,13 @@ fn distort(value: &mut Value, random: &mut Rng) {
 
 #[test]
 fn no_number_in_a_hello_or_a_report_makes_the_coordinator_panic() {
-    let recorded: Value = serde_json::from_str(include_str!("v1.json")).unwrap();
     let mut admitted = 0;
     for seed in 0..300 {
-        let (mut random, mut now) = (Rng::with_seed(seed), Instant::now());
+        let mut random = Rng::with_seed(seed);
+        let mut now = Instant::now();
         let mut coordinator = Coordinator::open(Settings::default(), now);
         for _ in 0..40 {
-            let mut hello = recorded["hello"].clone();
-            hello["identity"]["pod"] = json!(random.choice(["a", "b"]));
+            let mut hello = sample::hello(random.choice(["a", "b"]).unwrap());
             let wait = json!({"group": "0", "members": 2, "number": 1, "operations": [random.choice(["x", "y"])]});
             hello["report"]["work"]["stall"] =
                 json!({"quiet_ms": 1, "stack_groups": [{"ranks": [0], "stack": "", "waits": [wait]}]});

@@ -140,13 +140,12 @@ impl Coordinator {
             let given = members.iter().filter(|member| member.pool == pool).find_map(hardware);
             given.map_or(&shape.pool, |hardware| &hardware.device_type).clone()
         };
-        // An agent of an earlier release names no hardware, and its workers would not take part in choosing a backend.
-        let vendors: Option<BTreeSet<_>> = members.iter().map(|member| Some(&hardware(member)?.vendor)).collect();
+        let vendors = BTreeSet::from_iter(members.iter().filter_map(hardware).map(|hardware| &hardware.vendor));
         let host = |member| Some((agent(member).report.offer?.beacon.ip(), member.processes, member.pool));
         let most_hosts = if strategy.is_some() || shapes.len() > 1 { MAX_HOSTS } else { MAX_HOSTS_UNASKED };
         RoundLayout {
             device_types: shapes.iter().enumerate().map(device_type).collect(),
-            is_cross_vendor: vendors.is_some_and(|vendors| vendors.len() > 1),
+            is_cross_vendor: vendors.len() > 1,
             excludes_stragglers: members.iter().any(|member| self.excludes_stragglers(&member.pod)),
             hosts: if members.len() <= most_hosts { members.iter().filter_map(host).collect() } else { Vec::new() },
             sizes: self.bounds().sizes(members),
