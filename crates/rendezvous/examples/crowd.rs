@@ -27,17 +27,19 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 async fn main() -> Result<(), Error> {
     let size: u32 = std::env::args().nth(1).map_or(Ok(4096), |size| size.parse())?;
     let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
-    let (address, job, token) = (listener.local_addr()?, "crowd".to_owned(), "none".to_owned());
-    let endpoint = Arc::new(Endpoint { address, job, token, authority: None });
+    let address = listener.local_addr()?;
+    let endpoint = Arc::new(Endpoint { address, job: "crowd".into(), token: "none".into(), authority: None });
     std::thread::spawn(move || coordinate(listener));
 
-    let ((seated, mut seatings), mut agents) = (mpsc::unbounded_channel(), Vec::new());
+    let (seated, mut seatings) = mpsc::unbounded_channel();
+    let mut agents = Vec::new();
     let collectives = watch::Sender::new(());
     for index in 0..size {
         let client = Client::connect(&endpoint).await?;
         agents.push(tokio::spawn(agent(client, (index, size), seated.clone(), collectives.subscribe())));
     }
-    let (mut times, mut began) = (Vec::new(), Instant::now());
+    let mut times = Vec::new();
+    let mut began = Instant::now();
     for loss in 0..=LOSSES {
         for _ in &agents {
             assert_eq!(seatings.recv().await, Some((Round(loss as u64 + 1), agents.len() as u32)));
@@ -83,12 +85,15 @@ async fn agent(
             _ = beats.tick() => {}
             _ = collective_fails.changed() => if let Some(work) = &mut report.work {
                 let echo = Failure { kind: FailureKind::Echo, last_lines: "x".repeat(1000), ..Failure::default() };
-                (work.outcome, work.ended, report.offer) = (Some(Outcome::Failed(echo)), true, offer);
+                work.outcome = Some(Outcome::Failed(echo));
+                work.ended = true;
+                report.offer = offer;
             },
             directive = client.receive() => match directive?.order {
-                Order::Round { assignment, .. } if report.work.as_ref().is_none_or(|it| it.assignment != assignment) => {
+                Order::Round { assignment, .. } if report.work.as_ref().map(|it| it.assignment) != Some(assignment) => {
                     seated.send((assignment.round, assignment.seats))?;
-                    (report.work, report.offer) = (Some(Work::new(assignment)), None);
+                    report.work = Some(Work::new(assignment));
+                    report.offer = None;
                 }
                 _ => continue,
             },

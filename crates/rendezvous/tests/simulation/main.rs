@@ -4,7 +4,7 @@
 //! The clock, the workers, the keepers and the operator are models. `FLEXOR_TEST_SEEDS=0..10000` chooses the seeds.
 
 mod pod;
-mod told;
+mod reported_steps;
 mod world;
 
 use world::World;
@@ -17,7 +17,7 @@ fn no_seat_is_held_twice_no_stale_round_steps_no_only_copy_is_deleted_losses_are
     let mut rounds = 0;
     for seed in seeds.clone() {
         let run = std::panic::catch_unwind(|| World::new(seed).run());
-        rounds += run.unwrap_or_else(|_| panic!("seed {seed} fails; run it alone with --nocapture for its story"));
+        rounds += run.unwrap_or_else(|_| panic!("seed {seed} fails; run it alone with --nocapture for its log"));
     }
     assert!(rounds > 3 * seeds.count(), "the faults have ended only {rounds} rounds");
 }

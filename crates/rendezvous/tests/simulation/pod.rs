@@ -11,11 +11,11 @@ use flexor_rendezvous::{
 const GRACE: Duration = Duration::from_secs(30);
 
 /// A snapshot: the round that took it, and the job's step.
-pub type Stamp = (Round, u64);
+pub type SnapshotId = (Round, u64);
 
 /// What a pod cannot reach.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cut {
+pub enum Partition {
     Coordinator,
     Everything,
 }
@@ -27,14 +27,14 @@ pub struct Pod {
     pub is_alive: bool,
     /// Whether it fails health checks.
     pub is_faulty: bool,
-    pub cut: Option<(Cut, Instant)>,
+    pub partition: Option<(Partition, Instant)>,
     pub report: Report,
     /// When its owner began to delete it.
     pub deleted: Option<Instant>,
     /// The latest that its keeper holds. In this model each keeper has all the parts.
-    pub snapshot: Stamp,
+    pub snapshot: SnapshotId,
     /// The latest that it has seen with a pod that stays.
-    pub handed_over: Stamp,
+    pub handed_over: SnapshotId,
     /// Where its snapshot is being sent.
     pub destination: Option<Destination>,
     warm_at: Instant,
@@ -58,7 +58,7 @@ impl Pod {
             id,
             is_alive: true,
             is_faulty: false,
-            cut: None,
+            partition: None,
             report: Report {
                 checkpoints: Some(Checkpoints {
                     keeper: Some(([10, 0, 0, 2], id as u16).into()),
@@ -66,8 +66,8 @@ impl Pod {
                 }),
                 ..Report::default()
             },
-            snapshot: Stamp::default(),
-            handed_over: Stamp::default(),
+            snapshot: SnapshotId::default(),
+            handed_over: SnapshotId::default(),
             destination: None,
             deleted: None,
             warm_at,
@@ -80,7 +80,7 @@ impl Pod {
     }
 
     pub fn reaches_peers(&self) -> bool {
-        !matches!(self.cut, Some((Cut::Everything, _)))
+        !matches!(self.partition, Some((Partition::Everything, _)))
     }
 
     /// Its part in a round whose workers are running.
@@ -97,9 +97,9 @@ impl Pod {
     }
 
     pub fn obey(&mut self, directive: Directive, now: Instant) {
-        let duties = self.member.handle_directive(directive, self.is_idle(), now);
+        let actions = self.member.handle_directive(directive, self.is_idle(), now);
         self.watch = None;
-        self.carry_out(duties);
+        self.carry_out(actions);
     }
 
     pub fn fail(&mut self, kind: FailureKind) {
@@ -107,12 +107,13 @@ impl Pod {
     }
 
     /// Takes a step, and saves it.
-    pub fn step(&mut self, stamp: Stamp, length: Duration) {
+    pub fn step(&mut self, snapshot: SnapshotId, length: Duration) {
         let Some(Work { progress, .. }) = &mut self.report.work else { return };
-        self.snapshot = stamp;
-        progress.snapshot_step = Some(stamp.1);
-        (progress.steps.0, progress.trained, progress.idle) =
-            (progress.steps.0 + 1, progress.trained + length, Duration::ZERO);
+        self.snapshot = snapshot;
+        progress.snapshot_step = Some(snapshot.1);
+        progress.steps.0 += 1;
+        progress.trained += length;
+        progress.idle = Duration::ZERO;
         progress.saved_steps = Some(progress.steps);
     }
 
@@ -124,13 +125,13 @@ impl Pod {
         now: Instant,
         random: &mut Rng,
     ) {
-        self.cut.take_if(|(_, until)| now >= *until);
-        if !is_connected && let Some((_, patience)) = self.member.handle_down(String::new()) {
-            self.watch = Some((now, patience));
+        self.partition.take_if(|(_, until)| now >= *until);
+        if !is_connected && let Some((_, timeout)) = self.member.handle_down(String::new()) {
+            self.watch = Some((now, timeout));
         }
         match &mut self.watch {
             Some((seen, _)) if reaches_neighbour => *seen = now,
-            Some((seen, patience)) if now >= *seen + *patience => self.carry_out(vec![self.member.handle_isolation()]),
+            Some((seen, timeout)) if now >= *seen + *timeout => self.carry_out(vec![self.member.handle_isolation()]),
             _ => {}
         }
         if self.deleted.is_some() && self.reaches_peers() {
@@ -166,15 +167,20 @@ impl Pod {
         self.checking.is_none() && self.report.work.as_ref().is_none_or(|work| work.ended)
     }
 
-    fn carry_out(&mut self, duties: Vec<AgentAction>) {
-        for duty in duties {
-            match duty {
+    fn carry_out(&mut self, actions: Vec<AgentAction>) {
+        for action in actions {
+            match action {
                 AgentAction::Begin(given) => {
-                    (self.report.work, self.report.offer, self.ends_at) = (Some(Work::new(given)), None, None)
+                    self.report.work = Some(Work::new(given));
+                    self.report.offer = None;
+                    self.ends_at = None;
                 }
                 AgentAction::Enter(stage) => self.stage = stage,
                 AgentAction::Stop { outcome, .. } => self.stop(outcome),
-                AgentAction::Check(given) => (self.checking, self.report.offer) = (Some(given), None),
+                AgentAction::Check(given) => {
+                    self.checking = Some(given);
+                    self.report.offer = None;
+                }
                 AgentAction::CallOffCheck => {
                     let called_off =
                         self.checking.take().map(|assignment| Checked { assignment, result: Err(String::new()) });

@@ -14,15 +14,15 @@ use flexor_rendezvous::{
 };
 
 use crate::{
-    pod::{Cut, Pod, Stamp, up_to},
-    told::Told,
+    pod::{Partition, Pod, SnapshotId, up_to},
+    reported_steps::ReportedSteps,
 };
 
 const TICK: Duration = Duration::from_millis(100);
-const STORM: Duration = Duration::from_secs(60);
+const FAULT_PERIOD: Duration = Duration::from_secs(60);
 /// How soon after the last fault the job must train at its full size.
-const CALM: Duration = Duration::from_secs(240);
-const LEAST: u32 = 2;
+const RECOVERY_DEADLINE: Duration = Duration::from_secs(240);
+const MIN_PODS: u32 = 2;
 
 /// A connection, which delays messages and keeps their order. Different ones overtake each other.
 struct Link {
@@ -31,7 +31,7 @@ struct Link {
     is_greeted: bool,
     last_report: Option<(Instant, Report)>,
     last_directive: Option<(Instant, Directive)>,
-    heard: Instant,
+    last_heard: Instant,
 }
 
 pub struct World {
@@ -53,17 +53,17 @@ pub struct World {
     started: Vec<Round>,
     /// The latest round that has taken a step, and its size.
     stepped: (Round, u32),
-    stored: Stamp,
+    stored: SnapshotId,
     storage_hangs_until: Instant,
     suspended_until: Instant,
     /// For each round that has taken a step: the step that it resumed, and the last that it took.
     spans: BTreeMap<Round, (u64, u64)>,
-    /// The rounds of which status has heard what they loaded, and those of which only the coordinator has.
+    /// The rounds of which status has last_heard what they loaded, and those of which only the coordinator has.
     accounted: BTreeSet<Round>,
     noted: BTreeSet<Round>,
-    told: Told,
+    reported: ReportedSteps,
     /// What a new coordinator would know of that.
-    told_in_status: Told,
+    reported_in_status: ReportedSteps,
 }
 
 impl World {
@@ -71,7 +71,7 @@ impl World {
         let now = Instant::now() + Duration::from_secs(86_400);
         let mut random = Rng::with_seed(seed);
         Self {
-            replicas: random.u32(LEAST..=6),
+            replicas: random.u32(MIN_PODS..=6),
             checks: random.bool(),
             is_loop: seed % 2 == 1,
             random,
@@ -85,14 +85,14 @@ impl World {
             seats: BTreeMap::new(),
             started: Vec::new(),
             stepped: (Round(0), 0),
-            stored: Stamp::default(),
+            stored: SnapshotId::default(),
             storage_hangs_until: now,
             suspended_until: now,
             spans: BTreeMap::new(),
             accounted: BTreeSet::new(),
             noted: BTreeSet::new(),
-            told: Told::default(),
-            told_in_status: Told::default(),
+            reported: ReportedSteps::default(),
+            reported_in_status: ReportedSteps::default(),
         }
     }
 
@@ -100,9 +100,9 @@ impl World {
     pub fn run(mut self) -> usize {
         loop {
             self.now += TICK;
-            let is_stormy = self.now < self.began + STORM;
-            if is_stormy && self.random.u32(..25) == 0 {
-                self.strike();
+            let are_faults_on = self.now < self.began + FAULT_PERIOD;
+            if are_faults_on && self.random.u32(..25) == 0 {
+                self.inject_fault();
             }
             if self.random.u32(..5) == 0 {
                 self.reconcile();
@@ -112,29 +112,40 @@ impl World {
             self.exchange();
             let has_stepped = self.train();
 
-            let is_settled = self.coordinator.is_some() && self.pods.values().all(|pod| pod.cut.is_none());
-            if !is_stormy && is_settled && has_stepped && self.stepped.1 == self.replicas {
+            let is_settled = self.coordinator.is_some() && self.pods.values().all(|pod| pod.partition.is_none());
+            if !are_faults_on && is_settled && has_stepped && self.stepped.1 == self.replicas {
                 return self.started.len();
             }
             let view = || self.coordinator.as_ref().map(Coordinator::view);
-            assert!(self.now < self.began + STORM + CALM, "stuck: {:#?} with {:#?}", view(), self.pods);
+            assert!(
+                self.now < self.began + FAULT_PERIOD + RECOVERY_DEADLINE,
+                "stuck: {:#?} with {:#?}",
+                view(),
+                self.pods
+            );
         }
     }
 
-    fn strike(&mut self) {
-        let (kind, until) = (self.random.u32(..13), self.now + up_to(20_000, &mut self.random));
+    fn inject_fault(&mut self) {
+        let kind = self.random.u32(..13);
+        let until = self.now + up_to(20_000, &mut self.random);
         let Some(id) = self.random.choice(self.pods.keys().copied()) else { return };
-        self.tell(format_args!("fault {kind} at pod-{id}, for {:?}", until - self.now));
+        self.log(format_args!("fault {kind} at pod-{id}, for {:?}", until - self.now));
         let pod = self.pods.get_mut(&id).unwrap();
         match kind {
             0 => pod.fail(FailureKind::Script),
             1 => pod.is_alive = false,
             2 => pod.deleted = pod.deleted.or(Some(self.now)),
-            3 => pod.cut = Some((Cut::Coordinator, until)),
-            4 => pod.cut = Some((Cut::Everything, until)),
-            5 => (pod.is_alive, pod.cut) = (false, Some((Cut::Everything, until))),
-            6 => self.pods.values_mut().for_each(|pod| _ = pod.cut.get_or_insert((Cut::Coordinator, until))),
-            7 => self.replicas = self.random.u32(LEAST..=6),
+            3 => pod.partition = Some((Partition::Coordinator, until)),
+            4 => pod.partition = Some((Partition::Everything, until)),
+            5 => {
+                pod.is_alive = false;
+                pod.partition = Some((Partition::Everything, until));
+            }
+            6 => {
+                self.pods.values_mut().for_each(|pod| _ = pod.partition.get_or_insert((Partition::Coordinator, until)))
+            }
+            7 => self.replicas = self.random.u32(MIN_PODS..=6),
             8 => pod.fail(FailureKind::HostMemory),
             9 => {
                 pod.is_faulty = self.random.bool();
@@ -142,7 +153,11 @@ impl World {
             }
             10 => self.storage_hangs_until = until + up_to(60_000, &mut self.random),
             11 => self.suspended_until = until,
-            _ => (self.coordinator, self.next_leader, self.links) = (None, until, BTreeMap::new()),
+            _ => {
+                self.coordinator = None;
+                self.next_leader = until;
+                self.links.clear();
+            }
         }
     }
 
@@ -150,11 +165,12 @@ impl World {
     fn reconcile(&mut self) {
         self.pods.retain(|_, pod| pod.is_alive || !pod.reaches_peers());
         let view = self.coordinator.as_ref().map(Coordinator::view).unwrap_or_default();
-        let (mut roster, mut room) = (Roster::default(), self.replicas);
+        let mut roster = Roster::default();
+        let mut room = self.replicas;
         roster.pools.push(PoolSize {
             name: "worker".into(),
             replicas: self.replicas,
-            min_replicas: Some(LEAST),
+            min_replicas: Some(MIN_PODS),
             asked: self.replicas,
         });
         roster.halted = self.now < self.suspended_until;
@@ -162,11 +178,11 @@ impl World {
         listed.sort_by_key(|pod| (view.pods.get(&pod.name) != Some(&AgentState::Seated), pod.id));
         for pod in listed {
             let is_lost = matches!(view.pods.get(&pod.name), Some(AgentState::Lost(_) | AgentState::Dismissed));
-            let standing = if is_lost || room > 0 { PodPhase::Started } else { PodPhase::Retiring };
+            let phase = if is_lost || room > 0 { PodPhase::Started } else { PodPhase::Retiring };
             room = room.saturating_sub(u32::from(!is_lost));
             roster.pods.insert(
                 pod.name.clone(),
-                RosterEntry { pool: 0, index: pod.id, standing, may_grow: true, topology: None },
+                RosterEntry { pool: 0, index: pod.id, standing: phase, may_grow: true, topology: None },
             );
         }
 
@@ -174,7 +190,7 @@ impl World {
             let settings =
                 Settings { max_restarts: Some(u32::MAX), network_check: Some(self.checks), ..Settings::default() };
             self.noted.clear();
-            self.told = self.told_in_status.clone();
+            self.reported = self.reported_in_status.clone();
             self.coordinator =
                 Some(Coordinator::with_roster(settings, roster.clone(), (&self.status).into(), self.now));
         }
@@ -207,17 +223,20 @@ impl World {
 
         // A short reserve, so that it also runs out.
         let reserved = self.status.reserved_rounds.max(coordinator.next_round().0 + 1);
-        (self.status.round, self.status.restarts) = (view.round.0, view.restarts);
-        (self.status.ledger, self.status.reserved_rounds) = (view.ledger, reserved);
+        self.status.round = view.round.0;
+        self.status.restarts = view.restarts;
+        self.status.ledger = view.ledger;
+        self.status.reserved_rounds = reserved;
         coordinator.set_reserved_rounds(Round(reserved));
         self.check_notices();
         self.accounted.append(&mut self.noted);
-        self.told_in_status = self.told.of_closed_rounds();
+        self.reported_in_status = self.reported.of_closed_rounds();
     }
 
     fn advance_pods(&mut self) {
         for id in Vec::from_iter(self.pods.keys().copied()) {
-            let (pod, is_connected) = (&self.pods[&id], self.links.contains_key(&id));
+            let pod = &self.pods[&id];
+            let is_connected = self.links.contains_key(&id);
             let has_lost_its_neighbour = pod.training().is_some_and(|work| {
                 let neighbour = self.pods.get(&work.assignment.neighbour.port().into());
                 let answers = |it: &Pod| it.trains_in(work.assignment.round) && it.reaches_peers();
@@ -248,19 +267,21 @@ impl World {
     }
 
     fn exchange(&mut self) {
-        let (now, beat) = (self.now, HEARTBEAT_TIMEOUT / BEATS_PER_TIMEOUT);
+        let now = self.now;
+        let beat = HEARTBEAT_TIMEOUT / BEATS_PER_TIMEOUT;
         let Some(coordinator) = &mut self.coordinator else { return };
         self.links.retain(|id, link| {
             let pod = self.pods.get(id);
-            let is_open =
-                pod.is_some_and(|pod| (pod.is_alive || pod.cut.is_some()) && now < link.heard + HEARTBEAT_TIMEOUT);
-            if !is_open && pod.is_none_or(|pod| pod.cut.is_none()) {
+            let is_open = pod.is_some_and(|pod| {
+                (pod.is_alive || pod.partition.is_some()) && now < link.last_heard + HEARTBEAT_TIMEOUT
+            });
+            if !is_open && pod.is_none_or(|pod| pod.partition.is_none()) {
                 coordinator.handle_close(&format!("pod-{id}").as_str().into());
             }
             is_open
         });
 
-        for pod in self.pods.values().filter(|pod| pod.is_alive && pod.cut.is_none()) {
+        for pod in self.pods.values().filter(|pod| pod.is_alive && pod.partition.is_none()) {
             let link = self.links.entry(pod.id).or_insert_with(|| Link::new(now));
             let news = |report: &Report| {
                 (
@@ -276,18 +297,17 @@ impl World {
                 link.reports.push_back((now + delay(&mut self.random), pod.report.clone()));
             }
             while let Some((_, report)) = link.reports.pop_front_if(|(due, _)| now >= *due) {
-                self.told.hear(&report);
+                self.reported.record(&report);
                 if std::mem::replace(&mut link.is_greeted, true) {
                     coordinator.handle_report(&pod.name, report, now);
                 } else {
-                    let (flags, notes) = (Flags::default(), Vec::new());
                     let identity = Identity {
                         pod: pod.name.clone(),
                         instance: 0,
                         launch: 0,
                         processes: 2,
-                        flags,
-                        notes,
+                        flags: Flags::default(),
+                        notes: Vec::new(),
                         hardware: None,
                     };
                     coordinator.handle_hello(Hello { identity, report }, now).unwrap();
@@ -311,8 +331,10 @@ impl World {
                 link.last_directive = Some((now, directive.clone()));
                 link.directives.push_back((now + delay(&mut self.random), directive));
             }
-            while let Some((_, directive)) = link.directives.pop_front_if(|(due, _)| now >= *due && pod.cut.is_none()) {
-                link.heard = now;
+            while let Some((_, directive)) =
+                link.directives.pop_front_if(|(due, _)| now >= *due && pod.partition.is_none())
+            {
+                link.last_heard = now;
                 pod.obey(directive, now);
             }
         }
@@ -321,14 +343,14 @@ impl World {
 
     fn check_notices(&mut self) {
         while let Some(notice) = self.coordinator.as_mut().and_then(Coordinator::poll_notice) {
-            self.tell(format_args!("{notice}"));
+            self.log(format_args!("{notice}"));
             match notice {
                 Notice::Restarted(restart) => self.check_account(&restart),
-                Notice::Interrupted { round, .. } => self.told.close(round),
+                Notice::Interrupted { round, .. } => self.reported.close(round),
                 Notice::Started { round, pods, .. } => {
-                    assert!(self.started.last() < Some(&round) && pods >= LEAST, "round {round} may not start");
+                    assert!(self.started.last() < Some(&round) && pods >= MIN_PODS, "round {round} may not start");
                     self.started.push(round);
-                    self.told.close(Round(round.0 - 1));
+                    self.reported.close(Round(round.0 - 1));
                 }
                 _ => {}
             }
@@ -338,7 +360,7 @@ impl World {
     /// The steps that are reported as lost are at least those that the coordinator knew of, and at most those taken.
     fn check_account(&mut self, restart: &Restart) {
         let (resumed, _) = self.spans[&restart.round];
-        let owed = self.told.settle(restart.round).saturating_sub(resumed);
+        let owed = self.reported.settle(restart.round).saturating_sub(resumed);
         assert!(restart.lost_steps.0 >= owed, "{owed} steps are known to be lost, and fewer are reported: {restart:?}");
 
         let furthest = self.spans.range(..restart.round).map(|(_, (_, last))| *last).max().unwrap_or(0);
@@ -364,7 +386,8 @@ impl World {
             let has_begun = members.iter().any(|id| self.pods[id].training().is_some_and(|it| it.progress.steps.0 > 0));
             if members.len() as u32 == size {
                 assert!(round >= self.stepped.0, "round {round} steps after round {}", self.stepped.0);
-                (self.stepped, has_stepped) = ((round, size), true);
+                self.stepped = (round, size);
+                has_stepped = true;
                 let in_memory = members.iter().map(|id| self.pods[id].snapshot).max().unwrap_or_default();
                 let latest = in_memory.max(self.stored).1;
                 let (first, last) = self.spans.entry(round).or_insert((latest, latest));
@@ -384,8 +407,8 @@ impl World {
         has_stepped
     }
 
-    /// A passing test's output is kept in memory, so only a run of one seed tells its story.
-    fn tell(&self, line: std::fmt::Arguments<'_>) {
+    /// A passing test's output is kept in memory, so only a run of one seed prints its log.
+    fn log(&self, line: std::fmt::Arguments<'_>) {
         if std::env::args().any(|argument| argument == "--nocapture") {
             println!("{:6.1} {line}", (self.now - self.began).as_secs_f64());
         }
@@ -394,8 +417,14 @@ impl World {
 
 impl Link {
     fn new(now: Instant) -> Self {
-        let (reports, directives) = (VecDeque::new(), VecDeque::new());
-        Self { reports, directives, is_greeted: false, last_report: None, last_directive: None, heard: now }
+        Self {
+            reports: VecDeque::new(),
+            directives: VecDeque::new(),
+            is_greeted: false,
+            last_report: None,
+            last_directive: None,
+            last_heard: now,
+        }
     }
 }
 

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use flexor_rendezvous::{Report, Round};
 
 #[derive(Clone, Debug, Default)]
-pub struct Told {
+pub struct ReportedSteps {
     /// The furthest step of each round whose loss is yet to be counted.
     reached: BTreeMap<Round, u64>,
-    /// The latest round that is over. Later word of it, as from a pod that was cut off, is not owed.
+    /// The latest round that is over. Later reports of it, as from a pod that was cut off, need not be counted.
     closed: Round,
 }
 
-impl Told {
-    pub fn hear(&mut self, report: &Report) {
+impl ReportedSteps {
+    pub fn record(&mut self, report: &Report) {
         let Some(work) = report.work.as_ref().filter(|work| work.assignment.round > self.closed) else { return };
         let round = work.assignment.round;
         // A new coordinator follows only the latest round that it hears of, even if status has not closed the last.
