@@ -1,4 +1,4 @@
-//! The agent's end of the wire.
+//! The agent's end of the connection to its coordinator.
 
 use std::{io, net::SocketAddr, sync::Arc};
 
@@ -21,11 +21,11 @@ use tokio_tungstenite::{
 
 use crate::{
     Directive, Hello, MAX_MESSAGE_BYTES, Report, VERSION,
-    allowance::{Allowance, OWN_BURST},
+    rate_limit::{CLIENT_BURST, RateLimit},
     server::path_segment,
 };
 
-/// The name in the operator's certificate. Agents call an address, so that they need no DNS.
+/// The name in the operator's certificate. Agents connect to an IP address, so that they need no DNS.
 pub const SERVER_NAME: &str = "flexor-operator";
 
 /// How to reach a job's coordinator.
@@ -37,7 +37,7 @@ pub struct Endpoint {
     pub job: String,
     /// The job's token, or off Kubernetes nothing.
     pub token: String,
-    /// The PEM certificate of the authority that vouches for the coordinator. `None` is plain TCP.
+    /// The PEM certificate of the authority that signed the coordinator's. `None` is plain TCP.
     pub authority: Option<String>,
 }
 
@@ -50,7 +50,7 @@ pub enum Error {
     /// The WebSocket failed.
     #[error("{0}")]
     Socket(#[from] tungstenite::Error),
-    /// The coordinator turned the agent away, for a reason that may pass.
+    /// The coordinator rejected the connection, for a reason that may be temporary.
     #[error("{0}")]
     TurnedAway(String),
     /// The two speak different protocols.
@@ -59,13 +59,16 @@ pub enum Error {
     /// A message could not be read or written.
     #[error("malformed message: {0}")]
     Malformed(#[from] serde_json::Error),
-    /// The coordinator hung up.
+    /// The coordinator closed the connection.
     #[error("the coordinator closed the connection")]
     Closed,
 }
 
 /// An open connection to a coordinator.
-pub struct Client(WebSocketStream<Box<dyn Stream>>, Allowance);
+pub struct Client {
+    socket: WebSocketStream<Box<dyn Stream>>,
+    rate_limit: RateLimit,
+}
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -105,7 +108,7 @@ impl Client {
     /// The next directive. It is safe to cancel.
     pub async fn receive(&mut self) -> Result<Directive, Error> {
         loop {
-            if let Message::Text(text) = self.0.next().await.ok_or(Error::Closed)?? {
+            if let Message::Text(text) = self.socket.next().await.ok_or(Error::Closed)?? {
                 return Ok(serde_json::from_str(&text)?);
             }
         }
@@ -113,10 +116,10 @@ impl Client {
 
     async fn send(&mut self, message: &impl Serialize) -> Result<(), Error> {
         let text = serde_json::to_string(message)?;
-        if let Some(wait) = self.1.spend(text.len()).checked_sub(OWN_BURST) {
+        if let Some(wait) = self.rate_limit.spend(text.len()).checked_sub(CLIENT_BURST) {
             tokio::time::sleep(wait).await;
         }
-        Ok(self.0.send(Message::text(text)).await?)
+        Ok(self.socket.send(Message::text(text)).await?)
     }
 
     async fn connect_at(endpoint: &Endpoint, address: SocketAddr) -> Result<Self, Error> {
@@ -125,7 +128,7 @@ impl Client {
         let stream: Box<dyn Stream> = match &endpoint.authority {
             Some(authority) => {
                 let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
-                Box::new(trusting(authority)?.connect(name, tcp).await?)
+                Box::new(tls_connector(authority)?.connect(name, tcp).await?)
             }
             None => Box::new(tcp),
         };
@@ -134,11 +137,12 @@ impl Client {
         let request = ClientRequestBuilder::new(uri.parse::<Uri>().map_err(io::Error::other)?)
             .with_header(header::AUTHORIZATION.as_str(), format!("Bearer {}", endpoint.token));
         let limits = WebSocketConfig::default().read_buffer_size(4096).max_message_size(Some(MAX_MESSAGE_BYTES));
-        Ok(Self(client_async_with_config(request, stream, Some(limits)).await?.0, Allowance::new()))
+        let (socket, _) = client_async_with_config(request, stream, Some(limits)).await?;
+        Ok(Self { socket, rate_limit: RateLimit::new() })
     }
 }
 
-fn trusting(authority: &str) -> io::Result<TlsConnector> {
+fn tls_connector(authority: &str) -> io::Result<TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots
         .add(CertificateDer::from_pem_slice(authority.as_bytes()).map_err(io::Error::other)?)

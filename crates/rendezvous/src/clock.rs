@@ -1,7 +1,8 @@
+//! The time of one pass over a coordinator's state, and when the next pass is due.
+
 use std::time::Instant;
 
-/// The time of one pass over the state. It notes the earliest deadline that the pass asked about
-/// and found ahead, so that no rule has to arm a timer of its own.
+/// Notes the earliest deadline that the pass asked about and found ahead, so that no rule needs a timer of its own.
 #[derive(Debug)]
 pub struct Clock {
     pub now: Instant,

@@ -31,8 +31,9 @@ pub trait Coordinate: Debug + Send {
     /// Notes that a pod's connection has closed.
     fn handle_close(&mut self, pod: &PodName);
 
-    /// Deals with a pod whose container failed. It `is_news` unless the pod is older than another that failed.
-    fn handle_pod_failure(&mut self, pod: &PodName, death: ContainerFailure, may_grow: bool, is_news: bool);
+    /// Deals with a pod whose container failed. `may_grow` says whether its replacement would get more memory.
+    /// `is_new_fault` is false if the pod already existed when another failed, so that both may have one cause.
+    fn handle_pod_failure(&mut self, pod: &PodName, failure: ContainerFailure, may_grow: bool, is_new_fault: bool);
 
     /// Makes every decision that the inputs so far and `now` call for.
     fn advance(&mut self, now: Instant);
@@ -46,7 +47,7 @@ pub trait Coordinate: Debug + Send {
     /// When [`Self::advance`] must run again, if no input comes first.
     fn poll_timeout(&self) -> Option<Instant>;
 
-    /// Its state, less what changes with every step.
+    /// Its state, without what changes with every step.
     fn view(&self) -> View;
 
     /// How far training has come.

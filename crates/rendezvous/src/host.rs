@@ -1,3 +1,5 @@
+//! Runs a coordinator on the real clock, between its owner and the agents' connections.
+
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -13,7 +15,7 @@ use tokio::{
 
 use crate::{Coordinate, Directive, Hello, JobProgress, Notice, PodName, Refusal, Report, View};
 
-/// How long a report with no news waits for a pass. One for each would keep a core busy in a job of thousands.
+/// How long a routine report waits for a pass. A pass for each report would keep a core busy in a job of thousands.
 const ROUTINE_DELAY: Duration = Duration::from_millis(200);
 
 /// Runs a coordinator on the real clock, and carries its directives to the agents' connections.
@@ -39,7 +41,9 @@ pub(crate) struct Connection {
 #[derive(Debug)]
 struct Shared {
     state: Mutex<State>,
+    /// Asks for a pass at once.
     input: Notify,
+    /// Asks for a pass within [`ROUTINE_DELAY`].
     routine: Notify,
     news: watch::Sender<()>,
 }
@@ -53,6 +57,7 @@ struct State {
     notices: Vec<Notice>,
 }
 
+/// Stops the task that runs the passes, and closes the connections, when it is dropped.
 #[derive(Debug)]
 struct Driver(Arc<Shared>, AbortHandle);
 
@@ -84,7 +89,7 @@ impl Host {
         result
     }
 
-    /// Puts another coordinator in its place, and hangs up on the agents, who will call again.
+    /// Puts another coordinator in its place, and disconnects the agents, which will reconnect.
     pub fn replace(&self, coordinator: Box<dyn Coordinate>) {
         let mut state = self.shared.lock();
         state.coordinator = coordinator;
@@ -111,7 +116,8 @@ impl Host {
     }
 
     pub(crate) fn connect(&self, hello: Hello) -> Result<Connection, Refusal> {
-        let (pod, mut state) = (hello.identity.pod.clone(), self.shared.lock());
+        let pod = hello.identity.pod.clone();
+        let mut state = self.shared.lock();
         state.coordinator.handle_hello(hello, Instant::now())?;
         let (sender, directives) = watch::channel(state.coordinator.directive(&pod));
         state.connections_made += 1;
@@ -124,13 +130,14 @@ impl Host {
 
 impl Connection {
     pub fn report(&mut self, report: Report) {
-        let is_news = self.last.replace(report.clone());
+        let is_urgent = self.last.replace(report.clone());
         if let Some(mut state) = self.lock_if_latest() {
             state.coordinator.handle_report(&self.pod, report, Instant::now());
-            if is_news { &self.shared.input } else { &self.shared.routine }.notify_one();
+            if is_urgent { &self.shared.input } else { &self.shared.routine }.notify_one();
         }
     }
 
+    /// `None` once the same pod has connected again, so that the old connection no longer speaks for it.
     fn lock_if_latest(&self) -> Option<MutexGuard<'_, State>> {
         Some(self.shared.lock()).filter(|state| state.connections.get(&self.pod).is_some_and(|(id, _)| *id == self.id))
     }

@@ -1,3 +1,5 @@
+//! The types that name rounds, ranks, steps and pods.
+
 use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
@@ -21,7 +23,7 @@ number! {
     Round(u64)
 }
 number! {
-    /// A worker's place among all the workers of a round.
+    /// A worker's index among all the workers of a round.
     Rank(u32)
 }
 number! {

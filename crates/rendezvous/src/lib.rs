@@ -1,44 +1,56 @@
 //! How the pods of a job agree on rounds.
 //!
-//! Agents send their whole state in each [`Report`], and the [`Coordinator`] answers with the whole
-//! of what it wants in each [`Directive`]. Both repeat as heartbeats. A lost message or connection
-//! therefore needs no repair, and a new coordinator rebuilds itself from the first reports.
+//! Agents send their whole state in each [`Report`], and the coordinator answers with all that it wants in each
+//! [`Directive`]. Both repeat as heartbeats. A lost message or connection therefore needs no repair, and a new
+//! coordinator rebuilds itself from the first reports.
 //!
-//! The coordinator has no sockets and no clock, and nor has the agents' [`Member`]. [`Host`] gives the first a clock,
-//! and [`server`] and [`client`] give them a wire. A parameter-server job has a [`ParameterServerCoordinator`] in its place.
+//! There are three state machines, with no sockets and no clock: [`Coordinator`] for an all-reduce job,
+//! [`ParameterServerCoordinator`] for a parameter-server job, and [`Member`] for an agent. [`Host`] runs a coordinator
+//! on the real clock, and [`server`] and [`client`] carry the messages.
+//!
+//! Both coordinators implement [`Coordinate`], and share `admission`, `incident`, `liveness`, `remedy`,
+//! `restart_budget`, `round_numbers` and `takeover`.
 
-mod allowance;
+mod admission;
 pub mod client;
 mod clock;
 mod coordinate;
 mod coordinator;
 mod host;
 mod ids;
+mod incident;
+mod liveness;
 mod member;
 mod message;
 mod notice;
+mod parameter_server;
+mod rate_limit;
 mod remedy;
-mod round_layout;
+mod restart_budget;
+mod roster;
+mod round_numbers;
 pub mod server;
 mod settings;
-mod task;
-mod tasks;
+mod takeover;
 mod view;
 
+pub use admission::Refusal;
 pub use coordinate::Coordinate;
-pub use coordinator::{Coordinator, PriorState, Refusal};
+pub use coordinator::Coordinator;
 pub use host::Host;
 pub use ids::{PodName, Rank, Round, Step};
+pub use incident::{Cause, ContainerFailure, LossReason};
 pub use member::{AgentAction, Destination, Member};
 pub use message::*;
-pub use notice::{Cause, ContainerFailure, LossReason, Notice, Remedy, Restart};
-pub use round_layout::{Hardware, MAX_HOSTS, MAX_HOSTS_UNASKED, RoundLayout, SourcedStrategy, StrategySource};
-pub use settings::{ONLY_POOL, PodPhase, PoolSize, Roster, RosterEntry, Rule, Settings};
-pub use task::{Addresses, MAX_TASKS, Route, Sizes, Task, TaskId, TaskReport};
-pub use tasks::ParameterServerCoordinator;
+pub use notice::{Notice, Restart};
+pub use parameter_server::ParameterServerCoordinator;
+pub use remedy::Remedy;
+pub use roster::{ONLY_POOL, PodPhase, PoolSize, Roster, RosterEntry, Route};
+pub use settings::{Rule, Settings};
+pub use takeover::PriorState;
 pub use view::{Activity, AgentState, JobProgress, RoundMetrics, ServerLoad, Shortfall, SizeConstraints, View};
 
-/// The cryptography behind every TLS connection. Name it always: rustls panics if it has to choose between two.
+/// The cryptography behind every TLS connection. Always pass it: rustls panics if it has to choose between two.
 pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in a fraction of aws-lc's time")]
     rustls::crypto::ring::default_provider()

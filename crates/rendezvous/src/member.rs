@@ -13,9 +13,10 @@ use crate::{Assignment, Directive, Order, Outcome, Stage};
 #[derive(Debug)]
 pub struct Member {
     grace: Duration,
-    /// It outlasts the connection.
+    /// The latest directive. It is kept while there is no connection.
     directive: Option<Directive>,
-    down: Option<String>,
+    /// Why there is no connection, while there is none.
+    disconnected: Option<String>,
     round: Option<Assignment>,
     check: Option<Assignment>,
     leaving_since: Option<Instant>,
@@ -26,9 +27,9 @@ pub struct Member {
 pub enum AgentAction {
     /// Start them.
     Begin(Assignment),
-    /// Tell them where the round stands.
+    /// Tell them the round's stage.
     Enter(Stage),
-    /// Stop them. The first outcome stands.
+    /// Stop them. If they already have an outcome, that is kept.
     Stop {
         /// What to report.
         outcome: Outcome,
@@ -53,7 +54,7 @@ pub enum Destination {
 impl Member {
     /// The member of a pod that has `grace` to leave in.
     pub fn new(grace: Duration) -> Self {
-        Self { grace, directive: None, down: None, round: None, check: None, leaving_since: None }
+        Self { grace, directive: None, disconnected: None, round: None, check: None, leaving_since: None }
     }
 
     /// The latest directive.
@@ -63,7 +64,7 @@ impl Member {
 
     /// Why there is no connection.
     pub fn down(&self) -> Option<&str> {
-        self.down.as_deref()
+        self.disconnected.as_deref()
     }
 
     /// Whether it will exit once it is idle.
@@ -84,37 +85,38 @@ impl Member {
 
     /// Takes a directive. It `is_idle` if nothing is left of its last round or check.
     pub fn handle_directive(&mut self, directive: Directive, is_idle: bool, now: Instant) -> Vec<AgentAction> {
-        let mut duties = Vec::new();
+        let mut actions = Vec::new();
         match directive.order {
             Order::Round { assignment, .. } if is_idle && self.round.is_none_or(|it| it.round < assignment.round) => {
-                duties.push(AgentAction::Begin(*self.round.insert(assignment)));
+                actions.push(AgentAction::Begin(*self.round.insert(assignment)));
             }
             Order::Check { assignment, .. } if is_idle && self.check != Some(assignment) => {
-                duties.push(AgentAction::Check(*self.check.insert(assignment)));
+                actions.push(AgentAction::Check(*self.check.insert(assignment)));
             }
             Order::Leave(_) => self.leave(now),
             _ => {}
         }
         if !matches!(directive.order, Order::Check { abandon: false, .. }) {
-            duties.push(AgentAction::CallOffCheck);
+            actions.push(AgentAction::CallOffCheck);
         }
         let stop =
             |planned| Some(AgentAction::Stop { outcome: Outcome::Stopped, planned: planned || self.is_leaving() });
-        duties.extend(self.round.and_then(|own| match directive.order {
+        actions.extend(self.round.and_then(|own| match directive.order {
             Order::Round { assignment, .. } if assignment.round < own.round => None,
             Order::Round { assignment, stage: Stage::Stop { planned } } if assignment == own => stop(planned),
             Order::Round { assignment, stage } if assignment == own => Some(AgentAction::Enter(stage)),
             _ => stop(false),
         }));
-        (self.directive, self.down) = (Some(directive), None);
-        duties
+        self.directive = Some(directive);
+        self.disconnected = None;
+        actions
     }
 
-    /// Notes that there is no connection. If that is news, returns a beacon to watch until there is one again, and
-    /// for how long it may be silent before [`Self::handle_isolation`] is called.
+    /// Notes that there is no connection. If there was one until now, returns the neighbour's beacon and a timeout.
+    /// Until it reconnects, the caller must call [`Self::handle_isolation`] if the beacon is silent for that long.
     pub fn handle_down(&mut self, why: String) -> Option<(SocketAddr, Duration)> {
-        let is_news = self.down.replace(why).is_none();
-        Some((self.round?.neighbour, self.directive.as_ref()?.heartbeat_timeout)).filter(|_| is_news)
+        let was_connected = self.disconnected.replace(why).is_none();
+        Some((self.round?.neighbour, self.directive.as_ref()?.heartbeat_timeout)).filter(|_| was_connected)
     }
 
     /// The next pod is out of reach as well as the coordinator, so the others may go on without this one.
@@ -127,14 +129,15 @@ impl Member {
         self.leaving_since.get_or_insert(now);
     }
 
-    /// What is due with no word from the coordinator, and when more may be.
+    /// The actions that are due without a directive, and when to ask again.
     ///
     /// A pod that leaves has the coordinator stop all pods together. If that does not happen, it stops alone.
     pub fn advance(&self, now: Instant) -> (Vec<AgentAction>, Option<Instant>) {
-        let latest = self.leaving_since.map(|since| since + self.grace / 2);
-        let waits = latest.filter(|&latest| self.down.is_none() && now < latest);
-        let stop = (latest != waits).then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
-        let call_off = (self.is_leaving() || self.down.is_some()).then_some(AgentAction::CallOffCheck);
-        (stop.into_iter().chain(call_off).collect(), waits)
+        let deadline = self.leaving_since.map(|since| since + self.grace / 2);
+        let waits_until = deadline.filter(|&deadline| self.disconnected.is_none() && now < deadline);
+        let stops_alone = self.is_leaving() && waits_until.is_none();
+        let stop = stops_alone.then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
+        let call_off = (self.is_leaving() || self.disconnected.is_some()).then_some(AgentAction::CallOffCheck);
+        (stop.into_iter().chain(call_off).collect(), waits_until)
     }
 }

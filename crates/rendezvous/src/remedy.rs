@@ -1,168 +1,179 @@
-//! Picks the cheapest cure for a cause, and remembers the failures that tell a bug from bad luck.
-
-use std::time::{Duration, Instant};
+//! What is done about an incident: the cheapest remedy that fits, or what one of the user's failure rules says.
 
 use flexor_api::Cure;
 
-use crate::{Cause, FailureKind, Remedy, Rule, Step};
+use crate::{Activity, Cause, FailureKind, PodName, Rule};
 
-const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// Failures that are further apart are no crash loop.
-const LOOP_MEMORY: Duration = Duration::from_secs(600);
-/// How many free restarts a job gets without progress, unless it allows more charged ones than that.
-const FREE_RESTARTS: u32 = 6;
-/// The same for those that one of the user's rules makes free, which may be a way to wait.
-const FREE_RESTARTS_BY_RULE: u32 = 30;
-/// The wait before the second free restart without progress. It doubles, so that they outlast a brief outage.
-const FIRST_FREE_DELAY: Duration = Duration::from_secs(1);
+/// How many free restarts a job gets without progress, unless `maxRestarts` is higher.
+const MAX_FREE_RESTARTS: u32 = 6;
+/// The same for restarts that one of the user's rules makes free. A script may use those to wait for something.
+const MAX_FREE_RESTARTS_BY_RULE: u32 = 30;
 
-/// What bears on the cure, apart from the cause.
+/// What is done about a cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    /// Training goes on, for free.
+    Resume,
+    /// Training goes on, and that counts against `maxRestarts`.
+    Restart,
+    /// The pod is replaced.
+    ReplacePod,
+    /// The pod is replaced by one with more memory.
+    MoreMemory,
+    /// The pod is replaced, and the job keeps away from its node.
+    AvoidNode,
+    /// The pod is replaced, and every job keeps away from its node.
+    BanNode,
+    /// The job fails, with no restarts left.
+    FailExhausted,
+    /// The job fails, because this error keeps coming at this step.
+    FailRepeated,
+    /// The job fails, as one of the user's rules says.
+    FailByRule,
+    /// The job fails, because one shard of its data keeps failing.
+    FailPoisoned,
+    /// The job fails, because its free restarts get it no further.
+    FailFutile,
+}
+
+/// What decides the remedy, apart from the cause.
 #[derive(Clone, Copy, Debug)]
 pub struct Circumstances<'a> {
     pub rules: &'a [Rule],
-    /// The job's step when it happened.
-    pub step: Step,
     /// Whether the job has ever taken a step.
     pub has_stepped: bool,
     /// Whether a replacement of the pod would get more memory.
     pub may_grow: bool,
     pub has_restarts_left: bool,
     pub max_restarts: u32,
+    /// How often in a row this error has already come at this step.
+    pub repeats: u32,
     /// `None` for no limit.
     pub max_repeats: Option<u32>,
+    pub free_restarts: FreeRestarts,
 }
 
-#[derive(Debug, Default)]
-pub struct History {
-    /// The last error and its step, and how often in a row it has come.
-    error: Option<((Step, String), u32)>,
-    /// How many rounds in a row have failed with no step saved, and when the last one did.
-    futile: Option<(u32, Instant)>,
-    /// The free restarts since the job last made progress: Flexor's own, and those by a rule.
-    free: u32,
-    free_by_rule: u32,
-    /// When the next free restart may begin.
-    free_at: Option<Instant>,
+/// The restarts since the job last made progress that did not count against `maxRestarts`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FreeRestarts {
+    pub by_default: u32,
+    pub by_rule: u32,
 }
 
-impl History {
-    pub fn prescribe(&self, cause: &Cause, given: Circumstances<'_>) -> Remedy {
+impl Remedy {
+    /// Whether the failure is blamed on the script.
+    pub fn is_charged(self) -> bool {
+        matches!(
+            self,
+            Self::Restart
+                | Self::FailExhausted
+                | Self::FailRepeated
+                | Self::FailByRule
+                | Self::FailPoisoned
+                | Self::FailFutile
+        )
+    }
+
+    /// The remedy for `cause`.
+    pub(crate) fn choose(cause: &Cause, given: Circumstances<'_>) -> Self {
         if cause.failure().is_some_and(|failure| failure.is_poison) {
-            return Remedy::FailPoisoned;
+            return Self::FailPoisoned;
         }
+        let free = given.free_restarts;
         let is_spent = |count: u32, limit: u32| count >= limit.max(given.max_restarts);
-        let remedy = match cure_by_rule(given.rules, cause) {
-            Some(Cure::FailJob) => return Remedy::FailByRule,
-            Some(Cure::Restart) => Remedy::Restart,
-            Some(_) if is_spent(self.free_by_rule, FREE_RESTARTS_BY_RULE) => return Remedy::FailFutile,
-            Some(Cure::Retry) => return Remedy::Resume,
-            Some(Cure::ReplacePod) => return Remedy::ReplacePod,
-            Some(Cure::AvoidNode) => return Remedy::AvoidNode,
-            None => by_default(cause, given, self.repeats(cause, given.step)),
+        let remedy = match action_by_rule(given.rules, cause) {
+            Some(Cure::FailJob) => return Self::FailByRule,
+            Some(Cure::Restart) => Self::Restart,
+            Some(_) if is_spent(free.by_rule, MAX_FREE_RESTARTS_BY_RULE) => return Self::FailFutile,
+            Some(Cure::Retry) => return Self::Resume,
+            Some(Cure::ReplacePod) => return Self::ReplacePod,
+            Some(Cure::AvoidNode) => return Self::AvoidNode,
+            None => by_default(cause, given),
         };
         match remedy {
-            Remedy::Restart if !given.has_restarts_left => Remedy::FailExhausted,
-            _ if given.max_repeats.is_some_and(|most| self.repeats(cause, given.step) >= most) => Remedy::FailRepeated,
-            _ if is_free_restart(cause, remedy) && is_spent(self.free, FREE_RESTARTS) => Remedy::FailFutile,
+            Self::Restart if !given.has_restarts_left => Self::FailExhausted,
+            _ if given.max_repeats.is_some_and(|limit| given.repeats >= limit) => Self::FailRepeated,
+            _ if is_free_restart(cause, remedy) && is_spent(free.by_default, MAX_FREE_RESTARTS) => Self::FailFutile,
             remedy => remedy,
         }
     }
 
+    /// The job's final state, if this remedy fails the job.
+    pub(crate) fn job_failure(self, cause: &Cause, max_restarts: u32) -> Option<Activity> {
+        let (reason, why) = match self {
+            Self::FailExhausted => ("RestartsExhausted", format!("no restarts are left (the limit is {max_restarts})")),
+            Self::FailRepeated => {
+                ("ErrorRepeats", "the same error keeps coming at the same step (see maxRepeats)".into())
+            }
+            Self::FailByRule => ("FailureRule", "one of the failureRules ends the job".into()),
+            Self::FailPoisoned => ("PoisonedShard", "a shard of the data keeps failing".into()),
+            Self::FailFutile => (
+                "NoProgress",
+                "free restarts keep failing with no step saved (a higher maxRestarts allows more)".into(),
+            ),
+            _ => return None,
+        };
+        Some(Activity::Failed(reason, format!("{why}: {cause}")))
+    }
+
+    /// The pod that this remedy replaces, if any.
+    pub(crate) fn replaced_pod(self, cause: &Cause) -> Option<&PodName> {
+        cause.pod().filter(|_| matches!(self, Self::ReplacePod | Self::MoreMemory | Self::AvoidNode | Self::BanNode))
+    }
+}
+
+impl FreeRestarts {
     /// Counts `remedy` if it is a free restart, and returns whether it is.
-    pub fn count_free_restart(&mut self, cause: &Cause, remedy: Remedy, rules: &[Rule]) -> bool {
-        let count = if cure_by_rule(rules, cause).is_some() { &mut self.free_by_rule } else { &mut self.free };
+    pub fn count(&mut self, cause: &Cause, remedy: Remedy, rules: &[Rule]) -> bool {
+        let count = if action_by_rule(rules, cause).is_some() { &mut self.by_rule } else { &mut self.by_default };
         let is_free = is_free_restart(cause, remedy);
         *count = count.saturating_add(is_free.into());
         is_free
     }
-
-    /// Has the restart that was just counted wait for longer than the one before.
-    pub fn delay_free_restart(&mut self, now: Instant) {
-        let doublings = self.free.checked_sub(2).map(|count| count.min(16));
-        self.free_at = doublings.map(|count| now + (FIRST_FREE_DELAY * (1 << count)).min(LONGEST_DELAY));
-    }
-
-    /// The job has come further, so its free restarts were worth it.
-    pub fn forget_free_restarts(&mut self) {
-        self.free = 0;
-        self.free_by_rule = 0;
-        self.free_at = None;
-    }
-
-    /// When the next free restart may begin.
-    pub fn free_restart_at(&self) -> Option<Instant> {
-        self.free_at
-    }
-
-    pub fn record(&mut self, cause: &Cause, step: Step, has_saved: bool, now: Instant) {
-        if cause.failure().is_none() {
-            self.futile.take_if(|_| has_saved);
-            return;
-        }
-        self.error = fingerprint(cause, step).map(|error| (error, self.repeats(cause, step) + 1));
-        let earlier = self.futile.filter(|(_, last)| now < *last + LOOP_MEMORY);
-        self.futile = (!has_saved).then(|| (earlier.map_or(1, |(count, _)| count + 1), now));
-    }
-
-    /// When a crash loop may go on. One failure is no loop, and each further one waits a quarter longer.
-    pub fn resume_at(&self) -> Option<Instant> {
-        let (count, last) = self.futile?;
-        Some(last + FIRST_DELAY.mul_f64(1.25f64.powi(count.checked_sub(2)?.min(50) as i32)).min(LONGEST_DELAY))
-    }
-
-    fn repeats(&self, cause: &Cause, step: Step) -> u32 {
-        let same = self.error.as_ref().filter(|(error, _)| Some(error) == fingerprint(cause, step).as_ref());
-        same.map_or(0, |(_, count)| *count)
-    }
 }
 
-fn by_default(cause: &Cause, given: Circumstances<'_>, repeats: u32) -> Remedy {
+fn by_default(cause: &Cause, given: Circumstances<'_>) -> Remedy {
     match cause {
         _ if cause.is_out_of_memory() && given.may_grow => Remedy::MoreMemory,
         Cause::WorkerFailed(_, failure) => match failure.kind {
             FailureKind::Hardware => Remedy::AvoidNode,
             // A link that has never carried a step is more likely set up wrongly than broken.
             FailureKind::Network if given.has_stepped => Remedy::Resume,
-            // So is a device. One that has worked may be busy only for a moment.
-            FailureKind::DeviceMissing if given.has_stepped && repeats == 0 => Remedy::Resume,
+            // The same goes for a device. One that has worked before may be busy only for a moment.
+            FailureKind::DeviceMissing if given.has_stepped && given.repeats == 0 => Remedy::Resume,
             FailureKind::DeviceMissing if given.has_stepped => Remedy::AvoidNode,
             _ => Remedy::Restart,
         },
         Cause::WorkerHung(..) | Cause::PodFailed(..) => Remedy::Restart,
         Cause::CheckFailed(..) => Remedy::BanNode,
         Cause::Straggler(..) => Remedy::AvoidNode,
-        _ => Remedy::Resume,
+        Cause::PodLost(..)
+        | Cause::PodLeft(_)
+        | Cause::Partitioned(_)
+        | Cause::ColdStart(..)
+        | Cause::Resize { .. }
+        | Cause::Halted => Remedy::Resume,
     }
 }
 
-/// Lost and evicted pods are no failures of the job's, and raises of memory have a limit of their own.
+/// Lost and evicted pods are not the job's failures, and more memory has a limit of their own.
 fn is_free_restart(cause: &Cause, remedy: Remedy) -> bool {
     matches!(cause, Cause::WorkerFailed(..) | Cause::PodFailed(..))
         && matches!(remedy, Remedy::Resume | Remedy::ReplacePod | Remedy::AvoidNode)
 }
 
-fn cure_by_rule(rules: &[Rule], cause: &Cause) -> Option<Cure> {
-    rules.iter().find(|rule| fits(rule, cause)).map(|rule| rule.cure)
+fn action_by_rule(rules: &[Rule], cause: &Cause) -> Option<Cure> {
+    rules.iter().find(|rule| rule_matches(rule, cause)).map(|rule| rule.action)
 }
 
-fn fits(rule: &Rule, cause: &Cause) -> bool {
+fn rule_matches(rule: &Rule, cause: &Cause) -> bool {
     let (code, texts) = match cause {
         Cause::WorkerFailed(_, failure) => (failure.exit_code, [&failure.last_lines, &failure.log]),
-        Cause::PodFailed(_, death) => (death.exit_code, [&death.how; 2]),
+        Cause::PodFailed(_, failure) => (failure.exit_code, [&failure.how; 2]),
         _ => return false,
     };
     rule.exit_codes.as_ref().is_none_or(|codes| code.is_some_and(|code| codes.contains(&code)))
         && rule.pattern.as_ref().is_none_or(|pattern| texts.iter().any(|text| pattern.is_match(text)))
-}
-
-/// What is the same when a bug strikes again. A worker that was killed or cut off has not chosen its last line.
-fn fingerprint(cause: &Cause, step: Step) -> Option<(Step, String)> {
-    let failure = cause.failure().filter(|it| {
-        !matches!(it.kind, FailureKind::Hardware | FailureKind::HostMemory | FailureKind::Network)
-            && it.exit_code != Some(137)
-    })?;
-    Some((step, failure.last_lines.lines().last()?.into()))
 }
 
 #[cfg(test)]
@@ -174,12 +185,13 @@ mod tests {
 
     const USUAL: Circumstances<'_> = Circumstances {
         rules: &[],
-        step: Step(7),
         has_stepped: true,
         may_grow: false,
         has_restarts_left: true,
         max_restarts: 3,
+        repeats: 0,
         max_repeats: Some(2),
+        free_restarts: FreeRestarts { by_default: 0, by_rule: 0 },
     };
 
     fn failed(kind: FailureKind, code: u8, last_lines: &str) -> Cause {
@@ -188,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn each_kind_of_failure_gets_the_cheapest_cure() {
+    fn each_kind_of_failure_gets_the_cheapest_remedy() {
         let cases = [
             (Script, USUAL, Remedy::Restart),
             (Script, Circumstances { has_restarts_left: false, ..USUAL }, Remedy::FailExhausted),
@@ -203,53 +215,18 @@ mod tests {
             (Timeout, USUAL, Remedy::Restart),
         ];
         for (kind, given, remedy) in cases {
-            assert_eq!(History::default().prescribe(&failed(kind, 1, "error"), given), remedy, "{kind:?} {given:?}");
+            assert_eq!(Remedy::choose(&failed(kind, 1, "error"), given), remedy, "{kind:?} {given:?}");
         }
     }
 
     #[test]
     fn the_first_rule_that_fits_in_full_wins() {
         let rules = [
-            Rule { exit_codes: Some(vec![3]), pattern: Regex::new("Xid 7[49]").ok(), cure: Cure::AvoidNode },
-            Rule { exit_codes: Some(vec![3, 4]), pattern: None, cure: Cure::FailJob },
+            Rule { exit_codes: Some(vec![3]), pattern: Regex::new("Xid 7[49]").ok(), action: Cure::AvoidNode },
+            Rule { exit_codes: Some(vec![3, 4]), pattern: None, action: Cure::FailJob },
         ];
-        let cure = |code, text| {
-            History::default().prescribe(&failed(Script, code, text), Circumstances { rules: &rules, ..USUAL })
-        };
-        let cures = [cure(3, "an Xid 79 came"), cure(3, "Xid 13"), cure(5, "Xid 79")];
-        assert_eq!(cures, [Remedy::AvoidNode, Remedy::FailByRule, Remedy::Restart]);
-    }
-
-    #[test]
-    fn only_the_same_error_at_the_same_step_is_a_repeat() {
-        let (mut history, bug) = (History::default(), failed(Script, 1, "KeyError"));
-        for step in [6, 7, 7] {
-            assert_eq!(history.prescribe(&bug, USUAL), Remedy::Restart);
-            history.record(&bug, Step(step), true, Instant::now());
-        }
-        assert_eq!(history.prescribe(&bug, USUAL), Remedy::FailRepeated);
-        assert_eq!(history.prescribe(&bug, Circumstances { step: Step(8), ..USUAL }), Remedy::Restart);
-        assert_eq!(history.prescribe(&failed(Script, 1, "OSError"), USUAL), Remedy::Restart);
-        assert_eq!(history.prescribe(&failed(Script, 137, "KeyError"), USUAL), Remedy::Restart);
-    }
-
-    #[test]
-    fn a_device_that_stays_missing_costs_the_pod_its_place() {
-        let mut history = History::default();
-        let missing = failed(DeviceMissing, 1, "No CUDA GPUs are available");
-        history.record(&missing, USUAL.step, false, Instant::now());
-        assert_eq!(history.prescribe(&missing, USUAL), Remedy::AvoidNode);
-    }
-
-    #[test]
-    fn a_crash_loop_backs_off_until_a_round_saves_a_step() {
-        let (mut history, now) = (History::default(), Instant::now());
-        let mut delay = |has_saved| {
-            history.record(&failed(Script, 1, ""), Step(0), has_saved, now);
-            history.resume_at().map_or(0, |at| (at - now).as_millis())
-        };
-        assert_eq!([false; 3].map(&mut delay), [0, 100, 125]);
-        assert_eq!([false; 100].map(&mut delay)[99], 60_000);
-        assert_eq!([true, false].map(delay), [0, 0]);
+        let remedy = |code, text| Remedy::choose(&failed(Script, code, text), Circumstances { rules: &rules, ..USUAL });
+        let remedies = [remedy(3, "an Xid 79 came"), remedy(3, "Xid 13"), remedy(5, "Xid 79")];
+        assert_eq!(remedies, [Remedy::AvoidNode, Remedy::FailByRule, Remedy::Restart]);
     }
 }

@@ -1,4 +1,4 @@
-//! The coordinator's end of the wire: a WebSocket at `/v1/jobs/{job}`, opened with a bearer token.
+//! The coordinator's end of the connection: a WebSocket at `/{version}/jobs/{job}`, opened with a bearer token.
 
 use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -27,16 +27,16 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     BEATS_PER_TIMEOUT, Directive, Hello, Host, MAX_MESSAGE_BYTES, Refusal, VERSION,
-    allowance::{Allowance, MOST_BURST},
+    rate_limit::{RateLimit, SERVER_BURST},
 };
 
-/// How long a caller has for its handshake and request, and then for its hello.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// A caller that has shown no token is dropped once this many newer ones have come, so idle ones lock nobody out.
-const MOST_GREETINGS: usize = 8192;
-const MOST_HEADER_BYTES: usize = 8192;
+/// How long a client has for its handshake and request, and then for its hello.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A client that has shown no token is dropped once this many newer ones have come, so idle ones lock nobody out.
+const MAX_HANDSHAKES: usize = 8192;
+const MAX_HEADER_BYTES: usize = 8192;
 /// After this many heartbeat timeouts of silence, a connection is dropped.
-const PATIENCE: u32 = 12;
+const IDLE_TIMEOUTS: u32 = 12;
 
 /// Finds a job's coordinator.
 pub trait Directory: Send + Sync + 'static {
@@ -74,35 +74,38 @@ pub async fn serve<D: Directory>(
     directory: Arc<D>,
 ) -> io::Result<()> {
     let routes = Router::new().route("/{version}/jobs/{job}", get(open::<D>)).with_state(directory);
-    let (service, tls) = (TowerToHyperService::new(routes), tls.map(|tls| TlsAcceptor::from(Arc::new(tls))));
-    let (mut greetings, mut oldest) = (JoinSet::new(), VecDeque::new());
+    let service = TowerToHyperService::new(routes);
+    let tls = tls.map(|tls| TlsAcceptor::from(Arc::new(tls)));
+    let mut handshakes = JoinSet::new();
+    let mut oldest = VecDeque::new();
     loop {
         let (stream, _) = Listener::accept(&mut listener).await;
         _ = stream.set_nodelay(true);
-        let (service, tls) = (service.clone(), tls.clone());
-        oldest.push_back(greetings.spawn(timeout(GREETING_TIMEOUT, async {
+        let service = service.clone();
+        let tls = tls.clone();
+        oldest.push_back(handshakes.spawn(timeout(HANDSHAKE_TIMEOUT, async {
             match tls {
-                Some(tls) => greet(tls.accept(stream).await.ok()?, service).await,
-                None => greet(stream, service).await,
+                Some(tls) => serve_http(tls.accept(stream).await.ok()?, service).await,
+                None => serve_http(stream, service).await,
             }
         })));
-        while greetings.try_join_next().is_some() {}
-        if oldest.len() > MOST_GREETINGS {
+        while handshakes.try_join_next().is_some() {}
+        if oldest.len() > MAX_HANDSHAKES {
             oldest.pop_front().inspect(AbortHandle::abort);
         }
     }
 }
 
 /// Speaks HTTP until the connection has become a WebSocket, or has closed.
-async fn greet(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     service: TowerToHyperService<Router>,
 ) -> Option<()> {
     let mut http = http1::Builder::new();
-    http.max_buf_size(MOST_HEADER_BYTES).serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
+    http.max_buf_size(MAX_HEADER_BYTES).serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
 }
 
-/// A job's name as it stands in a path. A UID stands as it is, and `--rdzv-id` may be any text.
+/// Escapes a job's name for use in a path. A UID is unchanged, but `--rdzv-id` may be any text.
 pub(crate) fn path_segment(job: &str) -> String {
     let escape = |byte: u8| match byte {
         b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'-' => char::from(byte).to_string(),
@@ -128,7 +131,7 @@ async fn open<D: Directory>(
             .read_buffer_size(4096)
             .max_frame_size(MAX_MESSAGE_BYTES)
             .max_message_size(MAX_MESSAGE_BYTES)
-            .on_upgrade(|socket| async { _ = converse(socket, host).await }),
+            .on_upgrade(|socket| async { _ = serve_agent(socket, host).await }),
         Whereabouts::Here { .. } => (StatusCode::UNAUTHORIZED, "the token is not this job's").into_response(),
         Whereabouts::Elsewhere(leader) => {
             Redirect::temporary(&format!("//{leader}/{VERSION}/jobs/{job}")).into_response()
@@ -142,9 +145,9 @@ async fn open<D: Directory>(
 }
 
 /// Runs one agent's connection, until it ends for any reason.
-async fn converse(mut socket: WebSocket, host: Host) -> Option<()> {
-    let mut allowance = Allowance::new();
-    let hello: Hello = timeout(GREETING_TIMEOUT, receive(&mut socket, &mut allowance)).await.ok()??;
+async fn serve_agent(mut socket: WebSocket, host: Host) -> Option<()> {
+    let mut rate_limit = RateLimit::new();
+    let hello: Hello = timeout(HANDSHAKE_TIMEOUT, receive(&mut socket, &mut rate_limit)).await.ok()??;
     let mut connection = match host.connect(hello) {
         Ok(connection) => connection,
         Err(Refusal::Never(why)) => return send(&mut socket, &Directive::refusal(why)).await,
@@ -152,19 +155,19 @@ async fn converse(mut socket: WebSocket, host: Host) -> Option<()> {
     };
     drop(host);
 
-    let mut heard = Instant::now();
+    let mut last_heard = Instant::now();
     loop {
         let directive = connection.directives.borrow_and_update().clone();
-        let patience = directive.heartbeat_timeout * PATIENCE;
-        timeout(patience, send(&mut socket, &directive)).await.ok()??;
+        let idle_limit = directive.heartbeat_timeout * IDLE_TIMEOUTS;
+        timeout(idle_limit, send(&mut socket, &directive)).await.ok()??;
         let next_beat = Instant::now() + directive.heartbeat_timeout / BEATS_PER_TIMEOUT;
         loop {
             tokio::select! {
-                report = receive(&mut socket, &mut allowance) => connection.report(report?),
+                report = receive(&mut socket, &mut rate_limit) => connection.report(report?),
                 changed = connection.directives.changed() => break changed.ok()?,
-                () = sleep_until(next_beat) => break (heard.elapsed() < patience).then_some(())?,
+                () = sleep_until(next_beat) => break (last_heard.elapsed() < idle_limit).then_some(())?,
             }
-            heard = Instant::now();
+            last_heard = Instant::now();
         }
     }
 }
@@ -173,10 +176,10 @@ async fn send(socket: &mut WebSocket, directive: &Directive) -> Option<()> {
     socket.send(Message::text(serde_json::to_string(directive).ok()?)).await.ok()
 }
 
-async fn receive<T: DeserializeOwned>(socket: &mut WebSocket, allowance: &mut Allowance) -> Option<T> {
+async fn receive<T: DeserializeOwned>(socket: &mut WebSocket, rate_limit: &mut RateLimit) -> Option<T> {
     loop {
         let message = socket.recv().await?.ok()?;
-        if allowance.spend(message.clone().into_data().len()) > MOST_BURST {
+        if rate_limit.spend(message.clone().into_data().len()) > SERVER_BURST {
             tracing::warn!("dropping an agent: it sends over 200 messages or a megabyte in a second");
             return None;
         }

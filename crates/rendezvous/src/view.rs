@@ -11,7 +11,7 @@ use flexor_api::{Ledger, Strategy};
 
 use crate::{Checkpoints, PodName, Round, Step, TaskId, Usage};
 
-/// What changes only when something happens.
+/// The state that changes only on an event, and not with every step.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     /// What the job is doing.
@@ -22,7 +22,7 @@ pub struct View {
     pub restarts: u32,
     /// The account of the rounds that have ended.
     pub ledger: Ledger,
-    /// The pods that have called.
+    /// The pods that have connected.
     pub pods: BTreeMap<PodName, AgentState>,
     /// What they say of flags that have no effect.
     pub notes: BTreeSet<String>,
@@ -42,19 +42,19 @@ pub struct View {
     pub strategy_refusal: Option<String>,
     /// Whether that is so for pods of a newer spec, which should then not take over.
     pub refuses_newer_pods: bool,
-    /// In a parameter-server job: the places that need an address, and the pod that each is to lead to.
+    /// In a parameter-server job: the tasks that need an address, and the pod that each is to lead to.
     pub places: BTreeMap<TaskId, Option<PodName>>,
 }
 
 /// What a job is doing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Activity {
-    /// The coordinator is new, and the pods of a round that may be running have not all found it.
+    /// The coordinator is new, and the pods of a round that may be running have not all reconnected.
     #[default]
     Reconnecting,
     /// No round can start.
     Waiting(Shortfall),
-    /// No round can start until the strategy is mended.
+    /// No round can start until the strategy is fixed.
     StrategyRefused,
     /// Enough pods are ready, and others are about to be.
     Gathering,
@@ -71,7 +71,7 @@ pub enum Activity {
         /// The pods that the next round will have, once the script has saved.
         resize_to: Option<u32>,
     },
-    /// No pod of the round can be heard. It may be training behind a partition.
+    /// No pod of the round is responding. It may be training behind a partition.
     Unheard,
     /// The round's workers are being stopped.
     Stopping {
@@ -80,7 +80,7 @@ pub enum Activity {
     },
     /// Training has succeeded, and no pod has started another.
     Trained,
-    /// The job has failed: a word for the reason, and its description.
+    /// The job has failed: the condition's reason, and its message.
     Failed(&'static str, String),
 }
 
@@ -93,7 +93,7 @@ pub struct Shortfall {
     pub needed: u32,
 }
 
-/// What a pod that has called is doing.
+/// What a pod that has connected is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AgentState {
     /// It is warming up.
@@ -128,7 +128,7 @@ pub struct JobProgress {
     pub shards: Option<u64>,
 }
 
-/// How the servers of a running round fare.
+/// The load on the servers of a running round.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServerLoad {
     /// Its number.
@@ -139,7 +139,7 @@ pub struct ServerLoad {
     pub servers: Vec<(PodName, Duration)>,
 }
 
-/// How the running round fares.
+/// Measurements of the running round.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RoundMetrics {
     /// Its number.
@@ -163,9 +163,9 @@ pub struct SizeConstraints {
     pub unit: u32,
     /// Each must fit this.
     pub strategy: Option<Arc<Strategy>>,
-    /// The workers in a pod, once one has called.
+    /// The workers in a pod, once one has connected.
     pub processes: Option<u32>,
-    /// The fewest pods of each pool that has had one call, by its name.
+    /// The fewest pods of each pool, by its name, once one of its pods has connected.
     pub least: BTreeMap<String, u32>,
 }
 

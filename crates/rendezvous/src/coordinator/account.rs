@@ -1,19 +1,15 @@
-//! The job's account: the steps that were kept, the time that was lost, and the failures that were charged.
+//! The job's account: the steps and the time that were kept, and those that restarts have lost.
 
 use std::time::{Duration, Instant};
 
 use flexor_api::Ledger;
 
-use crate::{JobProgress, Notice, Progress, Restart, Restored, Round, Step};
-
-/// This much training, with a save in it, clears the count of failures.
-const CALM: Duration = Duration::from_secs(600);
+use crate::{JobProgress, Notice, Progress, Restart, Restored, Round, Step, restart_budget::RESET_AFTER};
 
 #[derive(Debug, Default)]
 pub struct Account {
     pub ledger: Ledger,
-    pub restarts: u32,
-    /// Whether the last round that took steps was stopped by plan, which lets its last save end.
+    /// Whether the last round that took steps was stopped by plan, which lets its last save finish.
     pub was_stop_planned: bool,
     first_step: Option<Instant>,
     last_step: Option<Instant>,
@@ -22,8 +18,8 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(ledger: Ledger, restarts: u32) -> Self {
-        Self { ledger, restarts, ..Self::default() }
+    pub fn new(ledger: Ledger) -> Self {
+        Self { ledger, ..Self::default() }
     }
 
     pub fn has_saved(&self) -> bool {
@@ -34,20 +30,30 @@ impl Account {
         self.has_saved() || self.last_step.is_some()
     }
 
-    /// Whether a round got the job any further. One that has never saved may do so in a way that is not seen.
+    /// Whether a round got the job any further. A job that has never saved may keep its work in a way that is not
+    /// seen, so a long round counts there.
     pub fn is_progress(&self, progress: &Progress) -> bool {
-        progress.saved_steps > Some(Step(0)) || (!self.has_saved() && progress.trained >= CALM)
+        progress.saved_steps > Some(Step(0)) || (!self.has_saved() && progress.trained >= RESET_AFTER)
     }
 
-    /// Notes that the running round has come as far as `progress`, its last step having ended `at`.
+    /// Whether the job has trained for long enough since its last charged failure, with a save in that time, to have
+    /// its restart budget reset.
+    pub fn has_earned_a_reset(&self, running: &Progress) -> bool {
+        let saved_time = Duration::from_millis(self.ledger.calm_milliseconds);
+        saved_time + running.trained >= RESET_AFTER && (!saved_time.is_zero() || running.saved_steps.is_some())
+    }
+
+    /// An agent that belongs to a later call of torchrun shows that the calls before it have finished.
+    pub fn record_finished_launches(&mut self, launches: u32) {
+        self.ledger.finished_launches = self.ledger.finished_launches.max(launches);
+    }
+
+    /// Notes that the running round has come as far as `progress`, and that its last step ended `at`.
     pub fn record_steps(&mut self, progress: &Progress, at: Instant) -> Option<Notice> {
         self.first_step = self.first_step.or(at.checked_sub(progress.trained));
-        let calm = Duration::from_millis(self.ledger.calm_milliseconds);
-        if calm + progress.trained >= CALM && (!calm.is_zero() || progress.saved_steps.is_some()) {
-            self.restarts = 0;
-        }
-        let (after, before) = (self.interrupted.take(), self.last_step.replace(at));
-        Some(Notice::Resumed { after: after?, downtime: at.saturating_duration_since(before?) })
+        let interrupted = self.interrupted.take();
+        let step_before = self.last_step.replace(at);
+        Some(Notice::Resumed { after: interrupted?, downtime: at.saturating_duration_since(step_before?) })
     }
 
     /// Closes a round that was cut short: the next one goes back to its last save.
@@ -77,15 +83,16 @@ impl Account {
         self.ledger.finished_launches = self.ledger.finished_launches.saturating_add(1);
     }
 
-    /// Goes back, or forward, to the step that `round` has resumed. A Loop says that it is its `first_step`.
+    /// Moves the account to the step that `round` has resumed from. A Loop reports that step as `first_step`. For any
+    /// other script it is worked out from the number of the snapshot that was `restored`.
     pub fn restart(&mut self, round: Round, restored: Restored, first_step: Option<Step>) -> Restart {
         let ledger = &mut self.ledger;
         let number = restored.step.unwrap_or(0);
-        let whole = ledger.snapshot_step.unwrap_or(0);
+        let last_snapshot = ledger.snapshot_step.unwrap_or(0);
         if ledger.finished_launches > 0 && ledger.reached_step == 0 && ledger.kept_steps > 0 {
             return self.begin_launch(round, restored, first_step.unwrap_or(Step(number)));
         }
-        let is_last_save = self.was_stop_planned && restored.step >= Some(whole) && !restored.is_one_of_several;
+        let is_last_save = self.was_stop_planned && restored.step >= Some(last_snapshot) && !restored.is_one_of_several;
         // The script counts its steps from 0. From here on, so does the account.
         if is_last_save && first_step.is_none() && number.checked_add(1) == Some(ledger.kept_steps) {
             ledger.kept_steps = number;
@@ -95,17 +102,17 @@ impl Account {
         let mut reached = ledger.reached_step.max(kept);
         let step = match (restored.step, first_step) {
             _ if restored.is_one_of_several => {
-                kept.saturating_sub(whole.saturating_sub(restored.step.unwrap_or(whole)))
+                kept.saturating_sub(last_snapshot.saturating_sub(restored.step.unwrap_or(last_snapshot)))
             }
             (_, Some(first_step)) => first_step.0,
             // The script numbers its snapshots by something longer than a step, such as an epoch.
-            (Some(_), None) if number.max(whole) < kept / 2 => match number < whole {
-                true => (u128::from(kept) * u128::from(number) / u128::from(whole)) as u64,
+            (Some(_), None) if number.max(last_snapshot) < kept / 2 => match number < last_snapshot {
+                true => (u128::from(kept) * u128::from(number) / u128::from(last_snapshot)) as u64,
                 false => kept,
             },
             // A script whose steps are not seen has come at least as far as its snapshots.
             (_, None) => {
-                reached = reached.max(whole);
+                reached = reached.max(last_snapshot);
                 number
             }
         };
@@ -122,13 +129,13 @@ impl Account {
             restored,
             step: Step(step),
             lost_steps: Step(reached.saturating_sub(step)),
-            has_lost_saves: step < reached && (number < whole || step.saturating_add(1) < kept),
+            has_lost_saves: step < reached && (number < last_snapshot || step.saturating_add(1) < kept),
             lost_pods: Vec::new(),
         }
     }
 
-    pub fn charge(&mut self) {
-        self.restarts = self.restarts.saturating_add(1);
+    /// A failure has been charged, so the time toward a reset of the restart budget starts again.
+    pub fn record_charge(&mut self) {
         self.ledger.calm_milliseconds = 0;
     }
 

@@ -1,13 +1,14 @@
-//! Who is in the next round, and in what order.
+//! The sizes that a round may have, which of the candidates it takes, and the seat that each gets.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
 use flexor_api::{
     Strategy,
-    strategy::{Sizes, Supply},
+    strategy::{Shape, Sizes, Supply},
 };
 
-use crate::{PodName, Shortfall};
+use super::{agent::Agent, job_state::JobState};
+use crate::{Assignment, MAX_PODS, ONLY_POOL, PodName, PoolSize, Rank, Round, Shortfall, SourcedStrategy};
 
 /// A pod that could be in the next round. The order of the fields is the order in which pods are taken.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,20 +27,65 @@ pub enum Precedence {
     Fixed(u32),
     /// Its seat in the latest round.
     Survivor(u32),
-    /// Its index on the roster, or with no roster its place in the order of arrival.
+    /// Its index on the roster, or with no roster its position in the order of arrival.
     Newcomer(u32),
 }
 
 /// The sizes that a round may have.
 #[derive(Clone, Debug)]
 pub struct Bounds {
-    /// Each with its name.
+    /// Each pool's name, and its fewest and most pods.
     pub pools: Vec<(String, RangeInclusive<u32>)>,
     pub unit: u32,
     pub strategy: Option<Arc<Strategy>>,
 }
 
+impl Candidate {
+    /// `None` unless its owner lets `pod` train. It need not be ready to.
+    pub fn of(job: &JobState, pod: &PodName, agent: &Agent) -> Option<Self> {
+        let (pool, index) = job.pool_and_index(pod, agent)?;
+        let precedence = match (agent.identity.flags.fixed_seat, agent.last_seat) {
+            (Some(seat), _) => Precedence::Fixed(seat),
+            (None, Some(seat)) if seat.round == job.rounds.latest() => Precedence::Survivor(seat.index),
+            (None, _) => Precedence::Newcomer(index),
+        };
+        let topology = job.roster_entry(pod).and_then(|entry| entry.topology.clone());
+        Some(Self { pool, precedence, pod: pod.clone(), processes: agent.identity.processes, topology })
+    }
+}
+
 impl Bounds {
+    /// What the roster and the spec allow. Where they say nothing, the launchers' flags count.
+    pub fn of(job: &JobState, strategy: Option<&SourcedStrategy>) -> Self {
+        let flags = |pool: Option<usize>| {
+            let is_in_pool = move |pod| pool == job.roster_entry(pod).map(|entry| entry.pool);
+            let agents = job.agents.iter().filter(move |(pod, agent)| !job.has_finished(agent) && is_in_pool(pod));
+            agents.map(|(_, agent)| agent.identity.flags)
+        };
+        let min_by_flags = |pool| flags(pool).filter_map(|flags| flags.min_pods).min();
+        let pool_bounds = |(index, pool): (usize, &PoolSize)| {
+            let by_default = || min_by_flags(Some(index)).map_or(pool.asked, |flag| flag.min(pool.asked));
+            let min = pool.min_replicas.unwrap_or_else(by_default);
+            (pool.name.clone(), min.min(pool.replicas)..=pool.replicas)
+        };
+        let pools = match &job.roster {
+            Some(roster) => roster.pools.iter().enumerate().map(pool_bounds).collect(),
+            None => {
+                let max = flags(None).filter_map(|flags| flags.max_pods).max().unwrap_or(1).min(MAX_PODS);
+                vec![(ONLY_POOL.into(), min_by_flags(None).unwrap_or(max).min(max)..=max)]
+            }
+        };
+        let unit_by_flags = || job.agents.values().filter_map(|agent| agent.identity.flags.size_unit).max();
+        let unit = job.settings.size_unit.or_else(unit_by_flags).unwrap_or(1).clamp(1, MAX_PODS);
+        Self { pools, unit, strategy: strategy.map(|strategy| strategy.document.clone()) }
+    }
+
+    /// The shape of each pool in a round of `members`.
+    pub fn shapes(&self, members: &[Candidate]) -> Vec<Shape> {
+        let pods = |pool| members.iter().filter(move |member| member.pool == pool).map(|member| member.processes);
+        self.pools.iter().enumerate().map(|(pool, (name, _))| Shape::of(name, pods(pool))).collect()
+    }
+
     /// The most pods that a round may have, if those that are yet to come are like `known`.
     pub fn largest(&self, known: &[Candidate]) -> u32 {
         match &self.strategy {
@@ -79,6 +125,25 @@ pub fn choose(mut candidates: Vec<Candidate>, bounds: &Bounds) -> Result<Vec<Can
     Ok(candidates)
 }
 
+/// The seats of `pods` in one process group. Each of them must have made an offer.
+pub fn assign_seats(job: &JobState, round: Round, pods: &[PodName]) -> Vec<Assignment> {
+    let agents = Vec::from_iter(pods.iter().map(|pod| &job.agents[pod]));
+    let offers = Vec::from_iter(agents.iter().filter_map(|agent| agent.report.offer));
+    let seats = pods.len() as u32;
+    let world_size = agents.iter().map(|agent| agent.identity.processes).sum();
+    let restarts = job.restarts.used();
+    let max_restarts = job.max_restarts();
+    let mut next_rank = 0;
+    let assign = |(agent, seat): (&&Agent, u32)| {
+        let first_rank = Rank(next_rank);
+        next_rank += agent.identity.processes;
+        let store = offers[0].store;
+        let neighbour = offers[((seat + 1) % seats) as usize].beacon;
+        Assignment { round, seat, seats, first_rank, world_size, store, neighbour, restarts, max_restarts }
+    };
+    agents.iter().zip(0..).map(assign).collect()
+}
+
 /// How many of the `ready` pods of each pool to take.
 fn within_unit(ready: &[u32], bounds: &Bounds) -> Result<Vec<u32>, Shortfall> {
     let sizes = || ready.iter().zip(&bounds.pools).map(|(&size, (_, range))| (size, *range.start()));
@@ -89,18 +154,22 @@ fn within_unit(ready: &[u32], bounds: &Bounds) -> Result<Vec<u32>, Shortfall> {
         return Err(Shortfall { ready: total, needed: smallest.max(total + missing) });
     }
 
-    let (mut taken, mut surplus) = (ready.to_vec(), total % bounds.unit);
+    let mut taken = ready.to_vec();
+    let mut surplus = total % bounds.unit;
     for (taken, (size, least)) in taken.iter_mut().zip(sizes()).rev() {
         let dropped = surplus.min(size - least);
-        (*taken, surplus) = (size - dropped, surplus - dropped);
+        *taken = size - dropped;
+        surplus -= dropped;
     }
     Ok(taken)
 }
 
+/// The same, for a round that must also fit `strategy`.
 fn within_strategy(ready: &[u32], mut sizes: Sizes, strategy: &Strategy) -> Result<Vec<u32>, Shortfall> {
     sizes.pools.iter_mut().zip(ready).for_each(|(pool, &ready)| pool.most = ready);
     sizes.largest(strategy).ok_or_else(|| {
-        let (ready, next) = (ready.iter().sum(), sizes.next_above(strategy).unwrap_or_default());
+        let ready = ready.iter().sum();
+        let next = sizes.next_above(strategy).unwrap_or_default();
         Shortfall { ready, needed: next.iter().sum::<u32>().max(ready + 1) }
     })
 }

@@ -1,139 +1,141 @@
-//! One round: its seats, which of them are lost, and why it ended.
+//! The life of one round, from its start until it can be closed.
+//!
+//! | From | To | When |
+//! |---|---|---|
+//! | `Running` | `AwaitingSave` | a resize is wanted, and stopping now would lose work |
+//! | `Running`, `AwaitingSave` | `Holding` | a planned stop is urgent, or would lose little |
+//! | `AwaitingSave`, `Holding` | an earlier phase | the reason for the stop, or the good moment, has passed |
+//! | `Holding` | `Stopping` | the hold is complete: no seat is still `Running` |
+//! | any | `Stopping` | a seat has failed or is lost, the workers hang, or a halt can wait no longer |
+//! | `Stopping` | closed | every seat is `Exited` or `Lost` |
+//!
+//! A restart is the only recovery, so parked workers are told to stop like all others.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
+use std::{sync::Arc, time::Instant};
+
+use super::{
+    agent::Agent,
+    hang_detection::{self, Verdict},
+    heartbeat_loss::{LossDetector, Pace},
+    job_state::JobState,
+    planned_stop::{PlannedStop, Resize, StopRequest, has_little_to_lose},
+    seat::{Seat, SeatState, Seats},
 };
+use crate::{Activity, Cause, Notice, Progress, Round, RoundLayout, Stage, Step, clock::Clock};
 
-use super::{Agents, Coordinator, hang};
-use crate::{
-    Assignment, BEATS_PER_TIMEOUT, Cause, Failure, FailureKind, LossReason, Outcome, PodName, PodPhase, Progress, Rank,
-    Round, RoundLayout, Settings, Stage, Step, Work, clock::Clock,
-};
-
-/// How long the pods of a healthy round get to find a new operator. Tsuccessor calls may first go to the dead one.
-pub const FAILOVER_WAIT: Duration = Duration::from_secs(30);
-
+/// A round that has started, and has not been closed.
 #[derive(Debug)]
-pub struct Current {
-    pub number: Round,
+pub struct ActiveRound {
+    pub seats: Seats,
     pub world_size: u32,
-    /// A seat is vacant while a new coordinator has not heard from the pod that holds it.
-    pub seats: Vec<Option<Seat>>,
-    /// `None` if it is inherited. Its pods have had that from the coordinator before.
-    pub round_layout: Option<Arc<RoundLayout>>,
-    pub stage: Stage,
-    /// When it started, or when it began to stop.
-    pub since: Instant,
+    /// `None` if the round was adopted. Its pods have had the layout from the earlier coordinator.
+    pub layout: Option<Arc<RoundLayout>>,
+    pub started: Instant,
+    pub phase: Phase,
     /// The furthest that any pod has come.
     pub progress: Progress,
-    pub last_step: Option<Instant>,
-    /// A resize that waits for its moment: the pods after it, and since when.
-    pub resize: Option<(u32, Instant)>,
-    /// Why it is being stopped, if that was decided beforehand.
-    pub plan: Option<Cause>,
-    /// Why it is being stopped, if it has hung.
-    pub hang: Option<Cause>,
-    /// What is said of it while nothing moves.
+    /// Who waits for whom, while nothing moves.
     pub stall: Option<String>,
-    /// The rank that the others keep waiting for, and what is said of it.
-    pub straggler: Option<(Rank, String)>,
-    /// Silence counts from here at the earliest: while no pod could be heard, it said nothing about any one.
-    pub listening_since: Instant,
-    pub vacancies_lost: bool,
-    /// Whether the account has been set to the step that it resumed.
+    /// Whether the account has been set to the step that the round resumed from.
     pub is_accounted_for: bool,
-    /// Since when its owner has wanted it stopped.
-    pub halted_since: Option<Instant>,
+    /// Whether it has been decided which pods the next round leaves out.
+    pub has_chosen_retirements: bool,
+    pub losses: LossDetector,
+    pub planned_stop: PlannedStop,
+    /// When the last step ended.
+    last_step: Option<Instant>,
+}
+
+/// Where a round is in its life. Agents are told a summary of it, as a [`Stage`].
+#[derive(Debug)]
+pub enum Phase {
+    Running,
+    AwaitingSave,
+    /// The first half of a planned stop. It keeps a save from beginning on one pod while another is being stopped.
+    Holding {
+        is_urgent: bool,
+    },
+    Stopping {
+        reason: StopReason,
+        since: Instant,
+    },
 }
 
 #[derive(Debug)]
-pub struct Seat {
-    pub pod: PodName,
-    pub work: Work,
-    /// Whether its agent has reported that work.
-    pub has_begun: bool,
-    /// Whether its agent has said that it is leaving.
-    pub leaving: bool,
-    /// Whether its owner has said so, which may be heard first.
-    pub given_up: bool,
-    /// Whether a planned stop leaves it out of the next round.
-    pub retires: bool,
-    /// Whether that is because its owner has asked for it, who may yet call it off.
-    pub is_unwanted: bool,
-    pub lost: Option<LossReason>,
+pub enum StopReason {
+    /// A resize, a halt, or a pod that leaves in an orderly manner.
+    Planned(Cause),
+    Hung(Cause),
+    /// A seat has failed or is lost. The first cause is worked out once all have ended.
+    Broken,
 }
 
-impl Seat {
-    pub fn new(pod: PodName, assignment: Assignment) -> Self {
-        let work = Work::new(assignment);
-        Self {
-            pod,
-            work,
-            has_begun: false,
-            leaving: false,
-            given_up: false,
-            retires: false,
-            is_unwanted: false,
-            lost: None,
-        }
-    }
-
-    pub fn is_leaving(&self) -> bool {
-        !self.has_succeeded() && (self.leaving || (self.given_up && self.lost.is_none()))
-    }
-
-    fn has_succeeded(&self) -> bool {
-        self.work.outcome == Some(Outcome::Succeeded)
-    }
+/// The seat that `agent` has in `round`, unless it has been lost from it.
+pub fn seat_of<'a>(round: Option<&'a ActiveRound>, agent: &Agent) -> Option<&'a Seat> {
+    round?.seats.of(agent)
 }
 
-impl Current {
-    pub fn new(number: Round, world_size: u32, seats: Vec<Option<Seat>>, now: Instant) -> Self {
+impl ActiveRound {
+    pub fn new(seats: Seats, world_size: u32, now: Instant) -> Self {
         Self {
-            number,
-            world_size,
             seats,
-            round_layout: None,
-            stage: Stage::Run,
-            since: now,
+            world_size,
+            layout: None,
+            started: now,
+            phase: Phase::Running,
             progress: Progress::default(),
-            last_step: None,
-            resize: None,
-            plan: None,
-            hang: None,
             stall: None,
-            straggler: None,
-            listening_since: now,
-            vacancies_lost: false,
             is_accounted_for: false,
-            halted_since: None,
+            has_chosen_retirements: false,
+            losses: LossDetector::new(now),
+            planned_stop: PlannedStop::default(),
+            last_step: None,
         }
     }
 
-    pub fn size(&self) -> u32 {
-        self.seats.len() as u32
+    pub fn number(&self) -> Round {
+        self.seats.round()
     }
 
-    pub fn taken(&self) -> impl Iterator<Item = &Seat> {
-        self.seats.iter().flatten()
+    /// What its agents are told.
+    pub fn stage(&self) -> Stage {
+        match self.phase {
+            Phase::Running => Stage::Run,
+            Phase::AwaitingSave => Stage::AwaitSave,
+            Phase::Holding { is_urgent } => Stage::Hold { urgent: is_urgent },
+            Phase::Stopping { .. } => Stage::Stop { planned: self.planned_cause().is_some() },
+        }
     }
 
-    pub fn has_vacancies(&self) -> bool {
-        self.seats.iter().any(Option::is_none)
+    /// What its owner is told.
+    pub fn activity(&self, job: &JobState, clock: &mut Clock) -> Activity {
+        let heartbeats = self.seats.taken().map(|seat| job.agents[&seat.pod].liveness.last_heartbeat());
+        if clock.reached(heartbeats.max().unwrap_or(clock.now) + job.settings.heartbeat_timeout) {
+            Activity::Unheard
+        } else if self.is_stopping() {
+            Activity::Stopping { planned: self.planned_cause().is_some_and(|cause| !cause.is_incident()) }
+        } else if self.seats.has_vacancies() {
+            Activity::Reconnecting
+        } else {
+            let resize_to = self.planned_stop.resize_to();
+            Activity::Training { pods: self.seats.count(), world_size: self.world_size, resize_to }
+        }
     }
 
     pub fn is_stopping(&self) -> bool {
-        matches!(self.stage, Stage::Stop { .. })
+        matches!(self.phase, Phase::Stopping { .. })
     }
 
-    pub fn stop(&mut self, plan: Option<Cause>, now: Instant) {
-        (self.stage, self.plan, self.since) = (Stage::Stop { planned: plan.is_some() }, plan, now);
-        self.stall = None;
+    /// Why it is stopping, if that was planned.
+    pub fn planned_cause(&self) -> Option<&Cause> {
+        match &self.phase {
+            Phase::Stopping { reason: StopReason::Planned(cause), .. } => Some(cause),
+            _ => None,
+        }
     }
 
-    /// Takes in one pod's progress, and returns when its last step ended if that is news.
-    pub fn record(&mut self, theirs: &Progress, now: Instant) -> Option<Instant> {
+    /// Takes in one pod's progress. If that has new steps, returns when the last of them ended.
+    pub fn record_progress(&mut self, theirs: &Progress, now: Instant) -> Option<Instant> {
         let ours = &mut self.progress;
         ours.saved_steps = ours.saved_steps.max(theirs.saved_steps);
         ours.resumed_at = ours.resumed_at.or(theirs.resumed_at);
@@ -144,124 +146,96 @@ impl Current {
         if theirs.steps <= ours.steps {
             return None;
         }
-        (ours.steps, ours.trained) = (theirs.steps, theirs.trained);
+        ours.steps = theirs.steps;
+        ours.trained = theirs.trained;
         self.last_step = self.last_step.max(now.checked_sub(theirs.idle));
         self.last_step
     }
 
-    pub fn is_heard(&self, agents: &Agents, settings: &Settings, now: Instant) -> bool {
-        self.taken().any(|seat| seat.lost.is_none() && agents[&seat.pod].is_heard(settings, now))
-    }
-
-    pub fn has_succeeded(&self) -> bool {
-        !self.has_vacancies() && self.taken().all(Seat::has_succeeded)
-    }
-
-    pub fn is_finishing(&self) -> bool {
-        self.taken().any(Seat::has_succeeded)
-    }
-
-    /// Whether some pod's workers have ended without success, or are given up for lost.
-    pub fn is_broken(&self) -> bool {
-        let broken = |seat: &Seat| !seat.has_succeeded() && (seat.lost.is_some() || seat.work.outcome.is_some());
-        self.vacancies_lost || self.taken().any(broken)
-    }
-
-    /// Whether no process of it is left, on any pod that is not lost.
-    pub fn has_ended(&self) -> bool {
-        (self.vacancies_lost || !self.has_vacancies())
-            && self.taken().all(|seat| seat.work.ended || seat.lost.is_some())
-    }
-
-    /// Whether it may have loaded a snapshot that the account has not heard of. Only the pod with rank 0 can tell.
-    pub fn has_unreported_start(&self) -> bool {
-        let first = self.seats.first().and_then(Option::as_ref);
-        !self.is_accounted_for && first.is_none_or(|seat| seat.lost.is_some() || seat.work.restored.is_some())
-    }
-
-    /// Marks the seats whose pods are lost.
-    pub fn find_losses(&mut self, coordinator: &Coordinator, clock: &mut Clock) {
-        let (agents, roster, settings) = (&coordinator.agents, coordinator.roster.as_ref(), &coordinator.settings);
-        let timeout = settings.heartbeat_timeout;
-        let broken = self.is_stopping() || self.is_broken();
-        // A round that is wholly silent may be training behind a partition. Only the roster can give its pods up.
-        // With no roster, the agent that hosts the coordinator is heard unless the whole job has been stopped.
-        let can_judge = match roster {
-            Some(_) => self.is_heard(agents, settings, clock.now),
-            None => agents.values().any(|agent| agent.is_heard(settings, clock.now)),
+    pub fn find_lost_seats(&mut self, job: &JobState, clock: &mut Clock) {
+        let pace = if self.is_stopping() || self.seats.is_broken() {
+            Pace::Interrupted
+        } else {
+            Pace::Training { last_step: self.last_step, step_time: self.progress.time_of(Step(1)) }
         };
-        let last_step = self.last_step.filter(|_| !broken);
-        // Silence is not death while steps advance, however slow they are. News of a step comes with a heartbeat.
-        let stall = timeout.max(self.progress.time_of(Step(1)) * 2 + timeout / BEATS_PER_TIMEOUT);
-        let patience = |since: Instant, wait: Duration| last_step.map_or(since, |step| step + stall).max(since + wait);
+        self.losses.find_lost_seats(job, &mut self.seats, pace, clock);
+    }
 
-        for seat in self.seats.iter_mut().flatten().filter(|seat| seat.lost.is_none()) {
-            let agent = &agents[&seat.pod];
-            let given_up = roster.is_some_and(|roster| roster.standing(&seat.pod) == PodPhase::Leaving);
-            seat.leaving |= agent.report.leaving;
-            seat.given_up = given_up && agent.is_heard(settings, clock.now);
+    /// Stops a round that is broken or hung, or whose halt is overdue. Returns a warning when it begins to stall.
+    pub fn stop_if_it_cannot_go_on(&mut self, job: &JobState, clock: &mut Clock) -> Option<Notice> {
+        self.planned_stop.record_halt(job.is_halted(), clock.now);
+        if self.seats.is_broken() {
+            // Workers that ended because a pod is leaving, or the job is halted, are no fault. A pod that vanished is.
+            let has_lost_a_pod = self.seats.taken().any(|seat| seat.lost.is_some() && !seat.is_agent_leaving);
+            let planned = self.planned_stop.forced_cause(&self.seats).filter(|_| !has_lost_a_pod);
+            self.stop(planned.map_or(StopReason::Broken, StopReason::Planned), clock.now);
+            return None;
+        }
 
-            let silent = if given_up {
-                clock.reached(agent.heard + timeout)
-            } else {
-                can_judge && clock.reached(patience(agent.heard.max(self.listening_since), timeout))
-            };
-            if !agent.connected && (given_up || seat.leaving || (broken && can_judge)) {
-                seat.lost = Some(LossReason::Closed);
-            } else if silent {
-                seat.lost = Some(LossReason::Silent(clock.now - agent.heard));
+        let was_stalled = self.stall.is_some();
+        self.stall = match hang_detection::judge(&self.seats, self.progress.steps, job.settings.hang_timeout) {
+            Some(Verdict::Hung(cause)) => {
+                self.stop(StopReason::Hung(cause), clock.now);
+                return None;
             }
-        }
+            Some(Verdict::Stalled(message)) => Some(message),
+            None => None,
+        };
+        let warning = self.stall.clone().filter(|_| !was_stalled).map(|message| Notice::Warning("Stalled", message));
 
-        if self.has_vacancies() {
-            let none_left = roster.is_some() && !coordinator.has_unheard_pods();
-            let wait = match (broken, roster.is_some() && !none_left) {
-                (true, _) => settings.reconnect_wait,
-                (false, true) => timeout.max(FAILOVER_WAIT),
-                (false, false) => timeout,
-            };
-            self.vacancies_lost |= (can_judge || none_left) && clock.reached(patience(self.listening_since, wait));
+        if self.planned_stop.is_halt_overdue(self.stall.is_some(), &job.settings, clock) {
+            self.stop(StopReason::Planned(Cause::Halted), clock.now);
+        }
+        warning
+    }
+
+    /// Takes a healthy round one phase closer to its planned stop, or lets it run if none is wanted.
+    pub fn work_toward_a_planned_stop(&mut self, job: &JobState, resize: Option<Resize>, clock: &mut Clock) {
+        match self.planned_stop.request(&self.seats, resize, &job.settings, clock) {
+            None => self.phase = Phase::Running,
+            Some(StopRequest { is_urgent: false, .. }) if !self.has_little_to_lose(job, clock.now) => {
+                self.phase = Phase::AwaitingSave;
+            }
+            Some(StopRequest { cause, is_urgent }) if self.is_hold_complete(job, is_urgent, clock.now) => {
+                self.stop(StopReason::Planned(cause), clock.now);
+            }
+            Some(StopRequest { is_urgent, .. }) => self.phase = Phase::Holding { is_urgent },
         }
     }
 
-    /// The first cause of a round that has ended. Failures that a loss explains are only its echoes.
-    pub fn diagnose(&self) -> Cause {
-        let outcomes = || self.taken().filter_map(|seat| Some((seat.pod.clone(), seat.work.outcome.as_ref()?)));
-        let failures = outcomes().filter_map(|(pod, outcome)| match outcome {
-            Outcome::Failed(failure) => Some((pod, failure.clone())),
-            _ => None,
-        });
-        let first_failure: Option<(PodName, Failure)> = failures.min_by_key(|(_, failure)| failure.kind);
-
-        let hardware = first_failure.clone().filter(|(_, failure)| failure.kind == FailureKind::Hardware);
-        let left = || self.taken().find(|seat| seat.is_leaving()).map(|seat| Cause::PodLeft(seat.pod.clone()));
-        let unfinished = || self.taken().filter(|seat| !seat.has_succeeded());
-        let lost = || unfinished().find_map(|seat| Some(Cause::PodLost(Some(seat.pod.clone()), seat.lost?)));
-        let absent = Cause::PodLost(None, LossReason::Closed);
-        // A pod that fails while the coordinator is away looks like a partition to its neighbour.
-        let has_own_fault = first_failure.as_ref().is_some_and(|(_, failure)| failure.kind < FailureKind::Network);
-        let given_up = || {
-            outcomes().find_map(|(pod, outcome)| match outcome {
-                Outcome::Fenced if !has_own_fault => Some(Cause::Partitioned(pod)),
-                Outcome::NeedsColdStart(why) => Some(Cause::ColdStart(pod, why.clone())),
-                _ => None,
-            })
+    /// Whether it is stopping, and none of its workers is left on any pod that is not lost.
+    pub fn can_close(&self) -> bool {
+        let is_clear = |seat: &Seat| match seat.state() {
+            SeatState::Exited | SeatState::Lost => true,
+            SeatState::Running | SeatState::Held | SeatState::Exiting => false,
+            // The next round starts new workers, so these must exit first.
+            SeatState::Parked { .. } => false,
         };
+        let awaits_vacant_seats = || self.seats.has_vacancies() && !self.seats.are_vacancies_lost;
+        self.is_stopping() && !awaits_vacant_seats() && self.seats.taken().all(is_clear)
+    }
 
-        let blame = |(pod, failure): (PodName, Failure)| match failure.kind {
-            _ if failure.is_hang => Cause::WorkerHung(Some(pod.clone()), format!("in pod {pod}, {failure}")),
-            FailureKind::Timeout => hang::explain_timeout(self, pod, failure),
-            _ => Cause::WorkerFailed(pod, failure),
+    /// Whether the round is holding, and a stop would now interrupt no save.
+    fn is_hold_complete(&self, job: &JobState, is_urgent: bool, now: Instant) -> bool {
+        let may_stop = |seat: &Seat| match seat.state() {
+            SeatState::Held | SeatState::Parked { .. } => true,
+            SeatState::Exiting | SeatState::Exited | SeatState::Lost => true,
+            // An urgent stop does not wait for a pod that does not answer.
+            SeatState::Running => is_urgent && !job.is_responsive(&job.agents[&seat.pod], now),
         };
+        matches!(self.phase, Phase::Holding { .. }) && self.seats.taken().all(may_stop)
+    }
 
-        (hardware.map(blame))
-            .or_else(left)
-            .or_else(lost)
-            .or_else(|| self.plan.clone())
-            .or_else(|| self.vacancies_lost.then(|| absent.clone()))
-            .or_else(given_up)
-            .or_else(|| self.hang.clone())
-            .or_else(|| first_failure.map(blame))
-            .unwrap_or(absent)
+    fn has_little_to_lose(&self, job: &JobState, now: Instant) -> bool {
+        // One worker that pauses after a save is enough, since the others cannot finish a step without it.
+        let is_asked_to_pause = !matches!(self.phase, Phase::Running);
+        let paused = is_asked_to_pause && self.seats.taken().any(|seat| seat.work.progress.paused);
+        let has_saved = job.account.has_saved() || self.progress.saved_steps.is_some();
+        has_little_to_lose(&Progress { paused, ..self.progress }, now - self.started, has_saved)
+    }
+
+    fn stop(&mut self, reason: StopReason, now: Instant) {
+        self.phase = Phase::Stopping { reason, since: now };
+        self.stall = None;
     }
 }

@@ -2,54 +2,43 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
-use super::{Agent, Coordinator, snapshots::MOST_PEERS};
-use crate::{PodName, PodPhase};
+use super::{agent::Agent, job_state::JobState, snapshots::MAX_PEERS};
+use crate::PodName;
 
 /// What the last pass found.
 #[derive(Debug, Default)]
-pub struct Succession {
+pub struct Successors {
     /// The keepers of the pods that stay, in the order in which a round would seat them.
-    successors: Arc<[SocketAddr]>,
+    keepers: Arc<[SocketAddr]>,
     /// Whether any pod of the latest round stays.
     has_survivors: bool,
 }
 
-impl Coordinator {
-    pub(super) fn find_the_successors(&self, now: Instant) -> Succession {
-        if !self.agents.iter().any(|(pod, agent)| agent.keeper().is_some() && self.is_unwanted(pod)) {
-            return Succession::default();
+impl Successors {
+    pub fn find(job: &JobState, now: Instant) -> Self {
+        if !job.agents.iter().any(|(pod, agent)| agent.keeper().is_some() && job.is_retiring(pod)) {
+            return Self::default();
         }
-        let is_fit = |agent: &Agent| self.is_wanted(agent) && agent.is_heard(&self.settings, now);
+        let stays = |agent: &Agent| job.stays(agent) && job.is_responsive(agent, now);
         let successor =
-            |(pod, agent): (&PodName, &Agent)| Some((self.place_on_roster(pod, agent)?, agent.report.successor?));
-        let mut successors =
-            Vec::from_iter(self.agents.iter().filter(|(_, agent)| is_fit(agent)).filter_map(successor));
+            |(pod, agent): (&PodName, &Agent)| Some((job.pool_and_index(pod, agent)?, agent.report.successor?));
+        let mut successors = Vec::from_iter(job.agents.iter().filter(|(_, agent)| stays(agent)).filter_map(successor));
         successors.sort();
-        Succession {
-            successors: successors.into_iter().map(|(_, keeper)| keeper).take(MOST_PEERS).collect(),
-            has_survivors: self.latest_holders().any(|(pod, agent)| is_fit(agent) && !self.is_unwanted(pod)),
+        Self {
+            keepers: successors.into_iter().map(|(_, keeper)| keeper).take(MAX_PEERS).collect(),
+            has_survivors: job.latest_keepers().any(|(pod, agent)| stays(agent) && !job.is_retiring(pod)),
         }
     }
 
-    /// `None` unless `pod` is being replaced. In a shrink, the keepers of its round know who stays.
-    pub(super) fn successors_for(&self, pod: &PodName) -> Option<Arc<[SocketAddr]>> {
-        let Succession { successors, has_survivors } = &self.custody.succession;
-        let is_replaced = self.is_superseded(pod) || (self.is_unwanted(pod) && !has_survivors);
-        (is_replaced && self.retires(pod)).then(|| successors.clone())
+    /// `None` unless `pod` is being replaced. In a shrink, the keepers of its round already know who stays.
+    pub fn of(&self, job: &JobState, pod: &PodName) -> Option<&Arc<[SocketAddr]>> {
+        let is_replaced = job.is_superseded(pod) || (job.is_retiring(pod) && !self.has_survivors);
+        is_replaced.then_some(&self.keepers)
     }
+}
 
-    /// See [`View::needs_successors`](crate::View::needs_successors).
-    pub(super) fn needs_successors(&self) -> bool {
-        let has_no_storage = |agent: &Agent| agent.report.checkpoints.as_ref().is_some_and(|it| it.has_no_storage);
-        self.agents.values().any(|agent| agent.connected && has_no_storage(agent))
-    }
-
-    /// Whether its owner will delete `pod` once it may.
-    pub(super) fn is_unwanted(&self, pod: &PodName) -> bool {
-        self.roster.as_ref().is_some_and(|it| matches!(it.standing(pod), PodPhase::Retiring | PodPhase::Superseded))
-    }
-
-    pub(super) fn is_superseded(&self, pod: &PodName) -> bool {
-        self.roster.as_ref().is_some_and(|roster| roster.standing(pod) == PodPhase::Superseded)
-    }
+/// See [`View::needs_successors`](crate::View::needs_successors).
+pub fn are_needed(job: &JobState) -> bool {
+    let has_no_storage = |agent: &Agent| agent.report.checkpoints.as_ref().is_some_and(|it| it.has_no_storage);
+    job.agents.values().any(|agent| agent.liveness.is_connected() && has_no_storage(agent))
 }

@@ -1,0 +1,130 @@
+//! When a pod whose heartbeats have stopped, or whose connection has closed, is given up for lost.
+//!
+//! Two signs that agree act at once, such as a closed connection and a failed collective. Silence alone must last for
+//! the heartbeat timeout, and does not count while steps advance or while no other pod responds either.
+
+use std::time::{Duration, Instant};
+
+use super::{job_state::JobState, seat::Seats};
+use crate::{BEATS_PER_TIMEOUT, LossReason, PodName, PodPhase, Settings, clock::Clock, liveness::FORGET_AFTER};
+
+/// How long the pods of a healthy round get to find a new operator. They may first try to connect to the dead one.
+pub const FAILOVER_WAIT: Duration = Duration::from_secs(30);
+
+/// Finds the lost seats of one round.
+#[derive(Debug)]
+pub struct LossDetector {
+    /// Silence counts from here at the earliest. While no pod responded, the fault may have been the coordinator's.
+    listening_since: Instant,
+}
+
+/// Whether a round's steps say anything about its pods.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    /// Each step shows that all its pods are alive.
+    Training { last_step: Option<Instant>, step_time: Duration },
+    /// The round is broken or stopping. That is a second sign against any pod whose connection has closed.
+    Interrupted,
+}
+
+impl LossDetector {
+    pub fn new(now: Instant) -> Self {
+        Self { listening_since: now }
+    }
+
+    /// Restarts the timeout of all pods if this heartbeat ends a total silence. Call it before the agent records it.
+    pub fn record_heartbeat(&mut self, job: &JobState, seats: &Seats, pod: &PodName, now: Instant) {
+        let is_seated = job.agents.get(pod).is_some_and(|agent| seats.of(agent).is_some());
+        if (is_seated || !job.has_a_responsive_agent(now)) && !has_a_responsive_seat(job, seats, now) {
+            self.listening_since = now;
+        }
+    }
+
+    /// Marks the seats whose pods are lost, and notes those whose pods are leaving.
+    pub fn find_lost_seats(&self, job: &JobState, seats: &mut Seats, pace: Pace, clock: &mut Clock) {
+        let settings = &job.settings;
+        let timeout = settings.heartbeat_timeout;
+        let is_interrupted = pace == Pace::Interrupted;
+        // A round that is wholly silent may be training behind a partition. Only the roster can give its pods up.
+        // With no roster, the agent that hosts the coordinator responds unless the whole job has been stopped.
+        let can_judge = match job.roster {
+            Some(_) => has_a_responsive_seat(job, seats, clock.now),
+            None => job.has_a_responsive_agent(clock.now),
+        };
+
+        for seat in seats.taken_mut().filter(|seat| seat.lost.is_none()) {
+            let agent = &job.agents[&seat.pod];
+            let last_heartbeat = agent.liveness.last_heartbeat();
+            let is_deleted = job.roster.as_ref().is_some_and(|roster| roster.phase(&seat.pod) == PodPhase::Leaving);
+            seat.is_agent_leaving |= agent.report.leaving;
+            seat.is_being_deleted = is_deleted && job.is_responsive(agent, clock.now);
+
+            let is_silent = if is_deleted {
+                agent.liveness.is_silent_for(timeout, clock)
+            } else {
+                can_judge && clock.reached(pace.extend(last_heartbeat.max(self.listening_since) + timeout, settings))
+            };
+            let has_a_second_sign = is_deleted || seat.is_agent_leaving || (is_interrupted && can_judge);
+            if !agent.liveness.is_connected() && has_a_second_sign {
+                seat.lost = Some(LossReason::Closed);
+            } else if is_silent {
+                seat.lost = Some(LossReason::Silent(clock.now - last_heartbeat));
+            }
+        }
+
+        if seats.has_vacancies() {
+            let may_reconnect = job.expects_more_pods();
+            let are_gone = job.roster.is_some() && !may_reconnect;
+            let wait = match pace {
+                Pace::Interrupted => settings.reconnect_wait,
+                Pace::Training { .. } if may_reconnect => timeout.max(FAILOVER_WAIT),
+                Pace::Training { .. } => timeout,
+            };
+            let deadline = pace.extend(self.listening_since + wait, settings);
+            seats.are_vacancies_lost |= (can_judge || are_gone) && clock.reached(deadline);
+        }
+    }
+}
+
+/// Tells the owner, through the view, of the pods that have lost their seats and still do not respond.
+pub fn mark_agents_of_lost_seats(job: &mut JobState, seats: &Seats, now: Instant) {
+    for seat in seats.taken().filter(|seat| seat.lost.is_some()) {
+        if let Some(agent) = job.agents.get_mut(&seat.pod)
+            && !agent.liveness.is_responsive(&job.settings, now)
+        {
+            agent.liveness.mark_lost(now);
+        }
+    }
+}
+
+/// Of the agents that are not in the round, marks the silent ones as lost, and forgets those that are long gone.
+pub fn review_idle_agents(job: &mut JobState, seats: Option<&Seats>, clock: &mut Clock) {
+    job.agents.retain(|pod, agent| {
+        if seats.is_some_and(|seats| agent.was_in(seats.round())) {
+            return true;
+        }
+        if agent.liveness.is_silent_for(job.settings.heartbeat_timeout, clock) {
+            agent.liveness.mark_lost(clock.now);
+        }
+        agent.liveness.is_connected()
+            || job.roster.as_ref().is_some_and(|roster| roster.pods.contains_key(pod))
+            // A seat looks its pod up, even if a new agent has since replaced the one that held it.
+            || seats.is_some_and(|seats| seats.taken().any(|seat| seat.pod == *pod))
+            || !agent.liveness.is_silent_for(FORGET_AFTER, clock)
+    });
+}
+
+impl Pace {
+    /// Puts `deadline` off for as long as steps advance, however slow they are.
+    fn extend(self, deadline: Instant, settings: &Settings) -> Instant {
+        let Self::Training { last_step: Some(last_step), step_time } = self else { return deadline };
+        let timeout = settings.heartbeat_timeout;
+        // A step is reported only with the next heartbeat.
+        let next_step_is_overdue = last_step + timeout.max(step_time * 2 + timeout / BEATS_PER_TIMEOUT);
+        deadline.max(next_step_is_overdue)
+    }
+}
+
+fn has_a_responsive_seat(job: &JobState, seats: &Seats, now: Instant) -> bool {
+    seats.taken().any(|seat| seat.lost.is_none() && job.is_responsive(&job.agents[&seat.pod], now))
+}
