@@ -422,6 +422,24 @@ def test_a_callbacks_containers_and_small_tensors_and_a_models_counter_are_kept(
 
 
 @pytest.mark.usefixtures("keeper")
+@pytest.mark.parametrize("steps", [1, 2])
+def test_what_a_model_sets_up_in_its_first_step_is_not_kept_also_if_that_step_is_the_last(tmp_path, restart, steps):
+    class SetUp(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.scale = 2.0
+
+    def scale_after(steps, *callbacks):
+        restart()
+        trainer = elastic(tmp_path, max_steps=steps, callbacks=[*callbacks])
+        trainer.model.scale = 1.0
+        trainer.train()
+        return trainer.model.scale
+
+    assert scale_after(steps, SetUp()) == 2
+    assert scale_after(steps + 1) == 1
+
+
+@pytest.mark.usefixtures("keeper")
 def test_a_callback_whose_count_goes_with_other_state_begins_anew(tmp_path, restart):
     class Lazy(TrainerCallback):
         calls, log = 0, None

@@ -109,9 +109,6 @@ class Progress:
         self._begin()
         if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
             return
-        self._attributes.end_step()
-        if self._averages:
-            self._averages.observe()
         is_due = self._cadence.is_due(step, time.monotonic(), self._store.is_busy)
         totals = self._add_up(self._line.wants_pause(), not is_due)
         if (totals.pause or not totals.skip_snapshot) and not self._divergence.is_suspected:
@@ -181,6 +178,9 @@ class Progress:
         if step > self._run.finished_steps:
             self._divergence.observe(step, math.isfinite(totals.step_loss), self._parameters())
             self._run.advance(step, totals.step_loss)
+            self._attributes.end_step()
+            if self._averages:
+                self._averages.observe()
         return totals
 
     def _parameters(self) -> Iterator[torch.Tensor]:
