@@ -16,15 +16,15 @@ import torch
 import transformers
 from flexor.checkpoint.plan import Plan
 from flexor.loop import _loop
-from flexor.loop._attributes import Attributes
-from flexor.loop._averages import AverageGuard
-from flexor.loop._divergence import Divergence
-from flexor.loop._entries import Entries
 from flexor.loop._gradients import Gradients
 from flexor.loop._layout import Layout
 from flexor.loop._modes import Modes
-from flexor.loop._trainable import Trainable
 from flexor.loop._unsaved import OptimizerGuard
+from flexor.loop._user_state import Entries
+from flexor.runtime.attributes.saved import Attributes
+from flexor.runtime.divergence import Divergence
+from flexor.runtime.parallel.trainable import Trainable
+from flexor.runtime.weight_averages import AverageGuard
 
 #: The first steps set memory up, and the fourth searches the heap for averages, as one in 1,000 does.
 WARM_UP = 5

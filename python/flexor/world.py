@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from . import _accelerator
-from ._gloo import lazy_connections
+from .runtime import accelerator
+from .runtime.group import lazy_connections
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def init(timeout: timedelta | None = None) -> World:
     The script may destroy the group at its end, or leave it.
     """
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device, backend = _accelerator.choose(local_rank)
+    device, backend = accelerator.choose(local_rank)
     if not dist.is_initialized():
         if os.environ.get("FLEXOR_CROSS_VENDOR") == "1":
             _join_across_vendors(device, timeout)
@@ -78,7 +78,7 @@ def _join(backend: str, timeout: timedelta | None, **place: Any) -> None:
 
 def _join_across_vendors(device: torch.device, timeout: timedelta | None) -> None:
     store, rank, size = next(rendezvous("env://", timeout=timeout or dist.constants.default_pg_timeout))
-    backend = _accelerator.across_vendors(device, PrefixStore("flexor/backend", store), size)
+    backend = accelerator.across_vendors(device, PrefixStore("flexor/backend", store), size)
     _join(backend, timeout, store=store, rank=rank, world_size=size)
 
 

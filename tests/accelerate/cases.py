@@ -16,7 +16,7 @@ import torch.distributed as dist
 from flexor.accelerate import _split
 from flexor.accelerate._apply import apply
 from flexor.accelerate._link import Parcel
-from flexor.loop._spread import Spread
+from flexor.runtime.parallel.description import Spread
 from flexor.strategy import Mesh, Pool, Strategy
 from torch.distributed.tensor import DTensor
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from flexor.accelerate._architecture import architecture_of
+from flexor.accelerate.search._candidates import Form, document, forms
 from flexor.accelerate.search._estimate import Estimator, optimizer_state
-from flexor.accelerate.search._forms import Form, document, forms
 from flexor.accelerate.search._memory import room_in_control_groups
-from flexor.accelerate.search._twin import Twin
+from flexor.accelerate.search._model_copy import Twin
 from harness import flexor
 
 from .searching import adamw, build, train

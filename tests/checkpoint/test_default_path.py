@@ -5,7 +5,7 @@ import contextlib
 import flexor
 import pytest
 import torch
-from flexor.checkpoint import folds
+from flexor.checkpoint import rerun_guard
 
 pytestmark = pytest.mark.usefixtures("keeper")
 
@@ -35,7 +35,7 @@ def test_a_second_fold_is_refused_the_first_ones_result_and_trains_with_a_path(t
     outcomes = []
     for fold in ("first", "second", "second after a restart that skips the first"):
         if "restart" in fold:
-            folds._finished.clear()
+            rerun_guard._finished.clear()
         try:
             outcomes.append(train(new_state()))
         except flexor.CheckpointError as error:

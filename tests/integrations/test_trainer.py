@@ -14,7 +14,7 @@ import torch
 from accelerate import FullyShardedDataParallelPlugin
 from checkpoint.stored import steps_in
 from flexor.trainer._batches import Batches, Shares, plan_for
-from flexor.trainer._count import WatchedCount, probing
+from flexor.trainer._item_count import WatchedCount, probing
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainerCallback
 
@@ -264,7 +264,7 @@ class TestInOneProcess:
 
     def test_the_default_global_batch_is_that_of_the_jobs_full_size(self, tmp_path, monkeypatch):
         sizes = {"pools": [{"pool": "worker", "least": 1, "most": 5, "processes": [1]}], "unit": 2}
-        monkeypatch.setattr("flexor.trainer._progress.round_layout", lambda: {"sizes": sizes})
+        monkeypatch.setattr("flexor.trainer._state.round_layout", lambda: {"sizes": sizes})
         trainer = elastic(tmp_path, global_batch=None, max_steps=1)
         trainer.train()
         assert trainer.state.num_input_tokens_seen == 4 * MICRO_BATCH * 8

@@ -141,7 +141,7 @@ def pause(world, checkpoint):
             calls.append("flush")
             super().flush()
 
-    with mock.patch("flexor.loop._loop.Line", Line), mock.patch("flexor.loop._progress.Checkpointer", Checkpointer):
+    with mock.patch("flexor.loop._loop.LoopChannel", Line), mock.patch("flexor.loop._state.Checkpointer", Checkpointer):
         train(world, "plain", checkpoint=checkpoint, snapshot_every=5)
     return {"calls": calls}
 
@@ -180,7 +180,7 @@ def leave(world, how, ranks, checkpoint, ring=8):
         return model, optimizer, flexor.Loop(model, optimizer, Sentences(), checkpoint=checkpoint, **options)
 
     model, optimizer, loop = make()
-    with mock.patch("flexor.loop._poll.RING_RANKS", ring):
+    with mock.patch("flexor.runtime.signals.RING_RANKS", ring):
         for step in loop:
             is_due = step.index == 2 and world.rank in ranks
             if is_due and how == "break first":

@@ -47,7 +47,7 @@ def paced(world, costs, later=None, gathers=False, **options):
                 yield step
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch("flexor.loop._meter.time", SimpleNamespace(perf_counter=lambda: clock.now)))
+        patches.enter_context(mock.patch("flexor.loop._timer.time", SimpleNamespace(perf_counter=lambda: clock.now)))
         patches.enter_context(mock.patch("flexor.Loop", Loop))
         patches.enter_context(mock.patch("cases.sample_loss", loss_of))
         patches.enter_context(mock.patch("torch.distributed.all_to_all_single", exchange))

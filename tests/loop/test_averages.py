@@ -61,7 +61,7 @@ AVERAGES = {
 
 @pytest.mark.parametrize("kind", AVERAGES)
 def test_an_average_that_is_left_out_of_the_state_is_refused(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("flexor.loop._averages._SEARCH_EVERY", 40)
+    monkeypatch.setattr("flexor.runtime.weight_averages._SEARCH_EVERY", 40)
     toy = toy_in(tmp_path, steps=50)
     _, update = AVERAGES[kind](toy.model)
     with pytest.raises(RuntimeError, match=r"running average of the weights .* `state="):

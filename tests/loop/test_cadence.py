@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 import pytest
-from flexor.loop._cadence import Cadence
+from flexor.runtime.cadence import Cadence
 
 
 def snapshots(cadence, step_seconds, costs, steps=1000):

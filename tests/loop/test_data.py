@@ -6,9 +6,9 @@ import random
 import numpy
 import pytest
 import torch
-from flexor.loop._data import move
-from flexor.loop._plan import Plan
-from flexor.loop._random import Permutation
+from flexor.runtime.data import move
+from flexor.runtime.plan import Plan
+from flexor.runtime.seeding import Permutation
 
 from .toy import Toy
 

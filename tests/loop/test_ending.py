@@ -8,7 +8,7 @@ import harness
 import pytest
 import torch
 from checkpoint.stored import steps_in
-from flexor.loop._divergence import PATIENCE
+from flexor.runtime.divergence import PATIENCE
 
 from .toy import Toy
 

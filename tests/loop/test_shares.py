@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from flexor.loop import _collectives as collectives
+from flexor.loop._assignment import LONGEST_TURN, even, weighted
 from flexor.loop._balance import MEMORY_WINDOWS, WINDOW_STEPS, Balance
-from flexor.loop._deal import LONGEST_TURN, even, weighted
 from flexor.loop._guards import CollectiveGuard
+from flexor.runtime import collectives
 
 from .launching import distance, global_batches
 

@@ -1,6 +1,6 @@
 """Applies a strategy to a model, with PyTorch's own parts."""
 
-from ..loop._scale import LossScale
+from ..runtime.parallel.loss_scale import LossScale
 from ._auto import auto_accelerate
 from ._clipping import clip_grad_norm_
 from ._grid import data_rank

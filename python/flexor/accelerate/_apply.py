@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from .. import world
-from ..loop._spread import Division, Spread
+from ..runtime.parallel.description import Division, Spread
 from ..strategy import Strategy, StrategyError
 from . import _checks, _cut, _experts, _precision, _tensor, _transformers, _weights
 from ._architecture import architecture_of, layers_of, self_contained

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
-from ..loop._spread import Spread
+from ..runtime.parallel.description import Spread
 from ..strategy import Mesh, Strategy, StrategyError
 from ._architecture import ATTRIBUTE
 

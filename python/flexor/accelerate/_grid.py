@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..loop._spread import Spread
+from ..runtime.parallel.description import Spread
 from ..strategy import Mesh
 from ..world import inherit_timeouts
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..checkpoint.boxes import local
-from ..loop._spread import Accumulating, Backward, Forward
+from ..runtime.parallel.description import Accumulating, Backward, Forward
 from ._link import Parcel, complete
 from ._stage import Stage
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from ..loop._scale import LossScale
-from ..loop._spread import Spread
+from ..runtime.parallel.description import Spread
+from ..runtime.parallel.loss_scale import LossScale
 from . import _transformers
 from ._forward import parameters_as, surround, surround_within_layer
 

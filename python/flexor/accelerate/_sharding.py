@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..loop._fsdp import reshard_after_evaluation
-from ..loop._trainable import Trainable
+from ..runtime.parallel.fsdp import reshard_after_evaluation
+from ..runtime.parallel.trainable import Trainable
 from ..strategy import Strategy, StrategyError
 from ._grid import Grid
 from ._precision import DTYPES

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from ..loop._collectives import take_from_rank_0
+from ..runtime.collectives import take_from_rank_0
 from ..strategy import StrategyError
 from ._architecture import ATTRIBUTE, Architecture, find, matches
 from ._forward import parameters_as, surround_within_layer

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..loop._random import derive
+from ..runtime.seeding import derive
 from ..strategy import StrategyError
 from . import _transformers
 from ._grid import gather

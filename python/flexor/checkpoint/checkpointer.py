@@ -14,7 +14,7 @@ import torch
 
 from .. import strategy
 from ..runtime import agent
-from . import agreement, boxes, folds, pinning, restoring, writing
+from . import agreement, boxes, pinning, rerun_guard, restoring, writing
 from .contents import Contents, gather_contents
 from .errors import CheckpointError, DamagedError
 from .history import History
@@ -120,7 +120,7 @@ class Checkpointer:
         #: The steps of the saves since the last that was finite.
         self._doubted_steps: list[int] = []
         self._leads_a_loop = will_save
-        self._fold = None if path else folds.Fold(self.path)
+        self._fold = None if path else rerun_guard.Fold(self.path)
 
         options = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         hello = {"version": PROTOCOL, "path": self.path, "options": options, "rank": self._ranks.rank}

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from .. import _executable
+from ..runtime.executable import find_executable
 from .errors import CheckpointError, DamagedError
 
 PROTOCOL = 2
@@ -157,7 +157,7 @@ def _map_at(address: int, size: int, fd: int) -> None:
 @functools.cache
 def _start_own_keeper(owner: int) -> str:
     """Start a keeper that persists what it has when the process `owner` ends, and return its socket."""
-    if (executable := _executable.find()) is None:
+    if (executable := find_executable()) is None:
         raise CheckpointError("checkpoints need the `flexor` executable: put it on PATH, or start with `flexor run`")
     path = os.path.join(
         tempfile.mkdtemp(prefix="flexor-", dir="/tmp" if len(tempfile.gettempdir()) > 70 else None), "s"

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._gloo import lazy_connections
+from ..runtime.group import lazy_connections
 from .errors import CheckpointError, DamagedError
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from ..checkpoint import CheckpointError
 from ..checkpoint.checkpointer import Found, Targets
 from ..checkpoint.restoring import refusal_of_differing
 from ._outline import Outline
-from ._place import Place, Where
+from ._storage import Place, Where
 
 #: A planner that overrides one of these wants its tensors somewhere else than in its `state_dict`.
 _TENSOR_METHODS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")

@@ -18,7 +18,7 @@ from torch.futures import Future
 
 from ..checkpoint import CheckpointError, PerRank
 from ..checkpoint.state import is_live, is_stateful
-from ._place import Place, Where
+from ._storage import Place, Where
 
 #: The only key of what `stage` returns in place of a copy of the state.
 _STAGED = "flexor: staged"

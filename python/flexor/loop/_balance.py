@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from ._deal import Costs, Deal, even, weighted
+from ._assignment import Costs, Deal, even, weighted
 
 #: A window of measurements has at least so many steps, and so much work on the slowest rank.
 WINDOW_STEPS, WINDOW_SECONDS = 6, 0.5

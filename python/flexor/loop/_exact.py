@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._collectives import buckets, take_from, unflatten
-from ._deal import Deal
+from ..runtime.collectives import buckets, take_from, unflatten
+from ._assignment import Deal
 from ._layout import Layout
 
 

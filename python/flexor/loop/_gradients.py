@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _collectives as collectives
-from ._deal import Deal
+from ..runtime import collectives
+from ..runtime.parallel.fsdp import GapFiller, reshard_after_evaluation, unreduced_in
+from ..runtime.parallel.trainable import Trainable, reduced_by
+from ..runtime.plan import MicroBatch
+from ._assignment import Deal
 from ._exact import FirstUpdate, OrderedSum
-from ._fsdp import GapFiller, reshard_after_evaluation, unreduced_in
 from ._layout import Layout
-from ._plan import MicroBatch
-from ._trainable import Trainable, reduced_by
 
 
 class Gradients:

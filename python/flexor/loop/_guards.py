@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.utils import clip_grad
 
-from . import _collectives as collectives
+from ..runtime import collectives
 
 _COLLECTIVES = (
     "allreduce",

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from . import _collectives as collectives
-from ._spread import Division, Spread
-from ._trainable import reduced_by
+from ..runtime import collectives
+from ..runtime.parallel.description import Division, Spread
+from ..runtime.parallel.trainable import reduced_by
 
 
 class Layout:

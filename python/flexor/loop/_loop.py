@@ -19,22 +19,23 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..checkpoint import default_path
+from ..runtime import collectives
 from ..runtime.agent import LoopChannel
-from . import _collectives as collectives
-from . import _exact, _fingerprint, _guards, _leaving
-from ._cadence import Cadence
-from ._data import Collate, Samples, Source, length_of
-from ._dealer import Dealer
+from ..runtime.cadence import Cadence
+from ..runtime.data import Collate, Samples, Source, length_of
+from ..runtime.plan import Plan, check_integer
+from ..runtime.runs import fingerprint
+from ..runtime.runs.run import MEMORY, Run, has_agent
+from ..runtime.seeding import reseed
+from ..runtime.signals import Signal, poll
+from . import _early_exit, _exact, _guards
 from ._gradients import Gradients
 from ._layout import Layout
-from ._meter import Meter
-from ._plan import Plan, check_integer
-from ._poll import Signal, poll
-from ._progress import Progress, settings_of
-from ._random import reseed
-from ._runs import MEMORY, Run, has_agent
+from ._loader import Dealer
+from ._state import Progress, settings_of
 from ._step import Setting, Step
-from ._tally import Verdict, Votes
+from ._timer import Meter
+from ._totals import Verdict, Votes
 from ._unsaved import OptimizerGuard
 
 #: How long a rank that breaks out before a step's end waits for the others to do the same.
@@ -110,10 +111,10 @@ class Loop:
         _check_ranks_agree({**dataclasses.asdict(self._plan), "steps": self.steps}, self._layout.device)
         plan = dataclasses.replace(self._plan, micro_batch=1)
         settings = type(optimizer).__name__, repr(settings_of(optimizer))
-        label = _fingerprint.label(dataset, plan, _numbers_of(optimizer), device=self._layout.device)
+        label = fingerprint.label(dataset, plan, _numbers_of(optimizer), device=self._layout.device)
         self._run = run = Run(model, optimizer, plan, settings, self.steps, label, _rate_of(optimizer))
         self._progress = Progress(self._layout, optimizer, scaler, extras, self._plan, Cadence(snapshot_every), run)
-        self._sample_data = functools.partial(_fingerprint.of_data, dataset)
+        self._sample_data = functools.partial(fingerprint.of_data, dataset)
         self._has_begun = self._is_stopping = self._has_updated = False
         self._step: Step | None = None
         self._optimizers: OptimizerGuard | None = None
@@ -142,7 +143,7 @@ class Loop:
 
     def __iter__(self) -> Iterator[Step]:
         steps = self._iterate()
-        _leaving.check_at_exit(weakref.ref(steps), self._run)
+        _early_exit.check_at_exit(weakref.ref(steps), self._run)
         return steps
 
     def _iterate(self) -> Generator[Step, None, None]:
@@ -170,7 +171,7 @@ class Loop:
                 try:
                     yield step
                 except GeneratorExit:
-                    if (frame := inspect.currentframe()) and _leaving.is_deliberate(frame.f_back):
+                    if (frame := inspect.currentframe()) and _early_exit.is_deliberate(frame.f_back):
                         self._break_out(step)
                     raise
                 verdict = step._outcome("the loop went on")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..checkpoint.state import module_key, unwrapped
-from ._poll import gather
+from ..runtime.signals import gather
 
 
 class Modes:

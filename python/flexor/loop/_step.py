@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from ._dealer import Dealer
+from ..runtime.parallel.description import Backward
+from ..runtime.parallel.loss_scale import drop_unless_finite
+from ..runtime.plan import MicroBatch, Plan
+from ..runtime.seeding import reseed
 from ._gradients import Gradients, muted
 from ._guards import CollectiveGuard
 from ._layout import Layout
-from ._meter import Meter
-from ._plan import MicroBatch, Plan
-from ._random import reseed
-from ._scale import drop_unless_finite
-from ._spread import Backward
-from ._tally import Tally, Verdict, Votes
+from ._loader import Dealer
+from ._timer import Meter
+from ._totals import Tally, Verdict, Votes
 
 Count = float | Tensor
 LossOf = Callable[[Any, Any], Tensor | tuple[Tensor, Count]]

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .. import _script
 from ..checkpoint.state import PerRank, is_stateful
-from ._rates import attributes_behind_rates
+from ..runtime import script
+from ._custom_schedulers import attributes_behind_rates
 
 #: That of a scheduler's key in the state.
 PREFIX = "loop's "
@@ -64,8 +64,8 @@ def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple
             seen.setdefault(kind, []).append(settings := _settings_of(holder))
             found.append((f"{kind} #{seen[kind].index(settings) + 1}", holder, names))
     known = held.keys() | set(map(id, holders))
-    for frame in _script.frames():  # Some are given the optimizer at each call, and do not hold it.
-        for name, item in _script.variables(frame).items():
+    for frame in script.frames():  # Some are given the optimizer at each call, and do not hold it.
+        for name, item in script.variables(frame).items():
             if id(item) not in known and type(item).__dictoffset__ and (names := attributes_behind_rates(item)):
                 known.add(id(item))
                 found.append((f"{type(item).__name__} in {name}", item, names))

@@ -10,7 +10,7 @@ import subprocess
 import time
 from typing import Any
 
-from .. import _executable
+from ..runtime.executable import find_executable
 
 PROTOCOL = 1
 _SILENCE_S = 10
@@ -137,7 +137,7 @@ def _find_queue() -> tuple[str, int, str]:
 @functools.cache
 def _start_own_queue() -> tuple[str, int, str, "subprocess.Popen[bytes]"]:
     """It lives until its standard input closes, which is when this process ends."""
-    if (executable := _executable.find()) is None:
+    if (executable := find_executable()) is None:
         raise ShardError("shards need the `flexor` executable: put it on PATH, or start with `flexor run`")
     key, pipe = secrets.token_hex(16), subprocess.PIPE
     variables = {**os.environ, "FLEXOR_SHARDS_KEY": key}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._gloo import lazy_connections
+from ..runtime.group import lazy_connections
 from ._shards import Shard, Shards, _number
 
 _NONE = object()

@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import Any
 
-from .. import _executable
+from ..runtime.executable import find_executable
 from ._types import Document, Mesh, Pool, Strategy, StrategyError
 
 Named = str | os.PathLike[str] | Document
@@ -64,7 +64,7 @@ def _as_json(document: Document) -> str:
 
 
 def _run(*arguments: str, text: str) -> str:
-    if (executable := _executable.find()) is None:
+    if (executable := find_executable()) is None:
         raise StrategyError("strategies need the `flexor` executable: put it on PATH, or start with `flexor run`")
     command = [executable, "strategy", *arguments]
     try:

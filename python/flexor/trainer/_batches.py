@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.utils.import_utils import is_datasets_available
 
-from ..loop._appearance import Changes
-from ..loop._data import Source, length_of
-from ..loop._plan import MicroBatch, Plan
+from ..runtime.data import Source, length_of
+from ..runtime.dataset_changes import Changes
+from ..runtime.plan import MicroBatch, Plan
 
 
 def plan_for(trainer: Trainer, global_batch: int) -> Plan:

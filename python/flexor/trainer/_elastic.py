@@ -13,19 +13,19 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..checkpoint import Checkpointer
-from ..loop import _fingerprint
-from ..loop._cadence import Cadence
-from ..loop._data import length_of
-from ..loop._dated import undated
-from ..loop._plan import MicroBatch
-from ..loop._poll import Signal, poll
-from ..loop._random import reseed
-from ..loop._runs import Run
-from ..loop._trainable import Trainable
+from ..runtime.cadence import Cadence
+from ..runtime.data import length_of
+from ..runtime.parallel.trainable import Trainable
+from ..runtime.plan import MicroBatch
+from ..runtime.runs import fingerprint
+from ..runtime.runs.run import Run
+from ..runtime.runs.timestamps import undated
+from ..runtime.seeding import reseed
+from ..runtime.signals import Signal, poll
 from . import _record, _support
 from ._batches import Batches, emptied, plan_for
-from ._count import WatchedCount, is_overridden, probing
-from ._progress import Progress
+from ._item_count import WatchedCount, is_overridden, probing
+from ._state import Progress
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -131,7 +131,7 @@ class Elastic(Trainer):
             handler.callbacks.insert(0, corrections := _Corrections(self, progress))
             cleanup.callback(handler.pop_callback, corrections)
             output = super().train(**more)
-            run.finish(progress.is_stopped, functools.partial(_fingerprint.of_data, self.train_dataset))
+            run.finish(progress.is_stopped, functools.partial(fingerprint.of_data, self.train_dataset))
             reseed(args.seed, *run.seed_position(), device=args.device)
             return output
 
@@ -285,12 +285,12 @@ def _run_of(trainer: Trainer, settings: _Settings) -> Run:
     arguments = args.to_dict()  # type: ignore[no-untyped-call]
     others = {name: value for name, value in arguments.items() if name not in _NOT_SETTINGS}
     limit = args.max_steps if args.max_steps > 0 else args.num_train_epochs
-    label = _fingerprint.label(trainer.train_dataset, undated(folder), args.seed, device=args.device)
+    label = fingerprint.label(trainer.train_dataset, undated(folder), args.seed, device=args.device)
     assert trainer.model is not None
     run = Run(trainer.model, trainer, plan, repr(others), limit, label, args.learning_rate)
     # The Trainer leaves names that begin with an underscore out of what it pushes to the Hub.
     fallback = os.path.join(folder, "_flexor")
-    run.choose_path(settings.checkpoint, fallback, functools.partial(_fingerprint.of_data, trainer.train_dataset))
+    run.choose_path(settings.checkpoint, fallback, functools.partial(fingerprint.of_data, trainer.train_dataset))
     return run
 
 

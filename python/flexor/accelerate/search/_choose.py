@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ... import world
-from ...loop._data import move
 from ...loop._step import LossOf
+from ...runtime.data import move
 from ...strategy import Document, StrategyError
 from .. import _checks
 from .._architecture import architecture_of, layers_of
@@ -25,13 +25,13 @@ from .._grid import gather
 from .._sharding import MakeOptimizer
 from .._weights import InitWeights
 from . import _memory
+from ._candidates import Form, document, forms
 from ._dry_run import DryRun
 from ._estimate import Estimator, optimizer_state
-from ._forms import Form, document, forms
+from ._isolation import without_traces
+from ._model_copy import Twin
 from ._table import Row, size, table
-from ._traces import without_traces
 from ._trials import Fate, Outcome, Trials
-from ._twin import Twin
 
 #: A form must be this much faster than a simpler one to be preferred. Short runs cannot tell less from noise.
 LEAD = 1.03

@@ -14,16 +14,16 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from ...loop._data import move
-from ...loop._fsdp import unreduced_in
-from ...loop._random import reseed
 from ...loop._step import LossOf
+from ...runtime.data import move
+from ...runtime.parallel.fsdp import unreduced_in
+from ...runtime.seeding import reseed
 from .._apply import apply
 from .._grid import Grid
 from .._sharding import Sharder
-from ._forms import Form
-from ._traces import out_of_reach
-from ._twin import Twin
+from ._candidates import Form
+from ._isolation import out_of_reach
+from ._model_copy import Twin
 
 #: A step has this many micro-batches for each rank of the round, under every form.
 MICRO_BATCHES = 2

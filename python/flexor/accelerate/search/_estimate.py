@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .. import _tensor
 from .._architecture import Architecture, find, layers_of, self_contained
-from ._forms import Form
-from ._twin import Twin
+from ._candidates import Form
+from ._model_copy import Twin
 
 #: The bytes of an optimizer's state for each byte that it trains, if it cannot be asked. This is Adam's.
 USUAL_STATE = 2.0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._forms import Form
+from ._candidates import Form
 from ._trials import Fate, Outcome
 
 _HEADINGS = ("data", "tensor", "expert", "sharding", "recomputes", "state", "samples/s", "")

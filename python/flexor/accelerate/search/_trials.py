@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from .._grid import gather
 from . import _memory
+from ._candidates import Form
 from ._dry_run import DryRun
-from ._forms import Form
 from ._sandbox import Sandbox
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint import checksums
-from ..checkpoint.part import DTYPE_NAMES
+from ...checkpoint import checksums
+from ...checkpoint.part import DTYPE_NAMES
 
 #: How a value is put back. An offset is an integer that training has left alone.
 _NUMBER, _OFFSET, _FILLED, _REPLACED = "number", "offset", "filled", "replaced"

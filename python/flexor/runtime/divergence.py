@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.boxes import local
-from . import _collectives as collectives
-from ._poll import Signal, poll
+from . import collectives
+from .signals import Signal, poll
 
 #: A run has diverged after so many steps in a row whose loss is not finite, or after fewer if they are its last.
 PATIENCE = 10

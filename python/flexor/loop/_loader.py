@@ -7,13 +7,13 @@ from typing import Any
 
 from .. import strategy
 from ..runtime import agent
-from ._appearance import Changes
+from ..runtime.data import Source
+from ..runtime.dataset_changes import Changes
+from ..runtime.plan import MicroBatch, Plan
+from ._assignment import Deal, even
 from ._balance import Balance
-from ._data import Source
-from ._deal import Deal, even
 from ._layout import Layout
-from ._plan import MicroBatch, Plan
-from ._tally import Verdict
+from ._totals import Verdict
 
 _log = logging.getLogger("flexor")
 

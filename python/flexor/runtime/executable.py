@@ -5,8 +5,8 @@ import shutil
 import sys
 
 
-def find() -> str | None:
-    """That of this worker's agent, else the one beside this Python, else one on PATH."""
+def find_executable() -> str | None:
+    """The executable of this worker's agent, else the one beside this Python, else one on PATH."""
     agents = os.environ.get("FLEXOR_EXECUTABLE", "")
     return (
         shutil.which(agents) or shutil.which("flexor", path=os.path.dirname(sys.executable)) or shutil.which("flexor")

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint import Checkpointer, CheckpointError, default_path, values
-from ..checkpoint.checkpointer import Found, resolved_path
-from . import _collectives as collectives
-from . import _dated, _marks
-from ._fingerprint import of_weights
-from ._identity import Ambiguous, Identity, Record, is_restart_in_job, is_this_job, job
-from ._poll import from_rank_0
+from ...checkpoint import Checkpointer, CheckpointError, default_path, values
+from ...checkpoint.checkpointer import Found, resolved_path
+from .. import collectives
+from ..signals import from_rank_0
+from . import timestamps, traits
+from .fingerprint import of_weights
+from .identity import Ambiguous, Identity, Record, is_restart_in_job, is_this_job, job
 
 #: Where snapshots go that have no storage.
 MEMORY = "memory://loop"
@@ -72,7 +72,7 @@ class Run:
         self._settings = settings
         self._limit = limit
         self._weights = of_weights(model)
-        marks = _marks.take(model, self._weights) if collectives.rank() == 0 else {}
+        marks = traits.take(model, self._weights) if collectives.rank() == 0 else {}
         self._identity = Identity(label, rate, from_rank_0(marks))
         self._data: str | None = None
         self._base: str | None = None
@@ -110,7 +110,7 @@ class Run:
         base = named or default_path() or fallback
         self._given = resolved_path(base) if base else None
         first = from_rank_0(self._given)  # Ranks read their clocks at different moments.
-        if first and self._given and _dated.parts_around_now(first) == _dated.parts_around_now(self._given):
+        if first and self._given and timestamps.parts_around_now(first) == timestamps.parts_around_now(self._given):
             self._given = first
         self._base = base = next((each._base for each in _runs if each._given == self._given), self._given)
         self._is_numbered = not named and (bool(default_path()) or base == MEMORY)
@@ -289,7 +289,7 @@ class Run:
 
     def _return_to_dated_path(self, kind: type[Checkpointer], key: str) -> None:
         """A path with the time in it is another at each start, so this job's run may be beside it."""
-        folders = from_rank_0(_dated.earlier_folders(self.path or "") if collectives.rank() == 0 else [])
+        folders = from_rank_0(timestamps.earlier_folders(self.path or "") if collectives.rank() == 0 else [])
         records = {folder: _record_at(folder, kind, key) for folder in folders if not _latest_at(folder)}
         records = {folder: it for folder, it in records.items() if it.get("launch") == _launch()}
         if (own := self._identity.own_among(records)) is None:
@@ -336,7 +336,7 @@ class Run:
                 f"and this one, with {self._identity.rate:g},"
             )
         for name in self._identity.conflicts(saved):
-            if self._is_numbered or name.startswith(_marks.SETTING):  # A named path says which trial it is.
+            if self._is_numbered or name.startswith(traits.SETTING):  # A named path says which trial it is.
                 return f"a run with another value of {name} has finished at {self.path}, and this one"
         return None
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..checkpoint import Checkpointer, boxes, checksums
-from ..checkpoint.checkpointer import Found
-from ..checkpoint.state import module_key, unwrapped
-from ._unsaved import two_of_a_kind
-from ._watch import Watch
+from ...checkpoint import Checkpointer, boxes, checksums
+from ...checkpoint.checkpointer import Found
+from ...checkpoint.state import module_key, unwrapped
+from ...loop._unsaved import two_of_a_kind
+from .trackers import Watch
 
 #: Their entry in a checkpoint. A tensor's name there is `<owner>.<attribute>:<how to restore it>`.
 KEY = "loop's attributes"

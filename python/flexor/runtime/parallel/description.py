@@ -8,7 +8,7 @@ from typing import Protocol
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._scale import LossScale
+from .loss_scale import LossScale
 
 #: A micro-batch's backward pass from its loss.
 Backward = Callable[[], None]

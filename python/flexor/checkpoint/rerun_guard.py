@@ -10,7 +10,7 @@ from types import FrameType
 
 from torch.optim import Optimizer
 
-from .. import _script
+from ..runtime import script
 from .errors import CheckpointError
 
 #: The optimizers of the runs that this process has finished, by their path and the calls that loaded them.
@@ -31,7 +31,7 @@ class Fold:
     def before_load(self, optimizers: Iterable[Optimizer]) -> None:
         if self._site is not None or not (loaded := weakref.WeakSet(optimizers)) or hasattr(sys, "ps1"):
             return
-        frames = list(_script.callers())
+        frames = list(script.callers())
         site = repr([self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames)])
         note = _note_of(site)
         is_repeated = site in _finished and _finished[site].isdisjoint(loaded) and not any(map(_retries, frames))
@@ -56,8 +56,8 @@ class Fold:
 
 
 def _retries(frame: FrameType) -> bool:
-    nodes = _script.nodes_around(frame)
-    return any(_script.is_retry(each, nodes) for each in nodes)
+    nodes = script.nodes_around(frame)
+    return any(script.is_retry(each, nodes) for each in nodes)
 
 
 def _note_of(site: str) -> pathlib.Path | None:

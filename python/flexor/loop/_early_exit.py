@@ -9,8 +9,8 @@ from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
-from . import _collectives as collectives
-from ._runs import Run
+from ..runtime import collectives
+from ..runtime.runs.run import Run
 
 #: The instructions with which `break` and `return` drop a loop's iterator. Neither can raise.
 _DROPS = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.boxes import local
-from . import _collectives as collectives
+from ...checkpoint.boxes import local
+from .. import collectives
 
 #: GradScaler's defaults.
 _INITIAL, _STEPS_TO_GROW = 2.0**16, 2000

@@ -4,7 +4,7 @@ import ast
 import weakref
 from types import CodeType, FunctionType
 
-from .._script import function_of
+from ..runtime.script import function_of
 
 _GROUPS = "param_groups"
 #: A class that is defined in a function may keep a model alive.

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _marks
-from ._marks import FIRM, SETTING, TRIAL, WEIGHTS, Marks
+from . import traits
+from .traits import FIRM, SETTING, TRIAL, WEIGHTS, Marks
 
 #: What a snapshot says of its run. Those of earlier releases lack the entries.
 Record = Mapping[str, Any]
@@ -47,7 +47,7 @@ class Identity:
 
     def may_be_try_of(self, earlier: "Identity") -> bool:
         """A sweep that gives a trial up by an exception goes on to one that must not resume it."""
-        names = _marks.differences(self.marks, earlier.marks)
+        names = traits.differences(self.marks, earlier.marks)
         return self.label == earlier.label and not any(name.startswith(FIRM) for name in names)
 
     def runs_to_pass(self, saved: Record, find_later: Callable[[], list[Record]]) -> int:
@@ -115,7 +115,7 @@ class Identity:
         return not saved["is_final"] or self.matches(saved) or self.matches(saved, is_scaled=True)
 
     def _differences(self, saved: Record) -> set[str]:
-        return _marks.differences(self.marks, json.loads(saved.get("marks", "{}")))
+        return traits.differences(self.marks, json.loads(saved.get("marks", "{}")))
 
 
 def job() -> str | None:

@@ -15,19 +15,19 @@ from torch.optim import Optimizer
 from ..checkpoint import Checkpointer, values
 from ..checkpoint.contents import Contents
 from ..checkpoint.state import OF_LAYOUT, join
-from . import _collectives as collectives
+from ..runtime import collectives
+from ..runtime.attributes.saved import Attributes
+from ..runtime.cadence import Cadence
+from ..runtime.divergence import Divergence
+from ..runtime.plan import Plan
+from ..runtime.runs.run import Run
+from ..runtime.signals import Signal, poll
+from ..runtime.weight_averages import AverageGuard
 from . import _unsaved
-from ._attributes import Attributes
-from ._averages import AverageGuard
-from ._cadence import Cadence
-from ._divergence import Divergence
-from ._entries import Entries
 from ._layout import Layout
 from ._modes import Modes
-from ._plan import Plan
-from ._poll import Signal, poll
-from ._runs import Run
-from ._tally import Verdict
+from ._totals import Verdict
+from ._user_state import Entries
 
 OWN_KEYS = ("model", "optimizer", "loop")
 _CURE = (

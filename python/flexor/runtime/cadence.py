@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from ._plan import check_integer
+from .plan import check_integer
 
 #: The share of the training time that snapshots may add.
 OVERHEAD = 0.02

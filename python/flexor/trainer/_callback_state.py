@@ -14,8 +14,8 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from ..checkpoint import values
-from ..loop._entries import filled
-from ..loop._watch import is_plain_tensor
+from ..loop._user_state import filled
+from ..runtime.attributes.trackers import is_plain_tensor
 from ._record import named_callbacks
 
 #: The most numbers in an attribute that is kept, unless it is a plain list.

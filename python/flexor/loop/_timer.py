@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 
-from . import _collectives as collectives
+from ..runtime import collectives
 from ._layout import Layout
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ._random import Permutation
+from .seeding import Permutation
 
 
 @dataclass(frozen=True)

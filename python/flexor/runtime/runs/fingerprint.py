@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint.boxes import local
-from . import _collectives as collectives
-from ._random import derive, reseed
+from ...checkpoint.boxes import local
+from .. import collectives
+from ..seeding import derive, reseed
 
 #: How many parameters or samples are looked at, and how many elements of each parameter.
 _PROBES = 32

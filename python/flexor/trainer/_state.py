@@ -12,17 +12,17 @@ import torch
 from transformers import Trainer
 
 from ..checkpoint import Checkpointer, values
-from ..loop import _collectives as collectives
-from ..loop._attributes import Attributes
-from ..loop._averages import AverageGuard
-from ..loop._cadence import Cadence
-from ..loop._divergence import Divergence
-from ..loop._poll import Signal, poll
-from ..loop._runs import Run
+from ..runtime import collectives
 from ..runtime.agent import LoopChannel, round_layout
+from ..runtime.attributes.saved import Attributes
+from ..runtime.cadence import Cadence
+from ..runtime.divergence import Divergence
+from ..runtime.runs.run import Run
+from ..runtime.signals import Signal, poll
+from ..runtime.weight_averages import AverageGuard
 from . import _record
 from ._batches import Shares, plan_for
-from ._counters import Counters
+from ._callback_state import Counters
 
 _log = logging.getLogger("flexor")
 _CURE_OF_AVERAGE = "make it a frozen submodule of the model, as in `model.average = copy.requires_grad_(False)`"

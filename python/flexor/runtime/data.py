@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from ._appearance import appearance
-from ._plan import MicroBatch
-from ._random import reseed
+from .dataset_changes import appearance
+from .plan import MicroBatch
+from .seeding import reseed
 
 Collate = Callable[[list[Any]], Any]
 

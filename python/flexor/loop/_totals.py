@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _collectives as collectives
+from ..runtime import collectives
 
 
 class Votes(NamedTuple):

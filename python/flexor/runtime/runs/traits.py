@@ -20,9 +20,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import _script
-from ..checkpoint.state import module_key, unwrapped
-from ._dated import undated
+from ...checkpoint.state import module_key, unwrapped
+from .. import script
+from .timestamps import undated
 
 Marks = dict[str, int]
 
@@ -47,7 +47,7 @@ def take(model: nn.Module, weights: str) -> Marks:
     texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MOST_SETTINGS))}
     if optuna := sys.modules.get("optuna"):
         texts[TRIAL] = _trial_in(optuna)
-    stack = [(frame, _script.nodes_around(frame)) for frame in _script.frames()]
+    stack = [(frame, script.nodes_around(frame)) for frame in script.frames()]
     assigned = _assigned_fields(nodes for _, nodes in stack)
     for frame, nodes in stack:
         for name, text in _marks_of(frame, nodes, assigned):
@@ -74,8 +74,8 @@ def _settings_of(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 def _trial_in(optuna: Any) -> str:
     """The parameters of the Optuna trial that is under way. Reading a distributed trial's own would be collective."""
-    for frame in _script.frames():
-        for item in _script.variables(frame).values():
+    for frame in script.frames():
+        for item in script.variables(frame).values():
             if issubclass(type(item), optuna.trial.BaseTrial):
                 trial = getattr(item, "_delegate", item)
                 if isinstance(trial, optuna.Trial):
@@ -96,8 +96,8 @@ def _marks_of(frame: FrameType, nodes: list[ast.AST], assigned: set[object]) -> 
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
-    is_firm = dict(pair for loop in loops if not _script.is_retry(loop, nodes) for pair in _targets_of(loop))
-    variables = _script.variables(frame) if is_firm else {}
+    is_firm = dict(pair for loop in loops if not script.is_retry(loop, nodes) for pair in _targets_of(loop))
+    variables = script.variables(frame) if is_firm else {}
     for name in is_firm.keys() & variables.keys():
         value = variables[name]
         yield f"exactly {name}", _text_of(value, _DEPTH, assigned, is_exact=True)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._gloo import lazy_connections
 from ..world import inherit_timeouts
-from . import _collectives as collectives
+from . import collectives
+from .group import lazy_connections
 
 T = TypeVar("T")
 

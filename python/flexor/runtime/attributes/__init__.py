@@ -1,0 +1,1 @@
+"""Finds and restores what training changes in plain attributes, which no `state_dict` holds."""
