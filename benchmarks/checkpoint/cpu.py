@@ -57,9 +57,11 @@ def private_mib() -> float:
 def measure(mib: int, tensors: int, repeats: int, peers: bool, folder: Path) -> dict[str, float]:
     elements = mib * MIB // 4 // tensors
     state: State = {f"layer.{index}": torch.nn.Parameter(torch.rand(elements)) for index in range(tensors)}
-    shared, times = shared_like(state, 4 * elements * tensors), {}
+    shared = shared_like(state, 4 * elements * tensors)
+    times = {}
     pause = functools.partial(time.sleep, max(0.3, SECONDS_PER_GIB_BETWEEN * mib / 1024))
-    slots_before, private_before = slots_mib(), private_mib()
+    slots_before = slots_mib()
+    private_before = private_mib()
 
     def record(name: str, work: Callable[[], object]) -> None:
         times.setdefault(name, []).append(seconds(work))

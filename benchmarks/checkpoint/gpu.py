@@ -37,7 +37,8 @@ def main() -> None:
 
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(args.layers))).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, fused=True)
-    batch, passes = torch.randn(8192, WIDTH, device=device), 1
+    batch = torch.randn(8192, WIDTH, device=device)
+    passes = 1
 
     def step(save: Callable[[], object] = lambda: None) -> tuple[float, float]:
         """The seconds of the call to `save`, and of all."""
@@ -77,12 +78,14 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {size:.1f} GiB of state; means, in ms")
     print(f"{'':16}", *(f"{column:>11}" for column in ("a step", "added", "its error", "in save")), sep="")
     with tempfile.TemporaryDirectory() as folder:
-        store, state = flexor.Checkpointer(f"{folder}/flexor"), {"model": model, "optimizer": optimizer}
+        store = flexor.Checkpointer(f"{folder}/flexor")
+        state = {"model": model, "optimizer": optimizer}
         ours = measure("flexor", args.repeats, lambda: store.save(1, state), store.flush)
         store.save(2, state, persist=True)
         store.wait()
 
-        writer, futures = dcp.FileSystemWriter(f"{folder}/dcp", cache_staged_state_dict=True), []
+        writer = dcp.FileSystemWriter(f"{folder}/dcp", cache_staged_state_dict=True)
+        futures = []
         theirs = measure(
             "dcp.async_save",
             args.peer_repeats,

@@ -50,7 +50,8 @@ def resume(model, strategy_file, steps, checkpoint, config=None, save_to=None):
 
 
 def fit(model, optimizer, steps, checkpoint, clip=flexor.clip_grad_norm_):
-    losses, norms = [], []
+    losses = []
+    norms = []
     for step in flexor.Loop(
         model, optimizer, sentences(), **BATCHES, steps=steps, collate_fn=collate, checkpoint=checkpoint
     ):
@@ -67,12 +68,15 @@ def fit(model, optimizer, steps, checkpoint, clip=flexor.clip_grad_norm_):
 
 def own_loop(model, strategy=None, *, config=None, freezes=False):
     """Without Loop. Every replica gets one micro-batch of the same length, so that their mean is the whole batch's."""
-    model, tokens = build(model, **(config or {})), torch.stack([each[:3] for each in sentences()[:4]])
+    model = build(model, **(config or {}))
+    tokens = torch.stack([each[:3] for each in sentences()[:4]])
     if strategy is None:
-        optimizer, clip = make_optimizer(model.parameters()), torch.nn.utils.clip_grad_norm_
+        optimizer = make_optimizer(model.parameters())
+        clip = torch.nn.utils.clip_grad_norm_
         scale = flexor.accelerate.LossScale(torch.device("cpu"), is_enabled=False)
     else:
-        (model, optimizer), clip = accelerated(model, strategy), flexor.clip_grad_norm_
+        (model, optimizer) = accelerated(model, strategy)
+        clip = flexor.clip_grad_norm_
         scale = flexor.accelerate.loss_scale(model)
         rank, size = flexor.accelerate.data_rank(model)
         tokens = tokens[rank::size]
@@ -145,9 +149,11 @@ def overflow(strategy, checkpoint):
 def unequal_pools():
     """The second pool takes three times as long over a layer, and the first stalls once."""
     pools = (Pool("fast", 0, 1), Pool("slow", 1, 1))
-    model, whole = build("gpt", layers=8), build("gpt", layers=8)
+    model = build("gpt", layers=8)
+    whole = build("gpt", layers=8)
     random = torch.get_rng_state()
-    calls, spent = itertools.count(), []
+    calls = itertools.count()
+    spent = []
 
     def linear(*_):
         spent.append(0.03 if dist.get_rank() else 0.5 if next(calls) == 5 else 0.01)
@@ -173,7 +179,8 @@ def expert_types(model, strategy):
     model, _ = accelerated(build(model), strategy)
     with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as product:
         loss_of(model, collate(sentences()[:2]))[0].backward()
-    weights, gradients = (call.args[1] for call in product.call_args_list), (it.grad for it in model.parameters())
+    weights = (call.args[1] for call in product.call_args_list)
+    gradients = (it.grad for it in model.parameters())
     return {"weights": {it.dtype for it in weights}, "gradients": {it.dtype for it in gradients}}
 
 
@@ -189,7 +196,8 @@ def changed_between_layers():
 
 
 def misuse(model, strategy, how=None, config=None, architecture=None):
-    model, tokens = build(model, **(config or {})), collate(sentences()[:2])
+    model = build(model, **(config or {}))
+    tokens = collate(sentences()[:2])
     if architecture is not None:
         model.flexor_architecture = architecture
     if how == "lbfgs":
@@ -242,7 +250,8 @@ def run(case):
 
 
 def main(cases, folder):
-    world, results = flexor.init(), {}
+    world = flexor.init()
+    results = {}
     warnings.filterwarnings("ignore", "Loop has nowhere to save|.* keeps running statistics")
     warnings.filterwarnings("error", "The strategy's precision is fp16")
     # This traces as the default does, and spares the C++ compiler half a minute.

@@ -8,9 +8,11 @@ from torch import nn
 from torch.nn import functional as F
 
 GPT = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt" / "model.py"))["GPT"]
-WORDS, IGNORED = 37, -100
+WORDS = 37
+IGNORED = -100
 #: Steps of 9, 9 and 1 samples, in 5, 5 and 1 micro-batches.
-SAMPLES, BATCHES = 19, {"global_batch": 9, "micro_batch": 2}
+SAMPLES = 19
+BATCHES = {"global_batch": 9, "micro_batch": 2}
 
 
 class Odd(nn.Module):
@@ -44,8 +46,10 @@ class Chain(nn.Module):
 
     def __init__(self, squashes=False):
         super().__init__()
-        shared, self.squashes = nn.BatchNorm1d(8, affine=False).eval(), squashes
-        self.embedding, self.head = nn.Embedding(WORDS, 8), nn.Linear(8, WORDS)
+        shared = nn.BatchNorm1d(8, affine=False).eval()
+        self.squashes = squashes
+        self.embedding = nn.Embedding(WORDS, 8)
+        self.head = nn.Linear(8, WORDS)
         self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), shared) for _ in range(2))
         self.flexor_architecture = {"layers": "layers", "first": "embedding", "last": "head"}
 

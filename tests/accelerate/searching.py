@@ -28,7 +28,8 @@ DATA = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.up, self.down = nn.Linear(8, width), nn.Linear(width, 8)
+        self.up = nn.Linear(8, width)
+        self.down = nn.Linear(width, 8)
 
     def forward(self, x):
         return x + self.down(self.up(x).tanh())
@@ -201,7 +202,9 @@ def untouched(file):
     torch.manual_seed(dist.get_rank())
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 8))
     mean_square(model, DATA).backward()
-    batch, steps, seen = {"x": DATA[:2].clone()}, [], []
+    batch = {"x": DATA[:2].clone()}
+    steps = []
+    seen = []
 
     def loss_of(twin, batch):
         if not seen and isinstance(twin, DistributedDataParallel):
@@ -236,7 +239,8 @@ CASES = (
 
 def main(folder):
     mock.patch.multiple("flexor.accelerate.search._dry_run", FEWEST_STEPS=1, MOST_STEPS=2).start()
-    world, results = flexor.init(), {}
+    world = flexor.init()
+    results = {}
     for case in CASES:
         with contextlib.redirect_stderr(io.StringIO()) as log:
             try:

@@ -30,7 +30,8 @@ def loss_curve(device, strategy):
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES, **settings))
     model.model.embed_tokens.requires_grad_(False)
     model.lm_head.requires_grad_(False)
-    successors, starts = torch.randperm(128), torch.randint(128, (STEPS, 8, 1))
+    successors = torch.randperm(128)
+    starts = torch.randint(128, (STEPS, 8, 1))
     model, optimizer = flexor.auto_accelerate(model, lambda it: torch.optim.AdamW(it, 1e-3), load_strategy=strategy)
 
     # Padded, and large enough for our attention kernel.

@@ -75,7 +75,8 @@ def test_init_weights_is_refused_where_it_would_do_nothing():
 
 def test_weights_from_the_meta_device_follow_the_seed_and_use_up_no_random_numbers():
     def weights(seed):
-        model, random = build("llama", seed, "meta", tie_word_embeddings=True), torch.get_rng_state()
+        model = build("llama", seed, "meta", tie_word_embeddings=True)
+        random = torch.get_rng_state()
         apply(model, make_optimizer, Strategy())
         assert torch.equal(random, torch.get_rng_state())
         assert model.lm_head.weight is model.model.embed_tokens.weight and not model.lm_head.weight[0].any()

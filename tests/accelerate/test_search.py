@@ -97,7 +97,8 @@ def test_a_search_leaves_the_model_the_batch_the_generators_and_the_groups_as_th
 
 
 def test_without_a_batch_memory_alone_decides_and_the_table_says_so(results):
-    roomy, tight = results["by_estimate"], results["by_estimate_in_little_memory"]
+    roomy = results["by_estimate"]
+    tight = results["by_estimate_in_little_memory"]
     assert "by memory alone" in roomy[0]["log"] and winner(roomy)["sharding"] == "none"
     assert (winner(tight)["sharding"], winner(tight)["activationCheckpointing"]) == ("fsdp", True)
     assert "On fewer than 3 ranks" in tight[0]["log"]

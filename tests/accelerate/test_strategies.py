@@ -11,7 +11,8 @@ pytestmark = pytest.mark.timeout(1200)  # The first test waits for all three lau
 GPT, ODD, LLAMA, MIXTRAL = ({"model": kind} for kind in ("gpt", "odd", "llama", "mixtral"))
 TIED = {"model": "qwen3", "config": {"tie_word_embeddings": True}}
 MOE = {"model": "qwen3_moe"}
-FSDP, RECOMPUTED = {"sharding": "fsdp"}, {"activation_checkpointing": True}
+FSDP = {"sharding": "fsdp"}
+RECOMPUTED = {"activation_checkpointing": True}
 KERNELS = {"kernels": ["attention", "moe"]}
 
 

@@ -14,7 +14,9 @@ class Keeper:
     """The keeper of this process's snapshots, which a test can replace with one whose memory is empty."""
 
     def __init__(self, monkeypatch, log):
-        self._monkeypatch, self._log, self._stores = monkeypatch, log, []
+        self._monkeypatch = monkeypatch
+        self._log = log
+        self._stores = []
         self.start()
 
     @property

@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 
 world = flexor.init()
 rank = world.rank
-folder, launch = Path(sys.argv[1]), int(sys.argv[2])
+folder = Path(sys.argv[1])
+launch = int(sys.argv[2])
 replicas._WHOLE_BYTES = 64 << 10  # So that small tensors are sampled.
 results = {}
 

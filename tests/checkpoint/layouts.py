@@ -21,8 +21,10 @@ class Model(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(1001, 18), nn.Linear(18, 1001, bias=False)
-        self.up, self.down = nn.Linear(18, 12), nn.Linear(12, 18)
+        self.embedding = nn.Embedding(1001, 18)
+        self.head = nn.Linear(18, 1001, bias=False)
+        self.up = nn.Linear(18, 12)
+        self.down = nn.Linear(12, 18)
         self.gain = nn.Parameter(torch.rand(1))
         self.head.weight = self.embedding.weight
         self.register_buffer("shift", torch.rand(18))
@@ -83,7 +85,8 @@ def elements(state):
     return torch.cat([(it.full_tensor() if isinstance(it, DTensor) else it).detach().flatten() for it in tensors])
 
 
-folder, results = Path(sys.argv[1]), []
+folder = Path(sys.argv[1])
+results = []
 undisturbed = elements(train(make("plain", 0), range(4)))
 for layout in LAYOUTS:
     store = flexor.Checkpointer(folder / f"{layout} on {world.size}")

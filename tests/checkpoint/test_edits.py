@@ -155,7 +155,8 @@ def test_a_snapshot_that_its_path_cannot_take_moves_to_a_new_one_unless_that_is_
 
 
 def test_new_pods_whose_script_fails_store_what_they_were_given(local, trail):
-    old, new = trail.folder / "old", trail.folder / "new"
+    old = trail.folder / "old"
+    new = trail.folder / "new"
     job = local(saver(old))
     first = trail.round(2)
     trail.steps_pass(first, 5)
@@ -168,7 +169,8 @@ def test_new_pods_whose_script_fails_store_what_they_were_given(local, trail):
 
 
 def test_with_storage_in_order_a_new_path_is_a_new_start_and_the_old_one_has_the_last_step(local, trail):
-    old, new = trail.folder / "old", trail.folder / "new"
+    old = trail.folder / "old"
+    new = trail.folder / "new"
     job = local(saver(old))
     first = trail.round(2)
     trail.steps_pass(first, 5)

@@ -32,7 +32,8 @@ def tensors(state):
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
 @pytest.mark.parametrize("max_memory", [None, 0])
 def test_a_snapshot_is_of_one_step_though_training_goes_on_under_it(keeper, tmp_path, options, max_memory):
-    store, state = keeper.open(tmp_path, max_memory=max_memory), make(0, **options)
+    store = keeper.open(tmp_path, max_memory=max_memory)
+    state = make(0, **options)
     store.load(state)
     for step in range(3):
         train(state)
@@ -51,7 +52,8 @@ def test_a_snapshot_is_of_one_step_though_training_goes_on_under_it(keeper, tmp_
 @pytest.mark.parametrize("spare_bytes", [0, 100 << 20, 1 << 40])
 def test_the_script_may_change_any_tensor_as_soon_as_save_returns(keeper, tmp_path, monkeypatch, spare_bytes):
     monkeypatch.setattr(writing, "_spare_bytes", lambda device, cloned: spare_bytes)
-    store, state = keeper.open(tmp_path), make(0)
+    store = keeper.open(tmp_path)
+    state = make(0)
     for step in range(3):
         train(state)
         expected = copy.deepcopy(tensors(state))
@@ -65,7 +67,8 @@ def test_the_script_may_change_any_tensor_as_soon_as_save_returns(keeper, tmp_pa
 
 
 def test_save_returns_before_the_parameters_are_copied(keeper, tmp_path):
-    store, state = keeper.open(tmp_path), make(0, fused=True)
+    store = keeper.open(tmp_path)
+    state = make(0, fused=True)
     train(state)
     trained = {"model": state["model"][:4], "optimizer": torch.optim.SGD(state["model"][:4].parameters())}
     for step in range(3):
@@ -96,7 +99,8 @@ def test_tensors_of_any_layout_cross_the_edges_of_pinned_pieces_and_buffers(
         ]
         return {"weights": weights, "optimizer": torch.optim.SGD(weights)}
 
-    store, saved = keeper.open(tmp_path, overlap=overlap), tensors_of(torch.randn, torch.float16)
+    store = keeper.open(tmp_path, overlap=overlap)
+    saved = tensors_of(torch.randn, torch.float16)
     store.load(saved)
     store.save(1, saved)
     with mode():

@@ -125,8 +125,10 @@ def described(item):
 @pytest.mark.parametrize("way", ["memory", "streamed"])
 def test_a_random_state_comes_back_to_the_bit_and_in_place(keeper, tmp_path, way):
     for seed in range(60) if way == "memory" else range(60, 70):
-        saver, loader = Maker(seed, f"saved {seed}"), Maker(seed, f"loaded {seed}")
-        saved, loaded = saver.state(), loader.state()
+        saver = Maker(seed, f"saved {seed}")
+        loader = Maker(seed, f"loaded {seed}")
+        saved = saver.state()
+        loaded = loader.state()
         store = keeper.open(tmp_path / str(seed), max_memory=0 if way == "streamed" else None)
         if seed % 2:
             store.load(saved)

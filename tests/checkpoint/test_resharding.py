@@ -49,7 +49,8 @@ def test_what_ranks_share_and_what_is_tied_is_saved_once(folder, name):
         parts = sorted((folder / name / listed(folder / name)[0]["folder"]).glob("*.safetensors"))
         return [sum(it.nbytes for key, it in load_file(part).items() if key != "@values") for part in parts]
 
-    [alone], shares = sizes("plain on 1"), sizes(name)
+    [alone] = sizes("plain on 1")
+    shares = sizes(name)
     assert sum(shares) == alone < 3.1 * 1001 * 18 * 8
     assert name == "zero on 4" or max(shares) < 1.1 * min(shares)
 

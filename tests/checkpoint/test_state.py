@@ -49,7 +49,8 @@ def test_tensors_of_every_dtype_and_stride_come_back_in_place_to_the_bit(carry):
         names = {name: torch.rand(2) for name in ("a/b", "a%2Fb", "@values", "__metadata__", "é\n", "", 3)}
         return {**raw, **views, **odd, **names}
 
-    saved, target = tensors(1), tensors(2)
+    saved = tensors(1)
+    target = tensors(2)
     loaded = carry(saved, dict(target))
     assert all(loaded[key] is target[key] and bits(target[key]) == bits(saved[key]) for key in saved)
 
@@ -119,7 +120,8 @@ class Lookahead(torch.optim.Optimizer):
         return {"fast": self.optimizer.state_dict(), "slow": self.slow, "slower": self.slower}
 
     def load_state_dict(self, state):
-        self.slow, self.slower = state["slow"], state["slower"]
+        self.slow = state["slow"]
+        self.slower = state["slower"]
 
 
 def test_an_optimizers_own_dtypes_and_a_wrappers_own_state_come_back(carry):
@@ -201,7 +203,8 @@ def test_the_objects_in_an_objects_state_are_filled_in_place(carry):
         child.parent = Holder(inner=inner, children=(child,), sums=collections.defaultdict(int, a=torch.tensor(seed)))
         return inner, child
 
-    (saved, first), (loaded, child) = make(1), make(2)
+    (saved, first) = make(1)
+    (loaded, child) = make(2)
     parent = child.parent
     train(saved, 2)
     carry({"parent": first.parent}, {"parent": parent})
@@ -301,7 +304,8 @@ def test_a_changed_model_names_the_keys_that_differ_and_is_left_as_it_was(store)
 
 def test_a_parameter_that_only_the_optimizer_has_is_saved_with_it(carry):
     def make(value):
-        model, temperature = nn.Linear(1, 1), nn.Parameter(torch.tensor(value))
+        model = nn.Linear(1, 1)
+        temperature = nn.Parameter(torch.tensor(value))
         return temperature, {"model": model, "optimizer": torch.optim.SGD([*model.parameters(), temperature])}
 
     temperature, state = make(1.0)

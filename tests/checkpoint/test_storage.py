@@ -34,7 +34,8 @@ def test_a_snapshot_goes_to_storage_unasked_at_the_interval_and_at_the_end(keepe
 
 
 def test_memory_does_not_grow_with_the_number_of_saves(keeper, tmp_path):
-    store, state = keeper.open(tmp_path), state_at(0, 4)
+    store = keeper.open(tmp_path)
+    state = state_at(0, 4)
     for step in range(30):
         store.save(step, state)
     assert keeper.slots() == 2
@@ -47,7 +48,8 @@ def test_memory_does_not_grow_with_the_number_of_paths(keeper, tmp_path):
 
 
 def test_two_checkpointers_on_one_path_see_each_others_snapshots(keeper, tmp_path):
-    first, second = keeper.open(tmp_path, timeout=60), Checkpointer(tmp_path, timeout=60)
+    first = keeper.open(tmp_path, timeout=60)
+    second = Checkpointer(tmp_path, timeout=60)
     for step, (saver, loader) in enumerate([(first, second), (second, first), (first, second)]):
         persist(saver, step)
         assert loaded_step(loader) == step
@@ -67,7 +69,8 @@ def test_a_state_too_large_for_memory_goes_straight_to_storage_and_says_so(keepe
 
 
 def test_saves_outrun_slow_storage_and_each_checkpoint_is_of_one_step(keeper, bucket, link):
-    store, state = keeper.open(bucket, keep=100), state_at(0, 2)
+    store = keeper.open(bucket, keep=100)
+    state = state_at(0, 2)
     persist(store, 0, mib=2)
     link.hold(allowance=1 << 20)
     for step in range(1, 21):
@@ -78,7 +81,8 @@ def test_saves_outrun_slow_storage_and_each_checkpoint_is_of_one_step(keeper, bu
     store.wait()
 
     keeper.lose_memory()
-    steps, store = steps_in(bucket), keeper.open(bucket)
+    steps = steps_in(bucket)
+    store = keeper.open(bucket)
     assert steps[:2] == [0, 1] and steps[-1] == 20 and len(steps) < 10
     assert [loaded_step(store, 2, step=step) for step in steps] == steps
 
@@ -205,7 +209,8 @@ def test_s8_a_script_whose_state_stays_nan_fails_soon_and_one_that_recovers_goes
 
 
 def test_a_modules_state_dict_is_checked_for_nan_and_may_hold_a_mask(keeper, tmp_path):
-    store, model = keeper.open(tmp_path), torch.nn.Linear(2, 2)
+    store = keeper.open(tmp_path)
+    model = torch.nn.Linear(2, 2)
     model.register_buffer("mask", torch.tensor(-math.inf))
     store.save(1, {"model": model.state_dict()})
     model.bias.data[0] = math.nan

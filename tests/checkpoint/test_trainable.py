@@ -19,7 +19,8 @@ def sizes(state):
 @pytest.mark.parametrize("change", [unfreeze, rearrange])
 def test_training_that_is_restarted_after_every_step_ends_as_one_undisturbed_process(keeper, tmp_path, change):
     for step in range(STEPS):
-        store, state = keeper.open(tmp_path), make(step)
+        store = keeper.open(tmp_path)
+        state = make(step)
         assert (store.load(state) or 0) == step
         store.save(step + 1, train(state, change, [step]))
     undisturbed = train(make(0), change, range(STEPS))

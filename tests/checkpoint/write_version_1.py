@@ -14,5 +14,6 @@ optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=0.5, momentum=0.
 model[0].weight.grad = torch.ones_like(model[0].weight)
 optimizer.step()
 
-half, notes = torch.tensor([1.5, -2], dtype=torch.bfloat16), {"best": (7, float("inf")), 1: b"\0"}
+half = torch.tensor([1.5, -2], dtype=torch.bfloat16)
+notes = {"best": (7, float("inf")), 1: b"\0"}
 flexor.Checkpointer(sys.argv[1]).save(42, {"model": model, "optimizer": optimizer, "half": half, "notes": notes})

@@ -22,7 +22,8 @@ def sharded(**options):
     trainer = trainers.make(FOLDER / "fsdp2", train_sampling_strategy="sequential", **options)
     state = trainer.accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-    state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+    state.distributed_type = DistributedType.FSDP
+    trainer.is_fsdp_enabled = True
     return trainer
 
 

@@ -40,7 +40,8 @@ def loaded(reader):
 
 
 def test_fsdp2_goes_from_three_ranks_to_two_past_a_damaged_checkpoint_and_exports(tmp_path):
-    path, result = tmp_path / "saved", tmp_path / "result.pt"
+    path = tmp_path / "saved"
+    result = tmp_path / "result.pt"
 
     def launch(size, last):
         run = harness.flexor("run", f"--nproc-per-node={size}", sharded.__file__, path, last, result)
@@ -150,7 +151,8 @@ def test_async_save_keeps_the_state_as_it_was_at_the_call(path, own_stager):
 
 def test_a_writer_in_another_process_ends_a_staged_save_and_refuses_any_other(path):
     writer = Writer(path, step=1)
-    staged, copy = writer.stage(filled(1)), pickle.loads(pickle.dumps(writer))
+    staged = writer.stage(filled(1))
+    copy = pickle.loads(pickle.dumps(writer))
     dcp.save(staged, storage_writer=copy)
     with pytest.raises(dcp.CheckpointException, match="in the worker's own process"):
         dcp.save(filled(2), storage_writer=copy)
@@ -194,7 +196,8 @@ def test_part_of_a_checkpoint_loads_and_what_it_lacks_is_named(path):
 
 
 def test_a_checkpointer_and_dcp_load_each_others_models(path, keeper):
-    store, (first, second, third) = keeper.open(path), (nn.Linear(2, 2) for _ in range(3))
+    store = keeper.open(path)
+    (first, second, third) = (nn.Linear(2, 2) for _ in range(3))
     dcp.save({"model": first, "epoch": 4}, storage_writer=Writer(store, step=1))
     assert store.load(state := {"model": second, "epoch": 0}) == 1 and state["epoch"] == 4
     store.save(2, {"model": second})

@@ -68,7 +68,8 @@ def weights_in(checkpoints, out):
 
 
 def test_the_flagship_learns_the_same_through_a_killed_worker_and_a_resize(local, trail, script, tmp_path):
-    flags, steps = ["--steps=30", "--exact"], range(1, 31)
+    flags = ["--steps=30", "--exact"]
+    steps = range(1, 31)
     job = local(job_of("moe", [script(DISTURBER), "--resized"], *flags, "--curve=curve", replicas=2))
     trail.wait("step", round=2, taken=3)
     job.scale(1)
@@ -104,7 +105,8 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory, text):
     """A folder with a tiny Llama of random weights, and a tokenizer that has no padding token."""
-    folder, pieces = tmp_path_factory.mktemp("pretrained"), ByteLevelBPETokenizer()
+    folder = tmp_path_factory.mktemp("pretrained")
+    pieces = ByteLevelBPETokenizer()
     pieces.train([str(text)], vocab_size=300, special_tokens=["<end>"], show_progress=False)
     pieces.save(str(folder / "tokenizer.json"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token="<end>")

@@ -42,7 +42,8 @@ def crash(trainer, step):
 
 
 def test_a_job_that_is_killed_and_resized_both_ways_trains_as_if_undisturbed(local, trail, tmp_path, request):
-    saved, env = trail.folder / "saved", [{"name": "PYTHONPATH", "value": str(harness.SCRIPTS)}]
+    saved = trail.folder / "saved"
+    env = [{"name": "PYTHONPATH", "value": str(harness.SCRIPTS)}]
     spec = {"checkpoint": {"path": str(saved)}}
     job = local(harness.manifest(["python", HERE / "job.py"], replicas=2, pool={"minReplicas": 1}, spec=spec, env=env))
     rounds = [trail.round(2)]
@@ -68,7 +69,8 @@ def test_a_job_that_is_killed_and_resized_both_ways_trains_as_if_undisturbed(loc
     assert died_in - 4 <= resumed[2] < died_in
 
     # The global batch stays that of the first size. Padding repeats a micro-batch, which a set leaves out.
-    global_batch, steps = 2 * 2 * MICRO_BATCH, {}
+    global_batch = 2 * 2 * MICRO_BATCH
+    steps = {}
     for each in trail.events("step"):
         steps.setdefault(each["step"], set()).update(map(tuple, each["batches"]))
     assert sorted(steps) == list(range(1, reached[-1] + 1))
@@ -125,7 +127,8 @@ class TestInOneProcess:
         assert_close(trained(trainer("a")), trained(trainer("b")))
 
     def test_a_data_set_is_told_its_epoch_also_after_a_restart(self, tmp_path):
-        epochs, dataset = [], trainers.Texts()
+        epochs = []
+        dataset = trainers.Texts()
         dataset.set_epoch = epochs.append
         crash(elastic(tmp_path, dataset=dataset), 5)
         elastic(tmp_path, dataset=dataset).train()
@@ -277,7 +280,8 @@ class TestInOneProcess:
             def __getitem__(self, index):
                 return super().__getitem__(self.epoch)
 
-        seen, workers = [], {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        seen = []
+        workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
         trainer = elastic(tmp_path, dataset=Epochs(), max_steps=4, **workers)
         trainer.model.transformer.wte.register_forward_pre_hook(lambda _, ids: seen.append(int(ids[0][0, 0])))
         trainer.train()
@@ -377,13 +381,18 @@ def test_deepspeed_and_fsdp1_are_refused(tmp_path, monkeypatch):
 def test_a_callback_keeps_its_numbers_through_a_restart_and_its_settings_as_the_script_gives_them(tmp_path, restart):
     class Patience(TrainerCallback):
         def __init__(self, patience):
-            self.patience, self.steps, self.is_open = patience, [], False
+            self.patience = patience
+            self.steps = []
+            self.is_open = False
 
         def on_train_begin(self, *_, **__):
-            self.best, self.waited = None, 0
+            self.best = None
+            self.waited = 0
 
         def on_step_end(self, args, state, control, **_):
-            self.is_open, self.best, self.waited = True, self.best or 1 / state.global_step, self.waited + 1
+            self.is_open = True
+            self.best = self.best or 1 / state.global_step
+            self.waited = self.waited + 1
             self.steps.append(state.global_step)
             control.should_training_stop = self.waited >= self.patience
 
@@ -399,7 +408,9 @@ def test_a_callback_keeps_its_numbers_through_a_restart_and_its_settings_as_the_
 def test_a_callbacks_containers_and_small_tensors_and_a_models_counter_are_kept(tmp_path, restart):
     class Window(TrainerCallback):
         def __init__(self):
-            self.last, self.sums, self.total = collections.deque(maxlen=5), {"steps": 0}, torch.zeros(2)
+            self.last = collections.deque(maxlen=5)
+            self.sums = {"steps": 0}
+            self.total = torch.zeros(2)
 
         def on_step_end(self, args, state, control, model, **_):
             self.last.append(state.global_step)
@@ -415,7 +426,8 @@ def test_a_callbacks_containers_and_small_tensors_and_a_models_counter_are_kept(
 
     crash(script(Window()), 4)
     trainer = script(callback := Window())
-    sums, total = callback.sums, callback.total
+    sums = callback.sums
+    total = callback.total
     trainer.train()
     assert (list(callback.last), callback.last.maxlen) == ([3, 4, 5, 6, 7], 5)
     assert (sums, total.tolist(), trainer.model.temperature) == ({"steps": 28}, [7, 7], 1)
@@ -442,7 +454,8 @@ def test_what_a_model_sets_up_in_its_first_step_is_not_kept_also_if_that_step_is
 @pytest.mark.usefixtures("keeper")
 def test_a_callback_whose_count_goes_with_other_state_begins_anew(tmp_path, restart):
     class Lazy(TrainerCallback):
-        calls, log = 0, None
+        calls = 0
+        log = None
 
         def on_step_end(self, *_, **__):
             self.log = self.log if self.calls else io.StringIO()

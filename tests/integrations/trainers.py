@@ -6,7 +6,9 @@ from torch.nn.functional import cross_entropy
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 #: With 10 samples a step and 3 a micro-batch, no size divides the work evenly, and each epoch ends with a short step.
-SAMPLES, GLOBAL_BATCH, MICRO_BATCH = 24, 10, 3
+SAMPLES = 24
+GLOBAL_BATCH = 10
+MICRO_BATCH = 3
 
 torch.set_num_threads(1)  # On tensors this small, threads only wait for each other.
 
@@ -80,7 +82,8 @@ class At(TrainerCallback):
     """Sets a flag of the Trainer's control at the end of a step or, with none, crashes there."""
 
     def __init__(self, step, flag=None):
-        self.step, self.flag = step, flag
+        self.step = step
+        self.flag = flag
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step == self.step:

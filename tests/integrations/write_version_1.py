@@ -14,7 +14,8 @@ from torch import nn
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 #: No evaluation after the first counts as better, so the callback ends the run at `STOPS_AT`.
-INTERRUPTED_AT, STOPS_AT = 4, 8
+INTERRUPTED_AT = 4
+STOPS_AT = 8
 
 
 class Model(nn.Linear):

@@ -104,7 +104,8 @@ def count_calls(world, **options):
 
 def norms(world):
     """Of so many gradients that any rounding which depends on the size shows."""
-    parameter, draws = torch.zeros(5), torch.randn(100, 5, generator=torch.Generator().manual_seed(0))
+    parameter = torch.zeros(5)
+    draws = torch.randn(100, 5, generator=torch.Generator().manual_seed(0))
     found = []
     for parameter.grad in draws:
         found.append(flexor.clip_grad_norm_(parameter, CLIP).item())
@@ -156,7 +157,8 @@ def thaw(world, style, stop=None, **options):
         optimizer = ZeroRedundancyOptimizer(early, torch.optim.AdamW, **ADAMW)
     else:
         optimizer = torch.optim.AdamW(early, **ADAMW)
-    data, samples = Sentences(), []
+    data = Sentences()
+    samples = []
     loop = flexor.Loop(model, optimizer, data, global_batch=10, micro_batch=3, steps=7, collate_fn=collate, **options)
     for step in loop:
         with torch.no_grad():
@@ -210,7 +212,8 @@ def misuse(world, how):
 
 
 def main(cases, folder):
-    world, results = flexor.init(), {}
+    world = flexor.init()
+    results = {}
     for name, case in json.loads(cases.read_text()).items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -21,7 +21,8 @@ WAIT = 100.0
 
 def paced(world, costs, later=None, gathers=False, **options):
     """Train with `costs` for each rank, and from step 20 on with the `later` ones."""
-    clock, shares = SimpleNamespace(now=0.0), []
+    clock = SimpleNamespace(now=0.0)
+    shares = []
 
     def wait(*_):
         clock.now += WAIT

@@ -13,7 +13,8 @@ world = flexor.init()
 folder = Path(sys.argv[1])
 is_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
 
-first, steps = Toy(steps=9), []
+first = Toy(steps=9)
+steps = []
 for step in first.loop:
     first.take(step)
     steps.append(step.index)

@@ -15,7 +15,9 @@ class Annealed(nn.Linear):
 
     def __init__(self, how):
         super().__init__(2, 1)
-        self.how, self.temperature, self.level = how, 1.0, None
+        self.how = how
+        self.temperature = 1.0
+        self.level = None
         self.register_buffer("mean", torch.ones(2), persistent=False)
         self.register_buffer("table", torch.ones(100_000), persistent=False)
         self.scale = torch.ones(())
@@ -76,7 +78,9 @@ def test_two_restarts_change_nothing(tmp_path, restart, how):
 class Cached(nn.Linear):
     def __init__(self, size, base):
         super().__init__(2, 1)
-        self.given_size, self.size, self.length = size, None, 0
+        self.given_size = size
+        self.size = None
+        self.length = 0
         self.register_buffer("cache", torch.ones(0), persistent=False)
         self.inner = nn.Identity()
         self.inner.size = None
@@ -84,7 +88,8 @@ class Cached(nn.Linear):
 
     def forward(self, batch):
         if self.length < len(batch):
-            self.length, self.cache = len(batch), torch.ones(len(batch), 1)
+            self.length = len(batch)
+            self.cache = torch.ones(len(batch), 1)
         self.inner.size = self.inner.size or self.given_size
         self.inner.table.copy_(self.inner.table)  # As DDP's broadcast does.
         return super().forward(batch * self.cache[: len(batch)])
@@ -103,7 +108,10 @@ class SetsItselfUp(nn.Linear):
 
     def __init__(self, how):
         super().__init__(2, 1)
-        self.how, self.length, self.scale, self.is_ready = how, 0, 1.0, False
+        self.how = how
+        self.length = 0
+        self.scale = 1.0
+        self.is_ready = False
         self.middle = None
         self.tables = {"scale": torch.zeros(1)}
         self.child = nn.Identity()
@@ -111,17 +119,21 @@ class SetsItselfUp(nn.Linear):
 
     def forward(self, batch):
         if self.how == "flag" and not self.is_ready:
-            self.scale, self.is_ready = self.scale / 2, True
+            self.scale = self.scale / 2
+            self.is_ready = True
         if self.how == "dict" and not self.length:
-            self.length, self.tables["scale"] = 1, torch.ones(1)
+            self.length = 1
+            self.tables["scale"] = torch.ones(1)
         if self.how == "numbers" and not self.length:
-            self.length, self.middle = 2, 1
+            self.length = 2
+            self.middle = 1
         if self.how == "hook":
             if not self.length:
                 self.weight.register_hook(lambda gradient: gradient / 10)
             self.length += 1
         if self.how == "child" and not self.length:
-            self.length, self.child.table = 1, torch.ones(1)
+            self.length = 1
+            self.child.table = torch.ones(1)
         return super().forward(
             batch * (self.scale + (self.middle or 0) + self.tables["scale"] + self.child.table.sum())
         )

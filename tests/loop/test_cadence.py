@@ -6,7 +6,8 @@ from flexor.runtime.cadence import Cadence
 
 def snapshots(cadence, step_seconds, costs, steps=1000):
     """The steps after which a snapshot is taken, on a virtual clock. The last of `costs` repeats."""
-    now, taken = 0.0, []
+    now = 0.0
+    taken = []
     for step in range(1, steps + 1):
         now += step_seconds
         if cadence.is_due(step, now):

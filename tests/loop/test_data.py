@@ -83,7 +83,8 @@ def test_what_a_script_changes_in_its_data_set_reaches_the_loader_workers():
         def __getitem__(self, index):
             return torch.tensor([self.epoch, self.level], dtype=torch.float32)
 
-    inner, seen = Curriculum(), []
+    inner = Curriculum()
+    seen = []
     toy = Toy(dataset=torch.utils.data.Subset(inner, range(12)), workers=1, steps=5)
     for step in toy.loop:
         Curriculum.epoch = step.epoch
@@ -115,7 +116,8 @@ def test_breaking_out_ends_the_loader_workers():
 
 
 def test_tensors_are_moved_inside_any_container():
-    pair, box = collections.namedtuple("Pair", "x name"), dataclasses.make_dataclass("Box", ["x"], frozen=True)
+    pair = collections.namedtuple("Pair", "x name")
+    box = dataclasses.make_dataclass("Box", ["x"], frozen=True)
     x = torch.ones(1)
     batch = move({"list": [x, (x,)], "pair": pair(x, "a"), "box": box(x)}, torch.device("meta"))
     assert all(each.is_meta for each in (batch["list"][0], batch["list"][1][0], batch["pair"].x, batch["box"].x))

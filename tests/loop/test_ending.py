@@ -184,7 +184,8 @@ def test_a_last_step_that_spoils_the_parameters_fails_though_its_loss_is_finite(
 
 @pytest.mark.parametrize("spoil", [nan_gradient, lambda loss: loss * math.nan])
 def test_skipped_bad_batches_change_nothing(spoil):
-    toy, expected = Toy(steps=40, on_divergence="skip"), Toy(steps=40)
+    toy = Toy(steps=40, on_divergence="skip")
+    expected = Toy(steps=40)
     train(toy, range(1, 40, 2), spoil)
     for step in expected.loop:
         step.run(expected.loss_of)

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("keeper")
 
 def test_containers_that_training_changes_stay_the_scripts_own_and_its_settings_are_untouched(tmp_path, restart):
     def script(limit, crash):
-        seen, inner, settings = [], [], {"limit": limit}
+        seen = []
+        inner = []
+        settings = {"limit": limit}
         state = {"seen": seen, "outer": {"inner": inner}, "settings": settings}
         toy = Toy(steps=5, state=state, checkpoint=tmp_path, snapshot_every=1)
         toy.train(crash, after_step=lambda index: (seen.append(index), inner.append(index)))
@@ -98,7 +100,8 @@ def test_an_optimizer_that_takes_the_loops_place_is_refused_at_every_start(tmp_p
 def test_no_restart_gets_past_the_making_of_a_second_optimizer_that_is_refused(tmp_path, restart):
     for _ in range(2):
         restart()
-        toy, others = Toy(steps=6, checkpoint=tmp_path, snapshot_every=1), []
+        toy = Toy(steps=6, checkpoint=tmp_path, snapshot_every=1)
+        others = []
         with pytest.raises(RuntimeError, match="would lose its state"):
             for step in toy.loop:
                 toy.take(step)
@@ -108,7 +111,8 @@ def test_no_restart_gets_past_the_making_of_a_second_optimizer_that_is_refused(t
 
 
 def test_an_optimizer_that_is_made_anew_in_each_step_does_not_stop_snapshots(tmp_path, restart):
-    toy, kept = Toy(steps=9, checkpoint=tmp_path, snapshot_every=1), {}
+    toy = Toy(steps=9, checkpoint=tmp_path, snapshot_every=1)
+    kept = {}
 
     def adapt(_):
         kept["inner"] = torch.optim.AdamW(toy.model.parameters())

@@ -16,17 +16,21 @@ from harness.processes import is_alive, signal_tree
 from .toy import Toy
 
 #: Two epochs of 60 steps, of which the last is short. An event takes up to 5 steps, and each resize one more.
-SAMPLES, EPOCHS, STEPS = 477, 2, 120
+SAMPLES = 477
+EPOCHS = 2
+STEPS = 120
 GPT = [SCRIPTS / "gpt.py", f"--samples={SAMPLES}", f"--epochs={EPOCHS}"]
 
 EVENTS = Counter(kill_a_worker=9, kill_a_pod=3, evict_a_pod=1, shrink=4, grow=3)
-FIRST_PODS, MOST_PODS = 3, 4
+FIRST_PODS = 3
+MOST_PODS = 4
 
 
 def draw_events(draw):
     """Each event with the number of pods after it. A lost pod's snapshot needs a peer to outlive it."""
     while True:
-        events, pods = [], FIRST_PODS
+        events = []
+        pods = FIRST_PODS
         for name in draw.sample(list(EVENTS.elements()), EVENTS.total()):
             choices = {"shrink": range(1, pods), "grow": range(pods + 1, min(pods + 2, MOST_PODS) + 1)}.get(
                 name, [pods]
@@ -48,7 +52,9 @@ class Ordeal:
     """Does things to a gated job. Each method checks that its event took effect, and waits for the job to recover."""
 
     def __init__(self, job, trail, draw):
-        self.job, self.trail, self.draw = job, trail, draw
+        self.job = job
+        self.trail = trail
+        self.draw = draw
         self.workers = trail.round(FIRST_PODS, event="resume")
         #: For each round that has ended: its cause, and how many finished steps the next one did not start with.
         self.costs = []
@@ -88,7 +94,8 @@ class Ordeal:
         wait_for(lambda: pod not in self.job.pods, "the lost pod to go")
 
     def _resumes(self, cause, pods):
-        before, self.workers = self.workers, self.trail.round(pods, after=self.workers, event="resume")
+        before = self.workers
+        self.workers = self.trail.round(pods, after=self.workers, event="resume")
         assert not any(is_alive(worker["pid"]) for worker in before)
         rounds = [each for each in first_steps(self.trail) if each[0] >= before[0]["round"]]
         for (ended, _), (_, first) in itertools.pairwise(rounds):
@@ -161,7 +168,8 @@ def test_twenty_kills_and_resizes_change_neither_the_samples_nor_the_weights(
     spec = {"maxRestarts": EVENTS["kill_a_worker"], "checkpoint": {"path": str(trail.folder / "saved")}}
     job = local(manifest(["python", *GPT, *flags, "--gated"], replicas=FIRST_PODS, pool={"minReplicas": 1}, spec=spec))
 
-    ordeal, in_the_first_epoch = Ordeal(job, trail, draw), Counter()
+    ordeal = Ordeal(job, trail, draw)
+    in_the_first_epoch = Counter()
     for name, pods in events:
         ordeal.train()
         getattr(ordeal, name)(pods)

@@ -23,10 +23,12 @@ CASES = {
 
 
 def launched(folder):
-    before, after = {}, {}
+    before = {}
+    after = {}
     for name, (first, second, options) in CASES.items():
         case = {**NOISY, **options, "checkpoint": folder / name}
-        before[name], after[name] = {**case, "style": first, "stop": 4}, {**case, "style": second}
+        before[name] = {**case, "style": first, "stop": 4}
+        after[name] = {**case, "style": second}
         after[f"{name} undisturbed"] = {**case, "style": "plain", "checkpoint": None}
     before["pause"] = {"run": "pause", "checkpoint": folder / "pause"}
     return {3: before, 2: after}
@@ -39,7 +41,9 @@ def runs(results):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_resumed_at_another_size_ends_as_an_undisturbed_one(runs, name):
-    before, after, undisturbed = runs[0][name], runs[1][name], runs[1][f"{name} undisturbed"]
+    before = runs[0][name]
+    after = runs[1][name]
+    undisturbed = runs[1][f"{name} undisturbed"]
     steps = global_batches(before) + global_batches(after)
     assert list(map(sorted, steps)) == list(map(sorted, global_batches(undisturbed)))
     for result in after:
@@ -61,7 +65,8 @@ def test_raising_steps_continues_and_a_finished_run_takes_no_step(tmp_path, rest
     assert Toy(checkpoint=tmp_path, steps=2).train() == [0, 1]
     assert Toy(checkpoint=tmp_path, steps=5).train() == [2, 3, 4]
     restart()
-    finished, whole = Toy(checkpoint=tmp_path, steps=5), Toy(steps=5)
+    finished = Toy(checkpoint=tmp_path, steps=5)
+    whole = Toy(steps=5)
     assert (finished.train(), whole.train()) == ([], [0, 1, 2, 3, 4])
     assert finished.model.weight.equal(whole.model.weight)
 
@@ -105,7 +110,8 @@ def test_a_new_micro_batch_continues_with_a_warning(tmp_path):
 
 @pytest.fixture
 def saves(monkeypatch):
-    steps, save = [], flexor.Checkpointer.save
+    steps = []
+    save = flexor.Checkpointer.save
 
     def record(self, step, state, persist=False):
         steps.append(step)
@@ -147,7 +153,8 @@ def test_a_snapshot_that_would_have_to_wait_is_put_off(tmp_path, monkeypatch, sa
 
 
 def test_a_snapshot_is_not_put_off_beyond_the_timeout(tmp_path, monkeypatch):
-    has_memory, store = threading.Event(), flexor.Checkpointer(tmp_path, timeout=100)
+    has_memory = threading.Event()
+    store = flexor.Checkpointer(tmp_path, timeout=100)
     monkeypatch.setattr(Slot, "populate", lambda _: has_memory.wait(60))
     store.load({"x": torch.ones(1)})
     assert store.is_busy()

@@ -224,7 +224,8 @@ class Warmup:
     """It has no `step`, and holds a model as a trainer would."""
 
     def __init__(self, optimizer):
-        self.optimizer, self.model = optimizer, torch.nn.Identity()
+        self.optimizer = optimizer
+        self.model = torch.nn.Identity()
         self.updates = 0
 
     def rate(self):
@@ -301,7 +302,9 @@ def test_a_schedulers_configuration_is_not_restored(restart):
 def test_a_scheduler_that_the_script_starts_at_the_resumed_step_counts_each_step_once(restart):
     class Linear:
         def __init__(self, optimizer, start):
-            self.optimizer, self.start, self.steps = optimizer, start, 0
+            self.optimizer = optimizer
+            self.start = start
+            self.steps = 0
 
         def step(self):
             self.steps += 1
@@ -327,7 +330,8 @@ def test_plain_schedulers_of_one_class_each_get_their_own_count(restart):
 def test_an_object_that_only_reads_the_rate_is_no_scheduler(restart):
     class Logger:
         def __init__(self, optimizer):
-            self.optimizer, self.lines = optimizer, 0
+            self.optimizer = optimizer
+            self.lines = 0
 
         def log(self, logs):
             self.lines += 1

@@ -15,7 +15,8 @@ from flexor.runtime import collectives
 from .launching import distance, global_batches
 
 UNLIKE = {"run": "paced", "costs": [2, 1, 1], "global_batch": 20, "micro_batch": 2, "steps": 26, "noisy": True}
-EVEN, WEIGHTED = (4, 3, 3), (2, 4, 4)
+EVEN = (4, 3, 3)
+WEIGHTED = (2, 4, 4)
 STYLES = {
     "plain": {"style": "plain"},
     "ddp": {"style": "ddp", "branches": True},
@@ -58,7 +59,8 @@ def deals(ranks):
 
 @pytest.mark.parametrize("name", STYLES)
 def test_a_rank_at_half_speed_gets_half_the_share_and_the_weights_stay_the_same(results, name):
-    ranks, undisturbed = results[name], results[f"{name} off"]
+    ranks = results[name]
+    undisturbed = results[f"{name} off"]
     assert deals(ranks) == [EVEN, WEIGHTED]
     assert list(map(sorted, global_batches(ranks))) == list(map(sorted, global_batches(undisturbed)))
     for result, share in zip(ranks, WEIGHTED, strict=True):
@@ -106,7 +108,8 @@ def test_collectives_of_objects_are_counted_though_they_go_by_another_backend_th
 
 
 def test_a_collective_that_another_rank_has_no_micro_batch_for_is_refused_before_it_begins():
-    group, guard = dist.ProcessGroup(0, 1), CollectiveGuard()
+    group = dist.ProcessGroup(0, 1)
+    guard = CollectiveGuard()
     with guard.watching():
         guard.begin((3, 2))
         for guard.place, message in enumerate(["[Bb]ackend", "[Bb]ackend", "from 2 to 3 of them"]):
@@ -118,7 +121,8 @@ def test_a_collective_that_another_rank_has_no_micro_batch_for_is_refused_before
 def test_a_weighted_deal_gives_out_each_micro_batch_once_and_none_is_faster(least):
     draw = random.Random(0)
     for _ in range(100):
-        count, costs = draw.randint(3, 12), tuple(draw.lognormvariate(0, 1) for _ in range(3))
+        count = draw.randint(3, 12)
+        costs = tuple(draw.lognormvariate(0, 1) for _ in range(3))
         deal = weighted(count, costs, least)
         assert sorted(index for rank in range(3) for index in deal.indices(rank)) == list(range(count))
         assert max(map(max, deal.turns)) <= LONGEST_TURN
@@ -132,7 +136,9 @@ def test_the_even_deal_goes_round_the_ranks():
 
 def changes(costs, micro_batches, steps, noise=0.0, teams=()):
     """The steps at which the deal changes, with its shares. One measurement in fifty is a stall, given `noise`."""
-    draw, balance, found = random.Random(0), Balance(micro_batches, len(costs), teams=teams), []
+    draw = random.Random(0)
+    balance = Balance(micro_batches, len(costs), teams=teams)
+    found = []
     for step in range(steps):
         shares = balance.deal(micro_batches).shares
         factors = [draw.lognormvariate(0, noise) * (10 if noise and draw.random() < 0.02 else 1) for _ in costs]

@@ -28,8 +28,11 @@ class Sweep:
     """Its results outlive a restart, as files would. The trial `crashes_in` ends in `crash_at`, once."""
 
     def __init__(self, differs_in, crashes_in=None, crash_at=None):
-        self.differs_in, self.crashes_in, self.crash_at = differs_in, crashes_in, crash_at
-        self.results, self.steps = {}, {}
+        self.differs_in = differs_in
+        self.crashes_in = crashes_in
+        self.crash_at = crash_at
+        self.results = {}
+        self.steps = {}
 
     def trial(self, value):
         torch.manual_seed(int(10 * value) if self.differs_in == "seed" else 0)

@@ -7,14 +7,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-WORDS, IGNORED = 11, -100
+WORDS = 11
+IGNORED = -100
 
 
 class Sentences:
     """Of unequal length. Some have no labels at all, and every tenth is rare."""
 
     def __init__(self, length=23, augment=False, unlabelled=()):
-        self.length, self.augment, self.unlabelled = length, augment, set(unlabelled)
+        self.length = length
+        self.augment = augment
+        self.unlabelled = set(unlabelled)
         self.loaded = []
 
     def __len__(self):
@@ -82,10 +85,12 @@ CLIP = 0.8
 
 def reference(global_batches, by_tokens=False, unlabelled=(), **options):
     """Train on whole global batches in one process, with nothing of Flexor's."""
-    model, data = build(**options), Sentences(unlabelled=unlabelled)
+    model = build(**options)
+    data = Sentences(unlabelled=unlabelled)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    losses, norms = [], []
+    losses = []
+    norms = []
     for ids in global_batches:
         batch = collate([data[index] for index in ids])
         count = (batch["labels"] != IGNORED).sum().item() if by_tokens else len(ids)
@@ -116,7 +121,8 @@ def thaw_at(step, model, optimizer):
 
 
 def thawed_reference(global_batches):
-    model, data = build(), Sentences()
+    model = build()
+    data = Sentences()
     prepare_thaw(model)
     optimizer = torch.optim.AdamW([*model.embedding.parameters(), *model.head.parameters()], **ADAMW)
     for step, ids in enumerate(global_batches):

@@ -11,7 +11,8 @@ import flexor
 import torch
 from torch import nn
 
-STEPS, INTERRUPTED_AT = 9, 4
+STEPS = 9
+INTERRUPTED_AT = 4
 
 
 def train(path, fail_at=None):

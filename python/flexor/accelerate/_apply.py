@@ -35,7 +35,8 @@ def apply(
     """Change `model` in place, and return the module to call and its optimizer. Call it on all ranks."""
     device = world.init().device
     _checks.check_arguments(model, make_optimizer)
-    mesh, architecture = _checks.checked_mesh(strategy), architecture_of(model)
+    mesh = _checks.checked_mesh(strategy)
+    architecture = architecture_of(model)
     layers = layers_of(model, architecture)
     _checks.check_layers(model, strategy, len(layers))
     _cut.check(model, architecture, layers, strategy)
@@ -45,7 +46,8 @@ def apply(
     _precision.lower_experts(model, strategy.precision)
 
     grid = Grid(mesh, strategy.sharding, device)
-    sharder, materializer = Sharder(strategy, grid), Materializer(model, init_weights)
+    sharder = Sharder(strategy, grid)
+    materializer = Materializer(model, init_weights)
     names = [name for name, _ in model.named_parameters()]
     units = [layers[name] for name in self_contained(model, layers)]
     _weights.take_from_rank_0(model, device)

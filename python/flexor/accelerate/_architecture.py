@@ -68,7 +68,8 @@ def find(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
 def matches(name: str, pattern: str) -> bool:
     if not name:  # the model itself
         return not pattern
-    parts, wanted = name.split("."), pattern.split(".")
+    parts = name.split(".")
+    wanted = pattern.split(".")
     return len(parts) == len(wanted) and all(it in ("*", part) for part, it in zip(parts, wanted, strict=True))
 
 

@@ -49,7 +49,8 @@ def checked_mesh(strategy: Strategy) -> Mesh:
 
 
 def check_layers(model: nn.Module, strategy: Strategy, layers: int) -> None:
-    kind, cure = type(model).__name__, f"name the list of them under `layers` in its `{ATTRIBUTE}`"
+    kind = type(model).__name__
+    cure = f"name the list of them under `layers` in its `{ATTRIBUTE}`"
     if strategy.activation_checkpointing and not layers:
         raise StrategyError(f"activationCheckpointing works a layer at a time, and none was found in {kind}: {cure}")
     if strategy.layers not in (None, layers):

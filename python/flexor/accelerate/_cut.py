@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 
 def check(model: nn.Module, architecture: Architecture, layers: Mapping[str, nn.Module], strategy: Strategy) -> None:
-    stages, kind = strategy.mesh.pipeline if strategy.mesh else 1, type(model).__name__
+    stages = strategy.mesh.pipeline if strategy.mesh else 1
+    kind = type(model).__name__
     if (split := strategy.layer_split) and (len(split) != stages or min(split) < 1):
         raise StrategyError(f"layerSplit is {list(split)}, and must give each of the {stages} stages a layer or more")
     if stages == 1:
@@ -47,7 +48,8 @@ class Ends:
     """
 
     def __init__(self, model: nn.Module, architecture: Architecture, stages: int) -> None:
-        first, last = find(model, architecture.first), find(model, architecture.last)
+        first = find(model, architecture.first)
+        last = find(model, architecture.last)
         needs = {name: {0} for name in first} | {name: {stages - 1} for name in last}
         inside = tuple(f"{name}." for name in (*needs, architecture.layers))
         outside = {it for name, it in model.named_parameters(remove_duplicate=False) if not name.startswith(inside)}

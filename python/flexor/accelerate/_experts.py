@@ -23,7 +23,8 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def plan(model: nn.Module, architecture: Architecture, mesh: Mesh) -> set[nn.Module]:
     """The modules whose experts are to be dealt out, or an error that says why they cannot be."""
-    found, ranks = find(model, architecture.experts), mesh.expert * mesh.tensor
+    found = find(model, architecture.experts)
+    ranks = mesh.expert * mesh.tensor
     if mesh.expert > 1 and not found:
         raise StrategyError(
             f"mesh.expert is {mesh.expert}, and no experts were found in {type(model).__name__}: "
@@ -68,17 +69,22 @@ class _Dispatcher:
     """The ranks of a tensor group have the same tokens. Each sends those that are for its own place in any group."""
 
     def __init__(self, module: nn.Module, held: int, grid: Grid) -> None:
-        self._module, self._held, self._mesh = module, held, grid.mesh
-        self._tensor, self._group = grid.tensor, grid.experts.get_group()
+        self._module = module
+        self._held = held
+        self._mesh = grid.mesh
+        self._tensor = grid.tensor
+        self._group = grid.experts.get_group()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if self._mesh.tensor > 1:
-            tokens, weights = fanned_out(tokens, self._tensor), fanned_out(weights, self._tensor)
+            tokens = fanned_out(tokens, self._tensor)
+            weights = fanned_out(weights, self._tensor)
         chosen, order = choices.flatten().sort(stable=True)
         is_ours = chosen // self._held % self._mesh.tensor == self._tensor.get_local_rank()
         is_ours &= (chosen >= 0) & (chosen < self._held * self._group.size())  # Any other choice is a dropped slot.
-        chosen, order = chosen[is_ours], order[is_ours]
+        chosen = chosen[is_ours]
+        order = order[is_ours]
         sources = order // choices.shape[1]
 
         results = self._visit(experts, tokens[sources], chosen) * weights.flatten()[order, None]
@@ -98,7 +104,8 @@ class _Dispatcher:
 
     def _compute(self, experts: Experts, rows: Tensor, wanted: Tensor) -> Tensor:
         # One more row keeps a rank that got none in the graph, and so in the backward pass's collectives.
-        rows, wanted = pad(rows, (0, 0, 0, 1)), pad(wanted, (0, 1))
+        rows = pad(rows, (0, 0, 0, 1))
+        wanted = pad(wanted, (0, 1))
         with parameters_as(self._module, self._local):
             return experts(rows, wanted[:, None], rows.new_ones(len(rows), 1))[:-1]
 

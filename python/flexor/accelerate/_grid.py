@@ -23,7 +23,8 @@ class Grid:
     """
 
     def __init__(self, mesh: Mesh, sharding: str, device: torch.device) -> None:
-        self.mesh, self.device = mesh, device
+        self.mesh = mesh
+        self.device = device
         self.stage = dist.get_rank() // (mesh.data * mesh.tensor)
         #: Whether a rank runs only part of the model for its samples.
         self.divides_model = max(mesh.tensor, mesh.pipeline, mesh.expert) > 1
@@ -66,7 +67,8 @@ class Grid:
 
     @property
     def _sparse(self) -> DeviceMesh:
-        data, expert = self.mesh.data, self.mesh.expert
+        data = self.mesh.data
+        expert = self.mesh.expert
         shards = self._shards // math.gcd(self._shards, expert)
         return self._divided(replicate=data // expert // shards, shard=shards, experts=expert * self.mesh.tensor)
 

@@ -41,8 +41,10 @@ class Link:
     """
 
     def __init__(self, grid: Grid) -> None:
-        self._stage, self._device = grid.stage, grid.device
-        self.group, self._host_group = grid.pipeline_group, grid.pipeline_host_group
+        self._stage = grid.stage
+        self._device = grid.device
+        self.group = grid.pipeline_group
+        self._host_group = grid.pipeline_host_group
         self._labels: list[tuple[Any, Tensor]] = []
         # Gloo, which joins the devices of unlike vendors, sends only from the CPU.
         backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))

@@ -25,15 +25,18 @@ class Pipeline:
         self._shared = [(model.get_parameter(name), stages) for name, stages in stage.shared.items()]
 
     def run(self, forwards: Sequence[Forward], accumulating: Accumulating) -> None:
-        stage, flights = self._stage, [_Flight(self._stage, forward) for forward in forwards]
+        stage = self._stage
+        flights = [_Flight(self._stage, forward) for forward in forwards]
         sends: list[dist.P2POp] = []
-        unfinished, was_forward = [], True
+        unfinished = []
+        was_forward = True
         for is_forward, place in order(len(flights), later_stages=stage.count - 1 - stage.index):
             # At a turn, two neighbours send to each other. NCCL would deadlock unless each does both in one batch.
             if sends and is_forward == was_forward:
                 unfinished += dist.batch_isend_irecv(sends)
                 sends = []
-            flight, was_forward = flights[place], is_forward
+            flight = flights[place]
+            was_forward = is_forward
             complete(sends + (flight.input_receives() if is_forward else flight.gradient_receives()))
             if is_forward:
                 sends = flight.forward()
@@ -48,7 +51,8 @@ class Pipeline:
     @torch.no_grad()
     def add_up_shared(self) -> None:
         """Every holder adds the same gradients in the same order, so that the copies stay equal to the bit."""
-        link, here = self._stage.link, self._stage.index
+        link = self._stage.link
+        here = self._stage.index
         for parameter, stages in self._shared:
             if parameter.grad is None or not (own := local(parameter.grad)).numel():
                 continue
@@ -71,7 +75,9 @@ class _Flight:
     """One micro-batch on this stage. Each pass comes after its receives, and returns what it has to send."""
 
     def __init__(self, stage: Stage, forward: Forward) -> None:
-        self._stage, self._link, self._forward = stage, stage.link, forward
+        self._stage = stage
+        self._link = stage.link
+        self._forward = forward
         self._arrived: Parcel | None = None
         self._result: Parcel | Backward | None = None
         self._gradients: list[Tensor] = []
@@ -104,6 +110,8 @@ class _Flight:
         elif self._result:
             self._result()
         inputs = self._arrived.tensors if self._arrived else []
-        self._arrived, self._result, self._gradients = None, None, []
+        self._arrived = None
+        self._result = None
+        self._gradients = []
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs]
         return self._link.sends(gradients, self._stage.index - 1)

@@ -21,14 +21,17 @@ class Routers:
         decoder.register_forward_pre_hook(self._begin, with_kwargs=True)
         decoder.register_forward_hook(self._deliver)
         recorder = (decoder._can_record_outputs or {}).get("router_logits")
-        kind, self._index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
+        kind = getattr(recorder, "target_class", recorder)
+        self._index = getattr(recorder, "index", 1)
         for name, module in decoder.named_modules():
             if kind and isinstance(module, kind) and (getattr(recorder, "layer_name", None) or "") in name:
                 module.register_forward_hook(self._record)
 
     def take(self) -> list[Tensor]:
         """End the pass. Layers that are computed again add nothing."""
-        logits, self.logits, self._are_wanted = self.logits, [], False
+        logits = self.logits
+        self.logits = []
+        self._are_wanted = False
         return logits
 
     def _begin(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -39,7 +42,8 @@ class Routers:
             raise StrategyError(f"`{name}` is set, and a stage of a pipeline has only some of the layers: unset it")
         if kwargs.get("past_key_values") is not None:
             raise StrategyError("a pipeline keeps no cache of keys and values: pass `use_cache=False`")
-        self.logits, self._are_wanted = [], is_asked("output_router_logits")
+        self.logits = []
+        self._are_wanted = is_asked("output_router_logits")
         return args, {**kwargs, "use_cache": False}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -13,9 +13,11 @@ from ._grid import Grid, gather
 from ._precision import DTYPES
 
 #: Each rank is timed in several windows, so that one stall, as for garbage collection, does not decide a round's split.
-_WINDOWS, _SECONDS = 3, 0.1
+_WINDOWS = 3
+_SECONDS = 0.1
 #: The tokens of a timed pass. A CPU reaches its full speed with few, and would be slow over many.
-_TOKENS_ON_CPU, _TOKENS = 64, 4096
+_TOKENS_ON_CPU = 64
+_TOKENS = 4096
 
 
 def layer_split(strategy: Strategy, layers: Sequence[nn.Module], grid: Grid) -> Sequence[int]:
@@ -55,9 +57,12 @@ def time_layer(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> fl
         return time.perf_counter()
 
     def window() -> float:
-        began, ended, passes = time.perf_counter(), -math.inf, 0
+        began = time.perf_counter()
+        ended = -math.inf
+        passes = 0
         while ended < began + _SECONDS:
-            ended, passes = run(), passes + 1
+            ended = run()
+            passes = passes + 1
         return (ended - began) / passes
 
     run()

@@ -29,8 +29,11 @@ class Stage:
         grid: Grid,
         dtype: torch.dtype | None,
     ) -> None:
-        self.index, self.count, self.device = grid.stage, grid.mesh.pipeline, grid.device
-        self.is_first, self.is_last = self.index == 0, self.index == self.count - 1
+        self.index = grid.stage
+        self.count = grid.mesh.pipeline
+        self.device = grid.device
+        self.is_first = self.index == 0
+        self.is_last = self.index == self.count - 1
         self.link = Link(grid)
         self._arrived: Parcel | None = None
         self._left: Parcel | None = None
@@ -45,7 +48,8 @@ class Stage:
         for name, stages in ends.keepers.items():
             if self.index not in stages:
                 model.set_submodule(name, shape_only(model.get_submodule(name), dtype, self.device))
-        start, stop = sum(split[: self.index]), sum(split[: self.index + 1])
+        start = sum(split[: self.index])
+        stop = sum(split[: self.index + 1])
         acts = {start - 1: self._take_in, stop: self._hand_on}
         for place, (name, layer) in enumerate(layers.items()):
             if not start <= place < stop:
@@ -65,13 +69,16 @@ class Stage:
 
     def run(self, script: Callable[[], T], arrived: Parcel | None) -> T | Parcel:
         """Run `script`, which calls the model. Only the last stage gets to its end, and the others return a parcel."""
-        self._arrived, self._is_scheduled = arrived, True
+        self._arrived = arrived
+        self._is_scheduled = True
         try:
             result = script()
         except _HandedOn as end:
             return end.parcel
         finally:
-            is_unused, self._arrived, self._is_scheduled = self._arrived is not None, None, False
+            is_unused = self._arrived is not None
+            self._arrived = None
+            self._is_scheduled = False
         if is_unused or not self.is_last:
             raise StrategyError("in a pipeline, `loss_of` must call the model, and that must run all its layers")
         return result
@@ -90,7 +97,8 @@ class Stage:
             complete(self.link.receives(self._arrived.tensors, self.index - 1))
 
     def _take_in(self, *_args: object, **_kwargs: object) -> Tensor:
-        parcel, self._arrived = self._arrived, None
+        parcel = self._arrived
+        self._arrived = None
         if parcel is None:
             raise StrategyError("a pipeline runs its layers once, in a call of the whole model")
         parcel.restore_random(self.device)
@@ -101,10 +109,12 @@ class Stage:
 
     def _check_is_unchanged(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         """The stage before has run all that lies between its last layer and this one, and so has this stage."""
-        taken_in, self._taken_in = self._taken_in, None
+        taken_in = self._taken_in
+        self._taken_in = None
         if taken_in is None:
             return
-        (arrived, hidden, version), given = taken_in, next(iter(inputs), None)
+        (arrived, hidden, version) = taken_in
+        given = next(iter(inputs), None)
         if not ((given is hidden and _version(hidden) == version) or _is_equal(given, arrived)):
             raise StrategyError(
                 "the model changes the hidden state between two layers, which a pipeline would do twice where it is "
@@ -124,7 +134,8 @@ class Stage:
             return end.parcel.tensors
 
     def _after(self, _: nn.Module, _inputs: object, output: Any) -> Any:
-        parcel, self._left = self._left, None
+        parcel = self._left
+        self._left = None
         if parcel:
             parcel.tensors = output  # As the hooks have left them.
         if self._is_scheduled:

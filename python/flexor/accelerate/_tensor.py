@@ -165,7 +165,8 @@ def _check_module(name: str, module: nn.Module, style: str, ranks: int) -> None:
             f"`{name}` is a {type(module).__name__}, which cannot be split as {style!r}: "
             "that takes an nn.Linear or, for 'columns_gathered', an nn.Embedding"
         )
-    features, parts = module.weight.shape[_axis(module, style)], int(packed[1]) if packed else 1
+    features = module.weight.shape[_axis(module, style)]
+    parts = int(packed[1]) if packed else 1
     if features % (parts * ranks) and style != "columns_gathered":
         each = f"{parts} parts of the " if packed else ""
         side = "input" if style.startswith("rows") else "output"

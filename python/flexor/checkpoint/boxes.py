@@ -110,8 +110,11 @@ def _unsharded(shape: Index) -> Mapping[Box, Index]:
 def _chunk(runs: list[range], chunks: int, index: int) -> list[range]:
     """What `torch.chunk` gives of the indices in `runs`."""
     size = -(-sum(map(len, runs)) // chunks)
-    start, stop, found = index * size, (index + 1) * size, []
+    start = index * size
+    stop = (index + 1) * size
+    found = []
     for run in runs:
         found.append(run[max(start, 0) : max(stop, 0)])
-        start, stop = start - len(run), stop - len(run)
+        start = start - len(run)
+        stop = stop - len(run)
     return [run for run in found if run]

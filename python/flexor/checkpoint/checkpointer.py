@@ -106,14 +106,18 @@ class Checkpointer:
     ) -> None:
         self.path = resolved_path(path or default_path())
         settings = _settings(self.path, keep, persist_every, max_memory, timeout)
-        self._ranks, self._keeper, self._timeout = Ranks(timeout), Keeper(timeout), timeout
+        self._ranks = Ranks(timeout)
+        self._keeper = Keeper(timeout)
+        self._timeout = timeout
         self._copier = writing.Copier(overlap)
         self._plan: Plan | None = None
         self._history = History()
         self._background: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._is_save_in_sight = threading.Event()
-        self._saves, self._last, self._busy_until = 0, 0, 0.0
+        self._saves = 0
+        self._last = 0
+        self._busy_until = 0.0
         #: Why this rank's part of the last snapshot was dropped as not finite, and whether any rank's was.
         self._poison: str | None = None
         self._is_poisoned = False
@@ -422,7 +426,9 @@ class Checkpointer:
         self._is_save_in_sight.set()
         if self._background is not None:
             self._background.join()
-        failure, self._background, self._failure = self._failure, None, None
+        failure = self._failure
+        self._background = None
+        self._failure = None
         if failure is not None:
             raise failure
 

@@ -101,7 +101,8 @@ class Keeper:
             self._unread = self._unread or self.reply()["bytes"]
             size = min(self._unread, len(target))
             self._fill(target[:size])
-            target, self._unread = target[size:], self._unread - size
+            target = target[size:]
+            self._unread = self._unread - size
 
     def close(self) -> None:
         self._slots.clear()

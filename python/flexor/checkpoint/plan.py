@@ -186,12 +186,14 @@ def _cut(pieces: list[Piece], index: int, count: int) -> Iterator[tuple[Piece, B
     if count == 1:
         yield from ((piece, piece.box) for piece in pieces)
         return
-    total, start = sum(piece.size for piece in pieces), 0
+    total = sum(piece.size for piece in pieces)
+    start = 0
     for piece in pieces:
         rows = piece.box.shape[0] if piece.size >= _LEAST_CUT_BYTES else 1
         # A row belongs to the share in which it begins.
         first, last = (-((start - total * edge // count) * rows // piece.size) for edge in (index, index + 1))
-        first, last = max(first, 0), min(last, rows)
+        first = max(first, 0)
+        last = min(last, rows)
         if first < last:
             yield piece, piece.box if rows == 1 else piece.box.rows(first, last)
         start += piece.size

@@ -53,7 +53,9 @@ class Restoration:
         #: The tensors to fill, each with its key in the snapshot.
         self.targets: list[tuple[str, torch.Tensor]] = []
         self.findings = Findings(set(), set(), set(), set(), contents.differing.keys() & contents.tensors, set())
-        self._flat, self._contents, self._rank = flat, contents, rank
+        self._flat = flat
+        self._contents = contents
+        self._rank = rank
         self._replay = replay
         self._nested = {key for notes in contents.notes for key in notes.objects}
         self._stateless = {key for notes in contents.own_notes for key in notes.stateless}

@@ -64,7 +64,8 @@ class Reader(Place, StorageReader):
             outline = Outline(found.contents)
             targets: Targets = []
             for item in plan.items:
-                name, tensor = item.storage_index.fqn, tensors.get(item.dest_index.fqn)
+                name = item.storage_index.fqn
+                tensor = tensors.get(item.dest_index.fqn)
                 saved = outline.leaves.get(name)
                 if item.type == LoadItemType.BYTE_IO and name in outline.leaves:
                     if keys := outline.differing(name):

@@ -41,7 +41,8 @@ class Writer(Place, StorageWriter, AsyncStager):
 
     def __init__(self, path: Where = None, *, step: int, persist: bool = False) -> None:
         super().__init__(path)
-        self.step, self.persist = step, persist
+        self.step = step
+        self.persist = persist
 
     def wait(self) -> None:
         """Wait until every persist that was asked for is durable, or raise why one is not. Call it on all ranks."""

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from ._assignment import Costs, Deal, even, weighted
 
 #: A window of measurements has at least so many steps, and so much work on the slowest rank.
-WINDOW_STEPS, WINDOW_SECONDS = 6, 0.5
+WINDOW_STEPS = 6
+WINDOW_SECONDS = 0.5
 #: Ranks whose costs are all within this factor are alike.
 ALIKE = 1.15
 #: A weighted deal must save this part of a step's time, by so many standard errors.
-LEAST_GAIN, CONFIDENCE = 0.03, 3.0
+LEAST_GAIN = 0.03
+CONFIDENCE = 3.0
 #: A rank that has had no work for so many windows may have recovered, and is tried again.
 MEMORY_WINDOWS = 200
 
@@ -25,7 +27,9 @@ class Balance:
         The ranks of each of `teams` are dealt alike, so that a slow one among them stays in plain sight.
         """
         self._teams = teams
-        self._micro_batches, self._size, self._least = micro_batches, size, least
+        self._micro_batches = micro_batches
+        self._size = size
+        self._least = least
         #: The costs behind the deal in use and the proposed one. None stands for the even deal.
         self._adopted: Costs | None = None
         self._proposed: Costs | None = None
@@ -54,7 +58,9 @@ class Balance:
         if changes:
             self._adopted = self._proposed
         self._proposed = None if max(typical) <= ALIKE * min(typical) else typical
-        self._window, self._window_seconds, self._windows = [], 0.0, self._windows + 1
+        self._window = []
+        self._window_seconds = 0.0
+        self._windows = self._windows + 1
         return changes
 
     def reset(self) -> bool:
@@ -85,7 +91,8 @@ class Balance:
     def _is_proposal_better(self, typical: Costs) -> bool:
         if self._proposed == self._adopted:
             return False
-        current, proposal = self.deal(self._micro_batches), self._deal(self._micro_batches, self._proposed)
+        current = self.deal(self._micro_batches)
+        proposal = self._deal(self._micro_batches, self._proposed)
         steps = ([cost or usual for cost, usual in zip(costs, typical, strict=True)] for costs in self._window)
         gains = [math.log(current.seconds(costs) / proposal.seconds(costs)) for costs in steps]
         if self._proposed is None:  # The even deal need only be about as good.

@@ -95,7 +95,8 @@ class OrderedSum:
     """
 
     def __init__(self, parameters: list[Tensor], deal: Deal, rank: int) -> None:
-        self._rank, self._size = rank, len(deal.shares)
+        self._rank = rank
+        self._size = len(deal.shares)
         self._buckets = list(buckets(each for each in parameters if each.requires_grad))
         self._frozen = [each for each in parameters if not each.requires_grad]
         self._slices = [
@@ -140,7 +141,8 @@ class OrderedSum:
                         part.copy_(gradients.pop(parameter))
             rows = own.view(len(own), self._size, len(total)).transpose(0, 1).flatten(0, 1)
             if self._size > 1:
-                sent, rows = rows.contiguous(), rows.new_empty(sum(turn), len(total))
+                sent = rows.contiguous()
+                rows = rows.new_empty(sum(turn), len(total))
                 dist.all_to_all_single(rows, sent, list(turn), [len(own)] * self._size)
             for gradient in rows:
                 total += gradient
@@ -151,7 +153,8 @@ class OrderedSum:
         for bucket, total in zip(self._buckets, self._slices, strict=True):
             flat = total.mul_(factor).to(bucket[0].dtype)
             if self._size > 1:
-                own, flat = flat, flat.new_empty(self._size * len(flat))
+                own = flat
+                flat = flat.new_empty(self._size * len(flat))
                 dist.all_gather_into_tensor(flat, own)
             for parameter, part in zip(bucket, _parts(flat, bucket), strict=True):
                 parameter.grad = torch.empty_like(parameter).copy_(part)

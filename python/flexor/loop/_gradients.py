@@ -25,7 +25,8 @@ class Gradients:
     """
 
     def __init__(self, layout: Layout, exact: bool) -> None:
-        self._layout, self._exact = layout, exact
+        self._layout = layout
+        self._exact = exact
         self._trainable = Trainable(layout.model)
         self._gaps = GapFiller([])
         self._ordered: OrderedSum | None = None
@@ -132,7 +133,8 @@ class Gradients:
 @contextlib.contextmanager
 def muted(loss: Tensor) -> Iterator[None]:
     """Make a backward pass from `loss` yield zeros. A weight of 0 would not: the mean of no tokens is 0/0."""
-    nodes, pending = set(), [loss.grad_fn]
+    nodes = set()
+    pending = [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)

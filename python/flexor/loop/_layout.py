@@ -30,7 +30,8 @@ class Layout:
         self.pipeline = self.division.pipeline if self.division else None
         #: The ranks over which samples are dealt, or None for all. `rank` and `size` count within it.
         self.group = self.division.data_group if self.division else None
-        self.rank, self.size = collectives.rank(self.group), collectives.size(self.group)
+        self.rank = collectives.rank(self.group)
+        self.size = collectives.size(self.group)
         self.ddp = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         self.fsdp: list[Any] = []
         for module in model.modules():

@@ -20,7 +20,11 @@ _log = logging.getLogger("flexor")
 
 class Dealer:
     def __init__(self, plan: Plan, layout: Layout, source: Source, workers: int, steps: int) -> None:
-        self._plan, self._layout, self._source, self._workers, self._steps = plan, layout, source, workers, steps
+        self._plan = plan
+        self._layout = layout
+        self._source = source
+        self._workers = workers
+        self._steps = steps
         teams = _pools(layout.size) if agent.round_layout().get("excludes_stragglers") else []
         self._balance = Balance(plan.micro_batches(0), layout.size, int(layout.keeps_ranks_busy), teams)
         self._batches: Generator[Any, None, None] | None = None
@@ -34,7 +38,9 @@ class Dealer:
 
     def share(self, step: int) -> Sequence[MicroBatch]:
         """This rank's micro-batches. Only an even deal can leave a rank short of what its wrapper needs."""
-        plan, layout, deal = self._plan, self._layout, self.deal(step)
+        plan = self._plan
+        layout = self._layout
+        deal = self.deal(step)
         count = plan.micro_batches(step)
         if deal == even(count, layout.size):
             return plan.share(step, layout.rank, layout.size, layout.least_share(count))

@@ -105,7 +105,9 @@ class Loop:
         else:
             self._layout.warn_of_running_statistics()
         self._layout.choose_scaler(scaler)
-        self._optimizer, self._scaler, self._exact = optimizer, scaler, exact
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._exact = exact
         self._balances = bool(balance) and self._layout.size > 1 and not self._layout.is_lockstep
         extras = {} if state is None else state
         _check_ranks_agree({**dataclasses.asdict(self._plan), "steps": self.steps}, self._layout.device)

@@ -56,8 +56,12 @@ class Progress:
             )
         if taken := [key for key in OWN_KEYS if key in extras]:
             raise ValueError(f"`state` has the key {taken[0]!r}, under which Loop saves its own: rename or remove it")
-        self._layout, self._optimizer, self._scaler, self._extras = layout, optimizer, scaler, extras
-        self._plan, self._cadence = plan, cadence
+        self._layout = layout
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._extras = extras
+        self._plan = plan
+        self._cadence = cadence
         self._run = run
         self._entries = Entries(extras)
         self._attributes = Attributes()

@@ -46,7 +46,8 @@ class Step:
     """One global batch. `Loop` makes these."""
 
     def __init__(self, setting: Setting, index: int, count_per_sample: int) -> None:
-        deal, share = setting.dealer.deal(index), setting.dealer.share(index)
+        deal = setting.dealer.deal(index)
+        share = setting.dealer.share(index)
         #: The number of steps before this one.
         self.index = index
         #: The number of whole passes over the data set before this step.
@@ -56,7 +57,9 @@ class Step:
         #: How many micro-batches each rank computes, without padding.
         self.shares = deal.shares
 
-        self._setting, self._deal, self._share = setting, deal, share
+        self._setting = setting
+        self._deal = deal
+        self._share = share
         # The step's count is known only at its end. Dividing by a guess until then keeps fp16 gradients in range.
         self._expected_count = len(setting.plan.positions(index)) * count_per_sample
         self._tally = Tally(setting.plan.micro_batches(index), setting.layout.device)
@@ -96,7 +99,8 @@ class Step:
                 setting.gradients.accumulating(is_last=micro_batch is self._share[-1]),
             ):
                 batch = self._load(micro_batch)
-                self._current, self._owes_backward = micro_batch, True
+                self._current = micro_batch
+                self._owes_backward = True
                 setting.guard.place = place
                 try:
                     yield batch
@@ -156,7 +160,8 @@ class Step:
         return batch
 
     def _forward(self, loss_of: LossOf, micro_batch: MicroBatch) -> Backward:
-        batch, self._current = self._load(micro_batch), micro_batch
+        batch = self._load(micro_batch)
+        self._current = micro_batch
         try:
             return self._weigh(micro_batch, *_loss_and_count(loss_of(self._setting.layout.model, batch)))
         finally:
@@ -164,7 +169,8 @@ class Step:
 
     def _weigh(self, micro_batch: MicroBatch, loss: Tensor, count: Count | None) -> Backward:
         """Count the loss, and return the backward pass of its part in the step's."""
-        setting, division = self._setting, self._setting.layout.division
+        setting = self._setting
+        division = self._setting.layout.division
         _check_loss(loss)
         count = len(micro_batch.samples) if count is None else _checked_count(count)
         weight = 0 if micro_batch.is_padding else count
@@ -181,7 +187,8 @@ class Step:
         return backward
 
     def _end(self) -> None:
-        setting, layout = self._setting, self._setting.layout
+        setting = self._setting
+        layout = self._setting.layout
         verdict = self._tally.share(setting.vote(self.index), setting.gradients.settle(), setting.meter.cost)
         setting.meter.end_step()
         setting.gradients.finish(verdict.used, self._expected_count / verdict.count if verdict.count else 1.0)

@@ -16,7 +16,9 @@ class Meter:
     """On an accelerator it puts events in the stream, and reads them only once the step has waited for it anyway."""
 
     def __init__(self, layout: Layout, is_on: bool) -> None:
-        self._device, self._has_ddp, self._is_on = layout.device, bool(layout.ddp), is_on
+        self._device = layout.device
+        self._has_ddp = bool(layout.ddp)
+        self._is_on = is_on
         #: The latest finished step's mean seconds for a micro-batch, or 0 if it timed none.
         self.cost = 0.0
         #: Whether the script has run a collective of its own in a micro-batch. All ranks then need equally many.
@@ -60,7 +62,8 @@ class Meter:
     def end_step(self) -> None:
         seconds = sum(began.until(ended) for began, ended in self._spans)
         self.cost = seconds / self._laps if self._laps else 0.0
-        self._laps, self._spans = 0, []
+        self._laps = 0
+        self._spans = []
 
     def _start(self) -> None:
         if self._is_timing and self._began is None:

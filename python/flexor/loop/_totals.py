@@ -47,8 +47,10 @@ class Tally:
         row = torch.cat([self._losses, self._losses.new_tensor([*self._counts, *votes, *used, *costs])])
         collectives.add_up([row])
         values = row.tolist()
-        values, costs = values[: -len(costs)], values[-len(costs) :]
-        losses, counts = values[:columns], values[columns : 2 * columns]
+        costs = values[-len(costs) :]
+        values = values[: -len(costs)]
+        losses = values[:columns]
+        counts = values[columns : 2 * columns]
         flags = [value > 0 for value in values[2 * columns :]]
         count = math.fsum(counts)
         loss = sum(loss * weight for loss, weight in zip(losses, counts, strict=True)) / count if count else 0.0

@@ -23,7 +23,9 @@ class Cadence:
         if isinstance(every, str) and every != "auto":
             raise ValueError(f'`snapshot_every` is {every!r}, and must be "auto" or a number of steps')
         self._every = None if every == "auto" else check_integer("snapshot_every", every, least=1)
-        self._balance, self._usual_cost, self._taken = 0.0, math.inf, 0
+        self._balance = 0.0
+        self._usual_cost = math.inf
+        self._taken = 0
         self._last_ended: float | None = None
 
     def is_due(self, finished_steps: int, now: float, would_wait: Callable[[], bool] = lambda: False) -> bool:
@@ -37,7 +39,8 @@ class Cadence:
             self._usual_cost += (ended - began - self._usual_cost) / SPREAD
         if self._taken >= UNCHARGED:
             self._balance = min(self._allowance(began) - self._usual_cost, RESERVE_SECONDS)
-        self._taken, self._last_ended = self._taken + 1, ended
+        self._taken = self._taken + 1
+        self._last_ended = ended
 
     def _allowance(self, now: float) -> float:
         return 0.0 if self._last_ended is None else self._balance + OVERHEAD * (now - self._last_ended)

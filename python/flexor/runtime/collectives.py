@@ -62,7 +62,8 @@ def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         for tensor in kind:
             if bucket and filled + tensor.nbytes > BUCKET_BYTES:
                 yield bucket
-                bucket, filled = [], 0
+                bucket = []
+                filled = 0
             bucket.append(tensor)
             filled += tensor.nbytes
         yield bucket

@@ -35,7 +35,9 @@ class Source(Dataset[Any]):
     """The user's data set, indexed by micro-batch."""
 
     def __init__(self, dataset: Samples, collate: Collate | None, seed: int) -> None:
-        self._dataset, self._collate, self._seed = dataset, collate or default_collate, seed
+        self._dataset = dataset
+        self._collate = collate or default_collate
+        self._seed = seed
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
         reseed(self._seed, "load", micro_batch.step, micro_batch.index)

@@ -46,7 +46,9 @@ class Permutation:
         while True:
             left, right = divmod(index, 1 << self._half)
             for key in self._keys:
-                left, right = right, left ^ (_mix(right ^ key) >> (64 - self._half))
+                mixed = left ^ (_mix(right ^ key) >> (64 - self._half))
+                left = right
+                right = mixed
             index = left << self._half | right
             if index < self._length:
                 return index

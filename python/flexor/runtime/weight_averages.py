@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from ..checkpoint.boxes import local
 
 #: A search walks the whole heap, so all ranks make theirs in the same steps. The first stays clear of a recovery.
-_FIRST_SEARCH, _SEARCH_EVERY = 4, 1000
+_FIRST_SEARCH = 4
+_SEARCH_EVERY = 1000
 #: The steps for which tensors are watched after a search. Some averages move only in every tenth.
 _WATCH = 32
 #: An average that gets a new tensor at each update takes a search each time. This many may follow the first.
@@ -42,7 +43,10 @@ class AverageGuard:
     """It is local, since a script may keep its average on one rank alone."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, state: Callable[[], object], cure: str) -> None:
-        self._model, self._optimizer, self._state, self._cure = model, optimizer, state, cure
+        self._model = model
+        self._optimizer = optimizer
+        self._state = state
+        self._cure = cure
         self._steps = 0
         self._parameter = torch.empty(0)
         #: The parameter's samples since the last search.
@@ -63,7 +67,8 @@ class AverageGuard:
         self._history.append(weights)
         self._follow_replacements(weights)
         for suspect in self._suspects:
-            before, suspect.sample = suspect.sample, _sample(suspect.tensor())
+            before = suspect.sample
+            suspect.sample = _sample(suspect.tensor())
             if before is not None and suspect.sample is not None:
                 suspect.moves += _is_averaging(before, suspect.sample, self._history)
         if any(suspect.moves >= 2 for suspect in self._suspects):
@@ -99,7 +104,8 @@ class AverageGuard:
         moments = (each for state in self._optimizer.state.values() for each in state.values())
         ours = [*self._model.parameters(), *optimized, *gradients, *moments]
         known = {id(each) for each in ours} | {id(getattr(each, "_local_tensor", None)) for each in ours}
-        shape, kinds = local(self._parameter).shape, (Tensor, nn.Parameter)
+        shape = local(self._parameter).shape
+        kinds = (Tensor, nn.Parameter)
         others = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in known]
         return [each for each in others if not each.is_nested and each.shape == shape and each.is_floating_point()]
 
@@ -125,7 +131,8 @@ def _is_averaging(before: Tensor, after: Tensor, history: list[Tensor]) -> bool:
 
 def _lies_between(before: Tensor, after: Tensor, weights: Tensor) -> bool:
     """Whether all elements have gone the same small share of the way, but for rounding, which the move far exceeds."""
-    move, gap = after.double() - before.double(), weights.double() - before.double()
+    move = after.double() - before.double()
+    gap = weights.double() - before.double()
     share = (move @ gap) / (gap @ gap)
     errors = [torch.finfo(each.dtype).eps * each.double().norm() for each in (after, weights)]
     tolerance = min(2 * (errors[0] + share * errors[1]), move.norm() / 5)
@@ -157,7 +164,9 @@ def _address(tensor: Tensor | None) -> int | None:
 
 def _addresses_in(root: object) -> set[int | None]:
     """Those of all tensors that it refers to. A class or a function would lead to the script's variables."""
-    seen, addresses, pending = set(), set(), [root]
+    seen = set()
+    addresses = set()
+    pending = [root]
     while pending:
         item = pending.pop()
         if id(item) in seen or issubclass(type(item), type | types.ModuleType | types.FunctionType | types.FrameType):

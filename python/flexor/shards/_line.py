@@ -47,7 +47,9 @@ class Line:
     """
 
     def __init__(self, opening: list[Message], timeout: float) -> None:
-        self._opening, self._timeout, self._seat = opening, timeout, seat()
+        self._opening = opening
+        self._timeout = timeout
+        self._seat = seat()
         self._socket: socket.socket | None = None
         self._is_busy = False
 
@@ -139,7 +141,8 @@ def _start_own_queue() -> tuple[str, int, str, "subprocess.Popen[bytes]"]:
     """It lives until its standard input closes, which is when this process ends."""
     if (executable := find_executable()) is None:
         raise ShardError("shards need the `flexor` executable: put it on PATH, or start with `flexor run`")
-    key, pipe = secrets.token_hex(16), subprocess.PIPE
+    key = secrets.token_hex(16)
+    pipe = subprocess.PIPE
     variables = {**os.environ, "FLEXOR_SHARDS_KEY": key}
     process = subprocess.Popen([executable, "shards"], stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
     if process.stdin is None or process.stdout is None or not (port := process.stdout.readline()):

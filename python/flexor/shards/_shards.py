@@ -66,8 +66,10 @@ class Shards:
         }
         part = "trainer" if seat() or task_type() in (None, "chief") else "follower"
         self._opening: list[Message] = [{"request": "open", "name": name, "plan": plan, "part": part}]
-        self._name, self._timeout = name, timeout
-        self._owner, self._own = os.getpid(), _OfThread()
+        self._name = name
+        self._timeout = timeout
+        self._owner = os.getpid()
+        self._own = _OfThread()
         self._ask("finish", finished=[])
 
     def __iter__(self) -> Iterator[Shard]:

@@ -80,8 +80,11 @@ class _Dispatcher:
     its ticket on a server, and one that finds it there returns at once. The queue then decides."""
 
     def __init__(self, coordinator: Any, train: Callable[..., Any], slots: int) -> None:
-        self._coordinator, self._train = coordinator, tf.function(train)
-        self._free, self._slots, self._tickets = list(range(slots)), slots, 0
+        self._coordinator = coordinator
+        self._train = tf.function(train)
+        self._free = list(range(slots))
+        self._slots = slots
+        self._tickets = 0
         self._outcomes: queue.Queue[tuple[int, Shard, Any]] = queue.Queue()
         with tf.device("/job:ps/task:0"):
             self._begun = tf.Variable(tf.zeros(slots, tf.int64), trainable=False)
@@ -94,7 +97,8 @@ class _Dispatcher:
         return len(self._free) == self._slots
 
     def start(self, shard: Shard, arguments: Sequence[Any]) -> None:
-        slot, self._tickets = self._free.pop(), self._tickets + 1
+        slot = self._free.pop()
+        self._tickets = self._tickets + 1
         values = (slot, self._tickets, *arguments)
         tensors = [tf.convert_to_tensor(it, tf.int64 if type(it) is int else None) for it in values]
         try:

@@ -37,7 +37,8 @@ class ShardedDataset(IterableDataset[Any]):
     ) -> None:
         if not options.get("in_order", True):
             raise ValueError("shards are finished in the order of their batches: leave `in_order` out")
-        self._shards, self._optimizer = shards, optimizer
+        self._shards = shards
+        self._optimizer = optimizer
         self._sampler = _Sampler(shards, _number("batch_size", batch_size))
         options.setdefault("persistent_workers", bool(options.get("num_workers")))
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
@@ -45,7 +46,8 @@ class ShardedDataset(IterableDataset[Any]):
         self._used: list[Shard] = []
         #: The shard of the latest batch. It is None for one that is repeated.
         self.shard: Shard | None = None
-        self._lockstep, self._batch_size = lockstep, batch_size
+        self._lockstep = lockstep
+        self._batch_size = batch_size
         self._group: Any = None
         if optimizer is not None:
             optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
@@ -83,7 +85,8 @@ class ShardedDataset(IterableDataset[Any]):
 
     def _batch_of(self, record: int) -> Any:
         """For a rank that has had none to repeat."""
-        batches, loader = [[record] * self._batch_size], self._loader
+        batches = [[record] * self._batch_size]
+        loader = self._loader
         return next(iter(DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)))
 
     def _finish_the_used(self) -> None:
@@ -102,7 +105,8 @@ class _Sampler:
     """Ends when no shard is free, since waiting would hold up the batches that it has given already."""
 
     def __init__(self, shards: Shards, batch_size: int) -> None:
-        self._shards, self._batch_size = shards, batch_size
+        self._shards = shards
+        self._batch_size = batch_size
         self.first: Shard | None = None
         #: For each batch that is being loaded: its shard, and whether it is that shard's last.
         self.ahead: deque[tuple[Shard, bool]] = deque()

@@ -66,7 +66,8 @@ def in_force() -> Document | None:
 
 def pools() -> tuple[Pool, ...]:
     """The pools of this round, in rank order."""
-    found, first_rank = [], 0
+    found = []
+    first_rank = 0
     for shape in agent.round_layout().get("shapes", [{"pool": "worker", "ranks": _size()[1]}]):
         found.append(Pool(shape["pool"], first_rank, shape["ranks"]))
         first_rank += shape["ranks"]
@@ -75,7 +76,8 @@ def pools() -> tuple[Pool, ...]:
 
 def write(document: Document, path: str | os.PathLike[str]) -> None:
     """Write a strategy file atomically: JSON if its name ends in .json, else YAML."""
-    text, target = _command.as_yaml(document), Path(path).expanduser()
+    text = _command.as_yaml(document)
+    target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     staged = target.with_name(f".{target.name}.{os.getpid()}")
     staged.write_text(json.dumps(document, indent=2) + "\n" if target.suffix == ".json" else text, encoding="utf-8")
@@ -116,7 +118,9 @@ def _from_rank_0(ask: Callable[[], Answer]) -> Answer:
 
 def _size() -> tuple[int, int, int]:
     """This rank, all ranks, and those in a pod."""
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    size = int(os.environ.get("WORLD_SIZE", 1))
     if dist.is_initialized():
-        rank, size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        size = dist.get_world_size()
     return rank, size, math.gcd(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))

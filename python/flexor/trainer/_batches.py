@@ -33,7 +33,9 @@ class Shares:
     """This rank's micro-batches. The Trainer runs equally many on each rank in each step, so some may be padding."""
 
     def __init__(self, plan: Plan, rank: int, size: int) -> None:
-        self.plan, self._rank, self._size = plan, rank, size
+        self.plan = plan
+        self._rank = rank
+        self._size = size
         self.per_step = math.ceil(plan.micro_batches(0) / size)
         #: The plan's next step. It is ahead of the Trainer's count once a callback has cut an epoch short.
         self.position = 0
@@ -56,8 +58,10 @@ class Batches:
     """Stands in for the Trainer's DataLoader. It has the length of a whole epoch, and yields what is left of one."""
 
     def __init__(self, trainer: Trainer, shares: Shares) -> None:
-        args, self._shares = trainer.args, shares
-        self._device, self._non_blocking = args.device, trainer.accelerator.non_blocking
+        args = trainer.args
+        self._shares = shares
+        self._device = args.device
+        self._non_blocking = trainer.accelerator.non_blocking
         self.dataset, collate = _without_unused_columns(trainer)
         self._source = Source(self.dataset, collate, shares.plan.seed)
         self._make_loader = functools.partial(
@@ -104,7 +108,8 @@ def emptied(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_unused_columns(trainer: Trainer) -> tuple[Any, Any]:
     """The data set and the collator, as the Trainer would use them."""
-    dataset, collate = trainer.train_dataset, trainer.data_collator
+    dataset = trainer.train_dataset
+    collate = trainer.data_collator
     if is_datasets_available():
         import datasets  # type: ignore[import-not-found, import-untyped, unused-ignore]
 

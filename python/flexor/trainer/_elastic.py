@@ -111,7 +111,9 @@ class Elastic(Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **more: Any) -> Any:  # type: ignore[override]
         if trial is not None:
             raise ValueError("each trial would resume the last one: search with a Trainer that is not elastic")
-        args, settings, handler = self.args, self._flexor_settings, self.callback_handler
+        args = self.args
+        settings = self._flexor_settings
+        handler = self.callback_handler
         if resume_from_checkpoint is True:
             exists = args.output_dir and os.path.isdir(args.output_dir)
             resume_from_checkpoint = exists and get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]
@@ -146,7 +148,8 @@ class Elastic(Trainer):
     def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
         """The Trainer asks where to begin before it makes the optimizer, but one load must decide both."""
         super()._init_training_state(max_steps, *rest)
-        run, progress = self._flexor, self._flexor.progress
+        run = self._flexor
+        progress = self._flexor.progress
         run.prepared = super()._prepare_for_training(max_steps, run.batches, None)  # type: ignore[no-untyped-call]
         progress.resume()
         if progress.record is not None:
@@ -174,9 +177,11 @@ class Elastic(Trainer):
             shares.position = steps.stop
 
     def get_batch_samples(self, *given: Any, **more: Any) -> Any:
-        run, shares = self._flexor, self._flexor.progress.shares
+        run = self._flexor
+        shares = self._flexor.progress.shares
         run.progress.before_step()
-        run.pending, count = list(shares.of(shares.position)), self._get_num_items_in_batch
+        run.pending = list(shares.of(shares.position))
+        count = self._get_num_items_in_batch
 
         def count_without_padding(batches: list[Any], device: torch.device) -> Any:
             pairs = zip(batches, run.pending, strict=True)
@@ -189,7 +194,8 @@ class Elastic(Trainer):
             return super().get_batch_samples(*given, **more)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        run, micro_batch = self._flexor, self._flexor.pending.pop(0)
+        run = self._flexor
+        micro_batch = self._flexor.pending.pop(0)
         run.is_padding = micro_batch.is_padding
         if run.trainable is None:
             run.trainable = Trainable(model)
@@ -252,7 +258,8 @@ class Elastic(Trainer):
         """What turns the Trainer's loss into this micro-batch's part of the step's, once the ranks are averaged."""
         if micro_batch.is_padding:
             return 0.0
-        size, shares = int(self.args.world_size), self._flexor.progress.shares
+        size = int(self.args.world_size)
+        shares = self._flexor.progress.shares
         has_own_loss = self.compute_loss_func is not None
         is_offered_count = num_items_in_batch is not None and (self.model_accepts_loss_kwargs or has_own_loss)
         if is_offered_count and self._flexor.progress.uses_count is not False:
@@ -266,7 +273,8 @@ class _Corrections(TrainerCallback):
     """Sets what the Trainer writes in the middle of its own methods, before any other callback sees it."""
 
     def __init__(self, trainer: Trainer, progress: Progress) -> None:
-        self._trainer, self._progress = trainer, progress
+        self._trainer = trainer
+        self._progress = progress
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self._progress.record is not None:

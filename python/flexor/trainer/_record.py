@@ -54,7 +54,8 @@ def restore(trainer: Trainer, record: Record) -> None:
 def restore_loss(trainer: Trainer, record: Record) -> None:
     """This comes later than `restore`, because the Trainer clears these just before it begins."""
     loss = record["loss"]
-    trainer._total_loss_scalar, trainer._globalstep_last_logged = loss["logged"], loss["logged_at"]
+    trainer._total_loss_scalar = loss["logged"]
+    trainer._globalstep_last_logged = loss["logged_at"]
     trainer._tr_loss.fill_(loss["unlogged"])
 
 

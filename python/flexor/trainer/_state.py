@@ -59,7 +59,9 @@ class Progress:
         global_batch: int | None,
     ) -> None:
         args = trainer.args
-        self._trainer, self._store, self._cadence = trainer, store, cadence
+        self._trainer = trainer
+        self._store = store
+        self._cadence = cadence
         self._run = run
         self._may_load = may_load
         self._earlier: _Ending | None = vars(trainer)["_flexor_ending"] if run.is_continuation else None
@@ -188,7 +190,8 @@ class Progress:
         return self._trainer.model.parameters()
 
     def _snapshot(self, totals: _Totals, is_final: bool = False) -> _record.Record:
-        trainer, began = self._trainer, time.monotonic()
+        trainer = self._trainer
+        began = time.monotonic()
         record = _record.take(trainer, totals.unlogged_loss, totals.unlogged_flos)
         record.update(
             plan=dataclasses.asdict(self.shares.plan), position=self.shares.position, uses_count=self.uses_count

@@ -35,7 +35,8 @@ def check(trainer: Trainer) -> None:
 
 
 def _in_the_layout(trainer: Trainer) -> Iterator[str]:
-    args, state = trainer.args, trainer.accelerator.state
+    args = trainer.args
+    state = trainer.accelerator.state
     if trainer.is_deepspeed_enabled:
         yield "DeepSpeed keeps the optimizer's state to itself: use `fsdp=True` in its place."
     elif trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:

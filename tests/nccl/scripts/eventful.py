@@ -13,7 +13,9 @@ from divided import doze, models
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-THAW_STEP, FAULT_STEP, LAST_STEP = 2, 7, 10
+THAW_STEP = 2
+FAULT_STEP = 7
+LAST_STEP = 10
 
 
 def main(name):

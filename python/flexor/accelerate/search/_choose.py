@@ -54,7 +54,8 @@ def choose(
     """
     _checks.check_arguments(model, make_optimizer)
     _check_sample(loss_of, sample_batch)
-    here, architecture = world.init(), architecture_of(model)
+    here = world.init()
+    architecture = architecture_of(model)
     make_twin = functools.partial(Twin, model, make_optimizer, init_weights)
     per_pod = math.gcd(here.size, *gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     candidates = list(forms(model, architecture, here.size, per_pod))
@@ -65,11 +66,13 @@ def choose(
         states = {form: estimator.bytes(form, here.size) for form in candidates}
         budget = _memory.budget(here.device)
         if loss_of is None:
-            room, samples = min(gather(budget + _bytes_on(here.device, model))), 0
+            room = min(gather(budget + _bytes_on(here.device, model)))
+            samples = 0
             rows = _by_estimate(states, room, can_recompute)
         else:
             batch = _of_rank_0(move(copy.deepcopy(sample_batch), torch.device("cpu")))
-            room, samples = min(gather(budget)), _samples_in(batch) or 1
+            room = min(gather(budget))
+            samples = _samples_in(batch) or 1
             dry_run = DryRun(model, make_twin, loss_of, batch, here.device, find_unused_parameters)
             with contextlib.closing(Trials(dry_run, budget, bool(architecture.experts))) as trials:
                 rows = _by_dry_runs(states, room, can_recompute, trials)

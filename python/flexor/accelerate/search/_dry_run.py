@@ -30,7 +30,9 @@ MICRO_BATCHES = 2
 #: The first step makes the optimizer's state, and the second DDP's final buckets.
 WARM_UP_STEPS = 2
 #: Timing ends after the most steps, or after the fewest once they have taken so long.
-FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 10, 0.5
+FEWEST_STEPS = 3
+MOST_STEPS = 10
+ENOUGH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class DryRun:
 
     def rate(self, form: Form) -> float:
         """The micro-batches a second of the whole round. All ranks get the same number."""
-        ranks, twin = dist.get_world_size(), self.make_twin()
+        ranks = dist.get_world_size()
+        twin = self.make_twin()
         strategy = form.strategy(ranks)
         model, optimizer = apply(
             twin.model if twin.model.training else twin.model.train(),

@@ -25,7 +25,8 @@ class Estimator:
 
     def bytes(self, form: Form, ranks: int) -> int:
         """Weights, gradients, the optimizer's state, buffers, and what FSDP2 gathers at a time."""
-        data, experts = ranks // form.tensor, self._experts()
+        data = ranks // form.tensor
+        experts = self._experts()
         split = {
             it for module in _tensor.plan(self.model, self.architecture, form.tensor) for it in module.parameters()
         }

@@ -27,13 +27,16 @@ _SIGNS = re.compile(
 )
 
 #: The parameters of glibc's `mallopt`, and the most that it would raise the second to by itself.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MOST_MMAP_THRESHOLD = -1, -3, 32 << 20
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MOST_MMAP_THRESHOLD = 32 << 20
 
 
 def budget(device: torch.device) -> int:
     """This rank's share of the usable memory of its device. It is collective, also among unlike devices."""
     node = Path("/proc/sys/kernel/random/boot_id").read_text()
-    on_node, in_pod = gather(node).count(node), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    on_node = gather(node).count(node)
+    in_pod = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         accelerator.empty_cache()

@@ -31,7 +31,8 @@ class Sandbox:
     @contextlib.contextmanager
     def as_world(self) -> Iterator[None]:
         """Be the default group, so that all groups which the block makes are the sandbox's too."""
-        real, dist.group.WORLD = dist.group.WORLD, self._world
+        real = dist.group.WORLD
+        dist.group.WORLD = self._world
         try:
             yield
         finally:

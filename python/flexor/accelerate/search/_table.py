@@ -32,7 +32,8 @@ def size(count: float) -> str:
 
 
 def _cells(row: Row, ranks: int, samples: int, has_won: bool) -> tuple[str, ...]:
-    form, outcome = row.form, row.outcome
+    form = row.form
+    outcome = row.outcome
     remarks = {
         Fate.TOO_LARGE: "too large",
         Fate.OUT_OF_MEMORY: f"out of memory on rank {outcome.rank}",

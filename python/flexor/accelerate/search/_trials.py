@@ -36,7 +36,9 @@ class Trials:
     """All methods are collective."""
 
     def __init__(self, dry_run: DryRun, budget: int, has_experts: bool) -> None:
-        self._dry_run, self._budget, self._has_experts = dry_run, budget, has_experts
+        self._dry_run = dry_run
+        self._budget = budget
+        self._has_experts = has_experts
         self._sandbox: Sandbox | None = None
 
     def run(self, form: Form) -> Outcome:

@@ -17,7 +17,10 @@ from ...checkpoint import checksums
 from ...checkpoint.part import DTYPE_NAMES
 
 #: How a value is put back. An offset is an integer that training has left alone.
-_NUMBER, _OFFSET, _FILLED, _REPLACED = "number", "offset", "filled", "replaced"
+_NUMBER = "number"
+_OFFSET = "offset"
+_FILLED = "filled"
+_REPLACED = "replaced"
 
 #: A larger tensor is not kept.
 _MOST_BYTES = 64 << 20

@@ -29,7 +29,8 @@ class GapFiller:
     def take_unused(self) -> set[Tensor]:
         """The sharded parameters that got only such zeros from this rank since the last call."""
         unused = self._filled - self._reached
-        self._filled, self._reached = set(), set()
+        self._filled = set()
+        self._reached = set()
         return unused
 
     def close(self) -> None:

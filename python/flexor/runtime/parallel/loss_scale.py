@@ -10,7 +10,8 @@ from ...checkpoint.boxes import local
 from .. import collectives
 
 #: GradScaler's defaults.
-_INITIAL, _STEPS_TO_GROW = 2.0**16, 2000
+_INITIAL = 2.0**16
+_STEPS_TO_GROW = 2000
 
 
 class LossScale:
@@ -20,7 +21,8 @@ class LossScale:
     """
 
     def __init__(self, device: torch.device, is_enabled: bool = True) -> None:
-        self._device, self._is_enabled = device, is_enabled
+        self._device = device
+        self._is_enabled = is_enabled
         self.factor = _INITIAL if is_enabled else 1.0
         #: Whether this, or a GradScaler in its place, is known to scale the loss.
         self.is_in_use = False
@@ -42,7 +44,8 @@ class LossScale:
         if gradients := _gradients_of(parameters):
             torch._foreach_mul_(gradients, 1 / self.factor)
         if not drop_unless_finite(parameters, self._device):
-            self.factor, self._good_steps = self.factor / 2, 0
+            self.factor = self.factor / 2
+            self._good_steps = 0
             return False
         self._good_steps = (self._good_steps + 1) % _STEPS_TO_GROW
         if not self._good_steps:
@@ -55,7 +58,8 @@ class LossScale:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The state of a run in another precision is empty, and changes nothing."""
         if state and self._is_enabled:
-            self.factor, self._good_steps = state["factor"], state["good_steps"]
+            self.factor = state["factor"]
+            self._good_steps = state["good_steps"]
 
 
 @torch.no_grad()
