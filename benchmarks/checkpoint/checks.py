@@ -20,8 +20,8 @@ from flexor.loop._gradients import Gradients
 from flexor.loop._layout import Layout
 from flexor.loop._modes import Modes
 from flexor.loop._unsaved import OptimizerGuard
-from flexor.loop._user_state import Entries
-from flexor.runtime.attributes.saved import Attributes
+from flexor.loop._user_state import UserState
+from flexor.runtime.attributes.saved import SavedAttributes
 from flexor.runtime.divergence import Divergence
 from flexor.runtime.parallel.trainable import Trainable
 from flexor.runtime.weight_averages import AverageGuard
@@ -41,8 +41,8 @@ CHECKS: dict[str, list[tuple[object, str]]] = {
         (Layout, "check_groups"),
         (Gradients, "_check_has_reduced"),
         (OptimizerGuard, "__call__"),
-        (Entries, "record"),
-        (Attributes, "entry"),
+        (UserState, "record"),
+        (SavedAttributes, "entry"),
         (Modes, "has_changed"),
         (AverageGuard, "observe"),
     ],

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from flexor.accelerate import _split
 from flexor.accelerate._apply import apply
-from flexor.accelerate._link import Parcel
-from flexor.runtime.parallel.description import Spread
+from flexor.accelerate._link import Activations
+from flexor.runtime.parallel.description import Parallelism
 from flexor.strategy import Mesh, Pool, Strategy
 from torch.distributed.tensor import DTensor
 
@@ -187,9 +187,9 @@ def expert_types(model, strategy):
 def changed_between_layers():
     """Each stage runs alone, so that none waits for the one that refuses."""
     model, _ = accelerated(build("chain", squashes=True), {"pipeline": 2})
-    arrived = Parcel([torch.ones(3, 8)], {}) if dist.get_rank() else None
+    arrived = Activations([torch.ones(3, 8)], {}) if dist.get_rank() else None
     try:
-        Spread.of(model).division.pipeline._stage.run(lambda: model(collate(sentences()[:1])), arrived)
+        Parallelism.of(model).partition.pipeline._stage.run(lambda: model(collate(sentences()[:1])), arrived)
     except flexor.StrategyError as error:
         return str(error)
     return ""

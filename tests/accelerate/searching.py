@@ -206,10 +206,10 @@ def untouched(file):
     steps = []
     seen = []
 
-    def loss_of(twin, batch):
-        if not seen and isinstance(twin, DistributedDataParallel):
-            seen.append(twin.module[0].weight.detach().clone())
-        return mean_square(twin, batch.pop("x").mul_(random.random() + numpy.random.rand())), 2
+    def loss_of(model_copy, batch):
+        if not seen and isinstance(model_copy, DistributedDataParallel):
+            seen.append(model_copy.module[0].weight.detach().clone())
+        return mean_square(model_copy, batch.pop("x").mul_(random.random() + numpy.random.rand())), 2
 
     def state():
         tensors = [*model.state_dict().values(), *(it.grad for it in model.parameters()), *batch.values()]

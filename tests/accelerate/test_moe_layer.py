@@ -86,7 +86,7 @@ def test_a_model_on_the_meta_device_starts_the_same_when_divided(results):
 
 def test_experts_that_cannot_be_dealt_evenly_are_refused_unless_the_model_keeps_them_whole():
     model = build("routed", experts=3)
-    with pytest.raises(flexor.StrategyError, match=r"the 3 experts of `layers\.0\.1` cannot be dealt evenly"):
+    with pytest.raises(flexor.StrategyError, match=r"the 3 experts of `layers\.0\.1` cannot be divided evenly"):
         _experts.plan(model, architecture_of(model), Mesh(data=2, expert=2))
     model.flexor_architecture["experts"] = []
     assert _experts.plan(model, architecture_of(model), Mesh(tensor=2)) == set()

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from flexor.accelerate._architecture import architecture_of
-from flexor.accelerate.search._candidates import Form, document, forms
+from flexor.accelerate.search._candidates import Candidate, candidates, document
 from flexor.accelerate.search._estimate import Estimator, optimizer_state
 from flexor.accelerate.search._memory import room_in_control_groups
-from flexor.accelerate.search._model_copy import Twin
+from flexor.accelerate.search._model_copy import ModelCopy
 from harness import flexor
 
 from .searching import adamw, build, train
@@ -68,7 +68,7 @@ def test_candidates_are_compared_by_samples_a_second(results):
 
 def test_the_winner_has_an_alternative_for_the_sizes_that_it_does_not_fit(results, folder):
     found = winner(results["tensor_wins"])
-    assert [form["mesh"]["tensor"] for form in (found, *found["alternatives"])] == [2, 1]
+    assert [candidate["mesh"]["tensor"] for candidate in (found, *found["alternatives"])] == [2, 1]
     assert found.get("precision", "fp32") == "fp32"
     run = flexor("strategy", "resolve", "--pods=3", "--processes=1", folder / "tensor_wins.yaml")
     assert "fitted" in run.stdout, run.stdout + run.stderr
@@ -123,7 +123,7 @@ def test_all_ranks_say_why_there_is_no_winner(results, name, words):
 
 def test_tensor_groups_are_offered_only_where_the_model_and_the_pod_allow_them():
     def degrees(model, per_pod):
-        return {form.tensor for form in forms(model, architecture_of(model), 8, per_pod)}
+        return {candidate.tensor for candidate in candidates(model, architecture_of(model), 8, per_pod)}
 
     assert degrees(build(), 8) == degrees(build(splits=True), 1) == {1}
     assert degrees(build(splits=True, width=6), 8) == {1, 2}
@@ -131,7 +131,7 @@ def test_tensor_groups_are_offered_only_where_the_model_and_the_pod_allow_them()
 
 
 def test_an_alternative_that_could_never_be_used_is_left_out():
-    found = document([Form(tensor=2), Form(tensor=4), Form(expert=4), Form("fsdp"), Form()])
+    found = document([Candidate(tensor=2), Candidate(tensor=4), Candidate(expert=4), Candidate("fsdp"), Candidate()])
     assert [(it["mesh"]["expert"], it["sharding"]) for it in found["alternatives"]] == [(4, "none"), (1, "fsdp")]
 
 
@@ -139,8 +139,8 @@ def test_an_alternative_that_could_never_be_used_is_left_out():
 def test_the_estimate_is_what_a_real_step_leaves(kind):
     model = build(width=256)
     model.blocks[0].requires_grad_(False)
-    state = optimizer_state(lambda: Twin(model, kind, None))
-    estimate = Estimator(model, architecture_of(model), state, per_pod=1).bytes(Form(), ranks=1)
+    state = optimizer_state(lambda: ModelCopy(model, kind, None))
+    estimate = Estimator(model, architecture_of(model), state, per_pod=1).bytes(Candidate(), ranks=1)
 
     real = copy.deepcopy(model)
     optimizer = kind([each for each in real.parameters() if each.requires_grad])

@@ -120,7 +120,7 @@ def pause(world, checkpoint):
     """The last rank alone hears of a resize, in the third step."""
     calls = []
 
-    class Line:
+    class Channel:
         asked = 0
 
         def __init__(self, first_step, total_steps):
@@ -142,7 +142,10 @@ def pause(world, checkpoint):
             calls.append("flush")
             super().flush()
 
-    with mock.patch("flexor.loop._loop.LoopChannel", Line), mock.patch("flexor.loop._state.Checkpointer", Checkpointer):
+    with (
+        mock.patch("flexor.runtime.session.LoopChannel", Channel),
+        mock.patch("flexor.runtime.runs.lookup.Checkpointer", Checkpointer),
+    ):
         train(world, "plain", checkpoint=checkpoint, snapshot_every=5)
     return {"calls": calls}
 

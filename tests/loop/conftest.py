@@ -4,7 +4,7 @@ import time
 import pytest
 from checkpoint.conftest import keeper  # noqa: F401
 from checkpoint.stored import break_folder
-from flexor.runtime.runs import run as runs
+from flexor.runtime.runs.run import history
 from harness import wait_for
 from harness.fixtures import local, started, trail  # noqa: F401
 
@@ -26,7 +26,7 @@ def results(request, launches):
 @pytest.fixture
 def restart():
     """Returns a function after which this process knows as little of its earlier loops as a new one."""
-    return runs._runs.clear
+    return history.clear
 
 
 @pytest.fixture

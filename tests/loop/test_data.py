@@ -6,8 +6,7 @@ import random
 import numpy
 import pytest
 import torch
-from flexor.runtime.data import move
-from flexor.runtime.plan import Plan
+from flexor.runtime.data import Plan, move
 from flexor.runtime.seeding import Permutation
 
 from .toy import Toy

@@ -146,7 +146,7 @@ def test_a_snapshot_that_would_have_to_wait_is_put_off(tmp_path, monkeypatch, sa
     for step in toy.loop:
         if step.index == 3:
             has_memory.set()
-            wait_for(lambda: not toy.loop._progress._store.is_busy(), "the memory")
+            wait_for(lambda: not toy.loop._session._store.is_busy(), "the memory")
         step.run(toy.loss_of)
         toy.optimizer.step()
     assert saves in ([4, 6], [4, 5, 6])

@@ -54,7 +54,7 @@ def deals(ranks):
     """The shares of the whole steps, each time that they change."""
     shares = ranks[0]["shares"]
     assert all(result["shares"] == shares for result in ranks)
-    return [deal for deal, _ in itertools.groupby(each for each in shares if sum(each) == sum(shares[0]))]
+    return [assignment for assignment, _ in itertools.groupby(each for each in shares if sum(each) == sum(shares[0]))]
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -112,7 +112,7 @@ def test_a_collective_that_another_rank_has_no_micro_batch_for_is_refused_before
     guard = CollectiveGuard()
     with guard.watching():
         guard.begin((3, 2))
-        for guard.place, message in enumerate(["[Bb]ackend", "[Bb]ackend", "from 2 to 3 of them"]):
+        for guard.position, message in enumerate(["[Bb]ackend", "[Bb]ackend", "from 2 to 3 of them"]):
             with pytest.raises(RuntimeError, match=message):  # This group has no backend to pass it to.
                 group.allgather([[torch.ones(1)]], [torch.ones(1)])
 
@@ -123,27 +123,29 @@ def test_a_weighted_deal_gives_out_each_micro_batch_once_and_none_is_faster(leas
     for _ in range(100):
         count = draw.randint(3, 12)
         costs = tuple(draw.lognormvariate(0, 1) for _ in range(3))
-        deal = weighted(count, costs, least)
-        assert sorted(index for rank in range(3) for index in deal.indices(rank)) == list(range(count))
-        assert max(map(max, deal.turns)) <= LONGEST_TURN
+        assignment = weighted(count, costs, least)
+        assert sorted(index for rank in range(3) for index in assignment.indices(rank)) == list(range(count))
+        assert max(map(max, assignment.turns)) <= LONGEST_TURN
         others = (each for each in itertools.product(range(least, count + 1), repeat=3) if sum(each) == count)
-        assert deal.seconds(costs) == min(max(n * cost for n, cost in zip(it, costs, strict=True)) for it in others)
+        assert assignment.seconds(costs) == min(
+            max(n * cost for n, cost in zip(it, costs, strict=True)) for it in others
+        )
 
 
 def test_the_even_deal_goes_round_the_ranks():
     assert [even(7, 3).indices(rank) for rank in range(3)] == [[0, 3, 6], [1, 4], [2, 5]]
 
 
-def changes(costs, micro_batches, steps, noise=0.0, teams=()):
+def changes(costs, micro_batches, steps, noise=0.0, pools=()):
     """The steps at which the deal changes, with its shares. One measurement in fifty is a stall, given `noise`."""
     draw = random.Random(0)
-    balance = Balance(micro_batches, len(costs), teams=teams)
+    balance = Balance(micro_batches, len(costs), pools=pools)
     found = []
     for step in range(steps):
-        shares = balance.deal(micro_batches).shares
+        shares = balance.assignment(micro_batches).shares
         factors = [draw.lognormvariate(0, noise) * (10 if noise and draw.random() < 0.02 else 1) for _ in costs]
         if balance.observe([cost * by * bool(share) for cost, by, share in zip(costs, factors, shares, strict=True)]):
-            found.append((step, balance.deal(micro_batches).shares))
+            found.append((step, balance.assignment(micro_batches).shares))
     return found
 
 
@@ -157,7 +159,7 @@ def test_noise_does_not_make_unlike_ranks_flap():
 
 
 def test_where_stragglers_are_replaced_only_whole_pools_are_weighed():
-    found = changes([1.0, 1.0, 3.0, 2.0, 2.0], 16, steps=100, teams=[range(3), range(3, 5)])
+    found = changes([1.0, 1.0, 3.0, 2.0, 2.0], 16, steps=100, pools=[range(3), range(3, 5)])
     assert [shares for _, shares in found] == [(4, 4, 4, 2, 2)]
 
 

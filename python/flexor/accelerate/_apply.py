@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from .. import world
-from ..runtime.parallel.description import Division, Spread
+from ..runtime.parallel.description import Parallelism, Partition
 from ..strategy import Strategy, StrategyError
 from . import _checks, _cut, _experts, _precision, _tensor, _transformers, _weights
 from ._architecture import architecture_of, layers_of, self_contained
@@ -75,8 +75,8 @@ def apply(
         optimizer = shard_optimizer(optimizer)
     if mesh.tensor > 1:
         _tensor.share_gradients(model, optimizer, grid.tensor)
-    division = _join_parts(model, names, grid, stage, sharder.reduces_once) if grid.divides_model else None
-    Spread(division, _precision.loss_scale_for(strategy.precision, optimizer, device)).attach(model)
+    partition = _join_parts(model, names, grid, stage, sharder.reduces_once) if grid.divides_model else None
+    Parallelism(partition, _precision.loss_scale_for(strategy.precision, optimizer, device)).attach(model)
     return model, optimizer
 
 
@@ -120,7 +120,7 @@ def _speed_up(model: nn.Module, layers: Collection[nn.Module], strategy: Strateg
             surround(layer, functools.partial(checkpoint, use_reentrant=False))
 
 
-def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Division:
+def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Partition:
     """Make the ranks' parts work as one model, whose parameters had these `names`."""
     pipeline = None
     if stage:
@@ -131,11 +131,11 @@ def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | N
     if grid.mesh.tensor > 1:
         _tensor.share_random_state(grid.tensor, grid.device)
         _tensor.check_first_pass(model, grid.tensor, grid.device)
-    places = {name: place for place, name in enumerate(names)}
-    return Division(
+    indices = {name: index for index, name in enumerate(names)}
+    return Partition(
         data_group=grid.data_group,
         reports_loss=grid.stage == grid.mesh.pipeline - 1 and grid.tensor.get_local_rank() == 0,
-        places={parameter: places[name] for name, parameter in model.named_parameters()},
+        indices={parameter: indices[name] for name, parameter in model.named_parameters()},
         parameter_count=len(names),
         reduces_once=reduces_once,
         pipeline=pipeline,

@@ -30,7 +30,7 @@ def auto_accelerate(
     init_weights: InitWeights | None = None,
     find_unused_parameters: bool = False,
 ) -> tuple[nn.Module, Optimizer]:
-    """Spread a model over the ranks, and return the module to call and its optimizer. Call it on all ranks.
+    """Parallelism a model over the ranks, and return the module to call and its optimizer. Call it on all ranks.
 
     The strategy is the job's, else `load_strategy`, else the latest checkpoint's, else the fastest in dry runs.
 

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
-from ..runtime.parallel.description import Spread
+from ..runtime.parallel.description import Parallelism
 from ..strategy import Mesh, Strategy, StrategyError
 from ._architecture import ATTRIBUTE
 
@@ -24,7 +24,7 @@ def check_arguments(model: object, make_optimizer: object) -> None:
             "such as `lambda parameters: torch.optim.AdamW(parameters, lr=3e-4)`"
         )
     wrappers = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
-    is_wrapped = any(isinstance(each, wrappers) for each in model.modules()) or Spread.all_in(model)
+    is_wrapped = any(isinstance(each, wrappers) for each in model.modules()) or Parallelism.all_in(model)
     if is_wrapped or any(isinstance(each, DTensor) for each in model.parameters()):
         raise StrategyError("`model` is already distributed: pass the plain module, and only once")
     if lazy := next((name for name, each in model.named_parameters() if is_lazy(each)), None):
@@ -50,9 +50,9 @@ def checked_mesh(strategy: Strategy) -> Mesh:
 
 def check_layers(model: nn.Module, strategy: Strategy, layers: int) -> None:
     kind = type(model).__name__
-    cure = f"name the list of them under `layers` in its `{ATTRIBUTE}`"
+    advice = f"name the list of them under `layers` in its `{ATTRIBUTE}`"
     if strategy.activation_checkpointing and not layers:
-        raise StrategyError(f"activationCheckpointing works a layer at a time, and none was found in {kind}: {cure}")
+        raise StrategyError(f"activationCheckpointing works a layer at a time, and none was found in {kind}: {advice}")
     if strategy.layers not in (None, layers):
         raise StrategyError(f"the strategy is for {strategy.layers} layers, and {kind} has {layers}")
     if (split := strategy.layer_split) and sum(split) != layers:

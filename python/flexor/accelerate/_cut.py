@@ -55,15 +55,15 @@ class Ends:
         outside = {it for name, it in model.named_parameters(remove_duplicate=False) if not name.startswith(inside)}
         owns = {name: set(module.parameters()) for name, module in (first | last).items()}
 
-        needed_on = self._spread(needs, owns, outside, stages)
+        needed_on = self._stages_of_parameters(needs, owns, outside, stages)
         #: The stages that keep each module of `first` and `last`.
-        self.keepers = {name: needs[name].union(*(needed_on[each] for each in owns[name])) for name in needs}
-        holders = self._spread(self.keepers, owns, outside, stages)
+        self.stages_of = {name: needs[name].union(*(needed_on[each] for each in owns[name])) for name in needs}
+        holders = self._stages_of_parameters(self.stages_of, owns, outside, stages)
         #: The stages that hold each parameter that several do.
         self.shared = {name: sorted(holders[it]) for name, it in model.named_parameters() if len(holders[it]) > 1}
 
     @staticmethod
-    def _spread(
+    def _stages_of_parameters(
         places: Mapping[str, set[int]], owns: Mapping[str, set[T]], everywhere: set[T], stages: int
     ) -> dict[T, set[int]]:
         """The stages of each parameter, given those of each module."""

@@ -22,7 +22,7 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def plan(model: nn.Module, architecture: Architecture, mesh: Mesh) -> set[nn.Module]:
-    """The modules whose experts are to be dealt out, or an error that says why they cannot be."""
+    """The modules whose experts are to be split up, or an error that says why they cannot be."""
     found = find(model, architecture.experts)
     ranks = mesh.expert * mesh.tensor
     if mesh.expert > 1 and not found:
@@ -42,7 +42,7 @@ def plan(model: nn.Module, architecture: Architecture, mesh: Mesh) -> set[nn.Mod
             raise StrategyError(f"`{name}` must take three arguments: the tokens, their experts and their weights")
         if (count := _count(module)) % ranks:
             raise StrategyError(
-                f"the {count} experts of `{name}` cannot be dealt evenly to {ranks} ranks, which is mesh.expert "
+                f"the {count} experts of `{name}` cannot be divided evenly among {ranks} ranks, which is mesh.expert "
                 f"({mesh.expert}) times mesh.tensor ({mesh.tensor}): make that product a divisor of {count}"
             )
     return set(found.values())
@@ -66,7 +66,7 @@ def children_with_parameters(module: nn.Module) -> list[nn.Module]:
 
 
 class _Dispatcher:
-    """The ranks of a tensor group have the same tokens. Each sends those that are for its own place in any group."""
+    """The ranks of a tensor group have the same tokens. Each sends those that are for its own index in any group."""
 
     def __init__(self, module: nn.Module, held: int, grid: Grid) -> None:
         self._module = module

@@ -1,6 +1,5 @@
 """Arranges the ranks in device meshes."""
 
-import functools
 import itertools
 import math
 import os
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from ..runtime.parallel.description import Spread
+from ..runtime.group import device_mesh, pipeline_host_group
+from ..runtime.parallel.description import Parallelism
 from ..strategy import Mesh
-from ..world import inherit_timeouts
 
 
 class Grid:
@@ -42,7 +41,7 @@ class Grid:
     @property
     def pipeline_host_group(self) -> dist.ProcessGroup:
         """The same ranks, for messages that must not queue behind the device's work."""
-        return _host_group(dist.group.WORLD, self.mesh.pipeline)
+        return pipeline_host_group(self.mesh.pipeline)
 
     @property
     def tensor(self) -> DeviceMesh:
@@ -50,7 +49,7 @@ class Grid:
 
     @property
     def experts(self) -> DeviceMesh:
-        """The ranks among which a layer's experts are dealt: the expert dimension by the tensor dimension."""
+        """The ranks among which a layer's experts are split: the expert dimension by the tensor dimension."""
         return self._sparse["experts"]
 
     @property
@@ -73,13 +72,13 @@ class Grid:
         return self._divided(replicate=data // expert // shards, shard=shards, experts=expert * self.mesh.tensor)
 
     def _divided(self, **stage: int) -> DeviceMesh:
-        return _device_mesh(dist.group.WORLD, self.device.type, pipeline=self.mesh.pipeline, **stage)
+        return device_mesh(self.device.type, pipeline=self.mesh.pipeline, **stage)
 
 
 def data_rank(model: nn.Module) -> tuple[int, int]:
-    """This rank's place along the data dimension, and that dimension's size: what to give a sampler of your own."""
-    division = Spread.of(model).division
-    group = division.data_group if division else None
+    """This rank's index along the data dimension, and that dimension's size: what to give a sampler of your own."""
+    partition = Parallelism.of(model).partition
+    group = partition.data_group if partition else None
     return dist.get_rank(group), dist.get_world_size(group)
 
 
@@ -88,25 +87,6 @@ def gather(mine: Any) -> list[Any]:
     everyones = [mine] * dist.get_world_size()
     dist.all_gather_object(everyones, mine)
     return everyones
-
-
-@functools.cache
-def _device_mesh(_world: dist.ProcessGroup, device_type: str, **sizes: int) -> DeviceMesh:
-    """Process groups are never freed, so a process makes those of each shape once."""
-    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():
-        inherit_timeouts(group)
-    return mesh
-
-
-@functools.cache
-def _host_group(world: dist.ProcessGroup, stages: int) -> dist.ProcessGroup:
-    width = world.size() // stages
-    pipelines = [list(range(first, world.size(), width)) for first in range(width)]
-    groups: list[dist.ProcessGroup] = [dist.new_group(ranks, backend="gloo") for ranks in pipelines]
-    ours = groups[world.rank() % width]
-    inherit_timeouts(ours)
-    return ours
 
 
 def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:

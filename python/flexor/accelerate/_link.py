@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 from ._grid import Grid
 
 #: Room for the generators' states, and for the shapes of some hundred tensors.
-_LABEL_BYTES = 32 << 10
+_HEADER_BYTES = 32 << 10
 
 
 @dataclass
-class Parcel:
+class Activations:
     """What a forward pass hands from one stage to the next."""
 
     #: The hidden state, and then any router logits so far.
@@ -25,7 +25,7 @@ class Parcel:
     random: dict[str, Tensor]
 
     @classmethod
-    def pack(cls, tensors: list[Tensor], device: torch.device) -> "Parcel":
+    def pack(cls, tensors: list[Tensor], device: torch.device) -> "Activations":
         return cls(tensors, {kind: module.get_rng_state() for kind, module in _generators(device).items()})
 
     def restore_random(self, device: torch.device) -> None:
@@ -35,7 +35,7 @@ class Parcel:
 
 
 class Link:
-    """Shapes may differ between micro-batches, so a label goes ahead of each parcel, on the CPU.
+    """Shapes may differ between micro-batches, so a header with the shapes goes ahead of the tensors, on the CPU.
 
     Making one is collective.
     """
@@ -45,33 +45,33 @@ class Link:
         self._device = grid.device
         self.group = grid.pipeline_group
         self._host_group = grid.pipeline_host_group
-        self._labels: list[tuple[Any, Tensor]] = []
+        self._headers: list[tuple[Any, Tensor]] = []
         # Gloo, which joins the devices of unlike vendors, sends only from the CPU.
         backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
         self._wire = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
         # NCCL sets a group up at its first use, which all its ranks must be part of.
         dist.all_reduce(torch.zeros(1, device=self._wire), group=self.group)
 
-    def announce(self, parcel: Parcel) -> None:
-        """Send the label, without waiting for the next stage."""
-        shapes = [(each.shape, str(each.dtype).removeprefix("torch.")) for each in parcel.tensors]
-        text = json.dumps([shapes, {kind: bytes(state.tolist()).hex() for kind, state in parcel.random.items()}])
-        label = _as_tensor(bytearray(text.ljust(_LABEL_BYTES), "ascii"))
-        self._labels.append((dist.isend(label, group=self._host_group, group_dst=self._stage + 1), label))
+    def announce(self, activations: Activations) -> None:
+        """Send the header, without waiting for the next stage."""
+        shapes = [(each.shape, str(each.dtype).removeprefix("torch.")) for each in activations.tensors]
+        text = json.dumps([shapes, {kind: bytes(state.tolist()).hex() for kind, state in activations.random.items()}])
+        header = _as_tensor(bytearray(text.ljust(_HEADER_BYTES), "ascii"))
+        self._headers.append((dist.isend(header, group=self._host_group, group_dst=self._stage + 1), header))
 
-    def expect(self) -> Parcel:
-        """Wait for a label, and return a parcel with room for its tensors."""
-        label = bytearray(_LABEL_BYTES)
-        dist.recv(_as_tensor(label), group=self._host_group, group_src=self._stage - 1)
-        shapes, random = json.loads(label)
-        return Parcel(
+    def expect(self) -> Activations:
+        """Wait for a header, and return empty activations of its shapes to receive into."""
+        header = bytearray(_HEADER_BYTES)
+        dist.recv(_as_tensor(header), group=self._host_group, group_src=self._stage - 1)
+        shapes, random = json.loads(header)
+        return Activations(
             [torch.empty(shape, dtype=getattr(torch, dtype), device=self._wire) for shape, dtype in shapes],
             {kind: _as_tensor(bytearray.fromhex(state)) for kind, state in random.items()},
         )
 
     def flush(self) -> None:
-        while self._labels:
-            self._labels.pop()[0].wait()
+        while self._headers:
+            self._headers.pop()[0].wait()
 
     def room_for(self, like: Tensor) -> Tensor:
         """What is received may not be on the model's device."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..checkpoint.boxes import local
 from ..runtime.parallel.description import Accumulating, Backward, Forward
-from ._link import Parcel, complete
+from ._link import Activations, complete
 from ._stage import Stage
 
 
@@ -26,23 +26,23 @@ class Pipeline:
 
     def run(self, forwards: Sequence[Forward], accumulating: Accumulating) -> None:
         stage = self._stage
-        flights = [_Flight(self._stage, forward) for forward in forwards]
+        micro_batches = [_MicroBatch(self._stage, forward) for forward in forwards]
         sends: list[dist.P2POp] = []
         unfinished = []
         was_forward = True
-        for is_forward, place in order(len(flights), later_stages=stage.count - 1 - stage.index):
+        for is_forward, index in order(len(micro_batches), later_stages=stage.count - 1 - stage.index):
             # At a turn, two neighbours send to each other. NCCL would deadlock unless each does both in one batch.
             if sends and is_forward == was_forward:
                 unfinished += dist.batch_isend_irecv(sends)
                 sends = []
-            flight = flights[place]
+            micro_batch = micro_batches[index]
             was_forward = is_forward
-            complete(sends + (flight.input_receives() if is_forward else flight.gradient_receives()))
+            complete(sends + (micro_batch.input_receives() if is_forward else micro_batch.gradient_receives()))
             if is_forward:
-                sends = flight.forward()
+                sends = micro_batch.forward()
             else:
-                with accumulating(flight is flights[-1]):
-                    sends = flight.backward()
+                with accumulating(micro_batch is micro_batches[-1]):
+                    sends = micro_batch.backward()
         complete(sends)
         for work in unfinished:
             work.wait()
@@ -71,15 +71,15 @@ def order(micro_batches: int, later_stages: int) -> Iterator[tuple[bool, int]]:
             yield False, turn - later_stages
 
 
-class _Flight:
+class _MicroBatch:
     """One micro-batch on this stage. Each pass comes after its receives, and returns what it has to send."""
 
     def __init__(self, stage: Stage, forward: Forward) -> None:
         self._stage = stage
         self._link = stage.link
         self._forward = forward
-        self._arrived: Parcel | None = None
-        self._result: Parcel | Backward | None = None
+        self._arrived: Activations | None = None
+        self._result: Activations | Backward | None = None
         self._gradients: list[Tensor] = []
 
     def input_receives(self) -> list[dist.P2POp]:
@@ -92,18 +92,18 @@ class _Flight:
         for tensor in self._arrived.tensors if self._arrived else ():
             tensor.requires_grad_()
         self._result = self._stage.run(self._forward, self._arrived)
-        if not isinstance(self._result, Parcel):
+        if not isinstance(self._result, Activations):
             return []
         self._link.announce(self._result)
         return self._link.sends(self._result.tensors, self._stage.index + 1)
 
     def gradient_receives(self) -> list[dist.P2POp]:
-        if isinstance(self._result, Parcel):
+        if isinstance(self._result, Activations):
             self._gradients = [self._link.room_for(each) for each in self._result.tensors]
         return self._link.receives(self._gradients, self._stage.index + 1)
 
     def backward(self) -> list[dist.P2POp]:
-        if isinstance(self._result, Parcel):
+        if isinstance(self._result, Activations):
             pairs = zip(self._result.tensors, self._gradients, strict=True)
             if trained := {tensor: gradient.to(tensor.device) for tensor, gradient in pairs if tensor.requires_grad}:
                 torch.autograd.backward([*trained], [*trained.values()])

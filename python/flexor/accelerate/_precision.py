@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from ..runtime.parallel.description import Spread
+from ..runtime.parallel.description import Parallelism
 from ..runtime.parallel.loss_scale import LossScale
 from . import _transformers
 from ._forward import parameters_as, surround, surround_within_layer
@@ -19,7 +19,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def loss_scale(model: nn.Module) -> LossScale:
     """The loss scale of what `auto_accelerate` returned, for a loop of your own. Only under fp16 does it act."""
-    return Spread.of(model).loss_scale or LossScale(torch.device("cpu"), is_enabled=False)
+    return Parallelism.of(model).loss_scale or LossScale(torch.device("cpu"), is_enabled=False)
 
 
 def loss_scale_for(precision: str, optimizer: Optimizer, device: torch.device) -> LossScale | None:
@@ -47,9 +47,9 @@ def lower(model: nn.Module, precision: str, device: torch.device) -> None:
 
 
 def lower_experts(model: nn.Module, precision: str) -> None:
-    """Cast the weights that autocast would leave alone. Call it before experts are dealt out, so that it sees parts."""
+    """Cast the weights that autocast would leave alone. Call it before experts are split up, so that it sees parts."""
     if precision != "fp32":
-        for module in _transformers.deaf_to_autocast(model):
+        for module in _transformers.ignoring_autocast(model):
             surround_within_layer(module, functools.partial(_with_weights_in, DTYPES[precision], module))
 
 

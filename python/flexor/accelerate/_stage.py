@@ -1,4 +1,4 @@
-"""One stage of a pipeline, as a model that takes in a parcel and hands one on."""
+"""One stage of a pipeline, as a model that receives activations and sends its own on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -11,7 +11,7 @@ from ._architecture import Architecture
 from ._cut import Ends, StandIn, shape_only
 from ._forward import surround
 from ._grid import Grid
-from ._link import Link, Parcel, complete
+from ._link import Activations, Link, complete
 from ._routers import Routers
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ class Stage:
         self.is_first = self.index == 0
         self.is_last = self.index == self.count - 1
         self.link = Link(grid)
-        self._arrived: Parcel | None = None
-        self._left: Parcel | None = None
+        self._arrived: Activations | None = None
+        self._left: Activations | None = None
         self._is_scheduled = False
         #: The hidden state as it arrived, the model's copy and its version, until the stage's first layer is called.
         self._taken_in: tuple[Tensor, Tensor, int] | None = None
@@ -45,15 +45,15 @@ class Stage:
         ends = Ends(model, architecture, self.count)
         #: The stages that hold each parameter that this one shares.
         self.shared = {name: stages for name, stages in ends.shared.items() if self.index in stages}
-        for name, stages in ends.keepers.items():
+        for name, stages in ends.stages_of.items():
             if self.index not in stages:
                 model.set_submodule(name, shape_only(model.get_submodule(name), dtype, self.device))
         start = sum(split[: self.index])
         stop = sum(split[: self.index + 1])
         acts = {start - 1: self._take_in, stop: self._hand_on}
-        for place, (name, layer) in enumerate(layers.items()):
-            if not start <= place < stop:
-                model.set_submodule(name, StandIn(layer, acts.get(place, _skip)))
+        for position, (name, layer) in enumerate(layers.items()):
+            if not start <= position < stop:
+                model.set_submodule(name, StandIn(layer, acts.get(position, _skip)))
         # A module that layers share, such as a rotary embedding, has gone to the meta device with the absent ones.
         for module in model.modules():
             module._buffers.update(buffers.get(module, {}))
@@ -67,14 +67,14 @@ class Stage:
         model.register_forward_hook(self._after)
         self._first_layer.register_forward_pre_hook(self._check_is_unchanged, prepend=True)
 
-    def run(self, script: Callable[[], T], arrived: Parcel | None) -> T | Parcel:
-        """Run `script`, which calls the model. Only the last stage gets to its end, and the others return a parcel."""
+    def run(self, script: Callable[[], T], arrived: Activations | None) -> T | Activations:
+        """Run `script`, which calls the model. Only the last stage gets to its end. The others return activations."""
         self._arrived = arrived
         self._is_scheduled = True
         try:
             result = script()
         except _HandedOn as end:
-            return end.parcel
+            return end.activations
         finally:
             is_unused = self._arrived is not None
             self._arrived = None
@@ -97,14 +97,14 @@ class Stage:
             complete(self.link.receives(self._arrived.tensors, self.index - 1))
 
     def _take_in(self, *_args: object, **_kwargs: object) -> Tensor:
-        parcel = self._arrived
+        activations = self._arrived
         self._arrived = None
-        if parcel is None:
+        if activations is None:
             raise StrategyError("a pipeline runs its layers once, in a call of the whole model")
-        parcel.restore_random(self.device)
+        activations.restore_random(self.device)
         # These are copies, since a layer may change its input in place.
-        hidden, *self._routers.logits = (each.to(self.device, copy=True) for each in parcel.tensors)
-        self._taken_in = parcel.tensors[0], hidden, _version(hidden)
+        hidden, *self._routers.logits = (each.to(self.device, copy=True) for each in activations.tensors)
+        self._taken_in = activations.tensors[0], hidden, _version(hidden)
         return hidden
 
     def _check_is_unchanged(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -124,27 +124,27 @@ class Stage:
     def _hand_on(self, hidden: object = None, /, *_args: object, **_kwargs: object) -> NoReturn:
         if not isinstance(hidden, Tensor):
             raise StrategyError("in a pipeline, each layer must take one tensor as its first argument, and return one")
-        raise _HandedOn(Parcel.pack([hidden, *self._routers.take()], self.device))
+        raise _HandedOn(Activations.pack([hidden, *self._routers.take()], self.device))
 
     def _until_handed_on(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return forward(*args, **kwargs)
         except _HandedOn as end:
-            self._left = end.parcel
-            return end.parcel.tensors
+            self._left = end.activations
+            return end.activations.tensors
 
     def _after(self, _: nn.Module, _inputs: object, output: Any) -> Any:
-        parcel = self._left
+        activations = self._left
         self._left = None
-        if parcel:
-            parcel.tensors = output  # As the hooks have left them.
+        if activations:
+            activations.tensors = output  # As the hooks have left them.
         if self._is_scheduled:
-            if parcel:
-                raise _HandedOn(parcel)
+            if activations:
+                raise _HandedOn(activations)
             return output
-        if parcel:
-            self.link.announce(parcel)
-            complete(self.link.sends(parcel.tensors, self.index + 1))
+        if activations:
+            self.link.announce(activations)
+            complete(self.link.sends(activations.tensors, self.index + 1))
             self.link.flush()
         return self.link.from_last(output)
 
@@ -152,8 +152,8 @@ class Stage:
 class _HandedOn(BaseException):
     """Ends a pass at the end of the stage. It is no Exception, so that no handler of the script's takes it."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self.parcel = parcel
+    def __init__(self, activations: Activations) -> None:
+        self.activations = activations
 
 
 def _version(tensor: Tensor) -> int:

@@ -111,7 +111,7 @@ def check_first_pass(model: nn.Module, mesh: DeviceMesh, device: torch.device) -
         if bounds.sum():
             raise StrategyError(
                 "the ranks of a tensor group got different inputs, and each has only a part of the model: "
-                "deal the samples out by `flexor.accelerate.data_rank(model)`, and seed those ranks alike"
+                "divide the samples by `flexor.accelerate.data_rank(model)`, and seed those ranks alike"
             )
 
     hook = model.register_forward_pre_hook(check, with_kwargs=True)
@@ -146,9 +146,9 @@ def _with_summed_gradients(module: nn.Module, mesh: DeviceMesh, forward: Any, /,
 
 
 def _take_own_columns(parts: int, mesh: DeviceMesh, _: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    """The weight is sharded as one matrix, so that it loads into any layout, and only its output is dealt by part."""
-    dealt = torch.unflatten(fanned_out(output, mesh), -1, (parts, mesh.size(), -1))
-    return dealt.select(-2, mesh.get_local_rank()).flatten(-2)
+    """The weight is sharded as one matrix, so that it loads into any layout, and only its output is split by part."""
+    by_rank = torch.unflatten(fanned_out(output, mesh), -1, (parts, mesh.size(), -1))
+    return by_rank.select(-2, mesh.get_local_rank()).flatten(-2)
 
 
 def _check_module(name: str, module: nn.Module, style: str, ranks: int) -> None:

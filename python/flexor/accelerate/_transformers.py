@@ -69,7 +69,7 @@ def train_without_cache(model: nn.Module) -> None:
             module.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 
-def deaf_to_autocast(model: nn.Module) -> list[nn.Module]:
+def ignoring_autocast(model: nn.Module) -> list[nn.Module]:
     """The experts that compute with `grouped_mm`, which goes by the type of their parameters."""
     experts: list[Any] = [module for module in model.modules() if _holds_experts(module)]
     return [each for each in experts if getattr(each.config, "_experts_implementation", None) == "grouped_mm"]
@@ -85,5 +85,5 @@ def _is_pretrained(module: nn.Module) -> bool:
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    """The library's `use_experts_implementation` leaves these marks."""
-    return all(hasattr(module, mark) for mark in ("_apply_gate", "num_experts", "config"))
+    """The library's `use_experts_implementation` adds these attributes."""
+    return all(hasattr(module, name) for name in ("_apply_gate", "num_experts", "config"))

@@ -39,7 +39,7 @@ class Offer(NamedTuple):
     containers: Common[dict[str, Any]]
 
 
-class Spread(NamedTuple):
+class Placement(NamedTuple):
     """Which ranks have a tensor."""
 
     first: int
@@ -51,39 +51,39 @@ class Spread(NamedTuple):
     is_even: bool
 
 
-class Census:
+class Inventory:
     """What all ranks have. Making one checks it."""
 
     def __init__(self, offers: list[Offer]) -> None:
-        self.tensors = _spreads(offers)
+        self.tensors = _placements(offers)
         #: The ranks that have each alias, and each value.
         self.aliases = _holders(offer.aliases for offer in offers)
         self.values = _holders(offer.values for offer in offers)
         #: The first rank that has each key of which the kind, the dtype or the shape differs between ranks.
         self.uneven = {
-            key: min(spread.first, *self.values.get(key, (spread.first,)))
-            for key, spread in self.tensors.items()
-            if not spread.is_even or key in self.values
+            key: min(placement.first, *self.values.get(key, (placement.first,)))
+            for key, placement in self.tensors.items()
+            if not placement.is_even or key in self.values
         }
         #: For each dict whose keys differ between ranks, as between a pipeline's stages, a value that lists them all.
         self.unions = _unions(offers)
 
 
-def take_census(flat: Flat, ranks: Ranks) -> Census:
-    """It is collective. Of what is `PerRank`, the census has this rank's tensors alone."""
-    own: dict[str, Spread] = {}
+def take_inventory(flat: Flat, ranks: Ranks) -> Inventory:
+    """It is collective. Of what is `PerRank`, the inventory has this rank's tensors alone."""
+    own: dict[str, Placement] = {}
 
     def survey() -> Offer:
-        own.update(_spreads([offer(flat, ranks.rank, per_rank=True)]))
+        own.update(_placements([offer(flat, ranks.rank, per_rank=True)]))
         return offer(flat, ranks.rank, per_rank=False)
 
-    census = Census(ranks.each(survey))
-    census.tensors |= own
-    return census
+    inventory = Inventory(ranks.each(survey))
+    inventory.tensors |= own
+    return inventory
 
 
 def offer(flat: Flat, rank: int, per_rank: bool) -> Offer:
-    """Either what is `PerRank`, or the rest."""
+    """Describe either the entries that are `PerRank`, or all the others."""
     kinds: dict[tuple[str, torch.dtype, Index, tuple[Box, ...]], list[str]] = {}
     for key in _chosen(flat.tensors, per_rank):
         tensor = flat.tensors[key].tensor
@@ -114,26 +114,26 @@ def _chosen(keys: Iterable[str], per_rank: bool) -> list[str]:
     return [key for key in keys if is_per_rank(key) == per_rank]
 
 
-def _spreads(offers: list[Offer]) -> dict[str, Spread]:
-    families: dict[tuple[Common[list[str]], torch.dtype, Index], list[tuple[int, Holding]]] = {}
+def _placements(offers: list[Offer]) -> dict[str, Placement]:
+    kinds: dict[tuple[Common[list[str]], torch.dtype, Index], list[tuple[int, Holding]]] = {}
     for theirs in offers:
         for holding in theirs.tensors:
-            families.setdefault(holding[:3], []).append((theirs.rank, holding))
-    members = list(families.values())
+            kinds.setdefault(holding[:3], []).append((theirs.rank, holding))
+    members = list(kinds.values())
     memberships: dict[str, tuple[int, ...]] = {}
-    for index, (keys, _, _) in enumerate(families):
+    for index, (keys, _, _) in enumerate(kinds):
         for key in keys.value:
             memberships[key] = (*memberships.get(key, ()), index)
 
-    # Tensors that are in the same families are spread alike.
-    known: dict[tuple[int, ...], Spread] = {}
+    # Tensors that are listed under the same kinds have the same placement.
+    known: dict[tuple[int, ...], Placement] = {}
     for key, indices in memberships.items():
         if indices not in known:
-            known[indices] = _spread(key, [member for index in indices for member in members[index]])
+            known[indices] = _placement(key, [member for index in indices for member in members[index]])
     return {key: known[indices] for key, indices in memberships.items()}
 
 
-def _spread(key: str, holdings: list[tuple[int, Holding]]) -> Spread:
+def _placement(key: str, holdings: list[tuple[int, Holding]]) -> Placement:
     holdings.sort(key=lambda it: it[0])
     first_rank, first = holdings[0]
     is_even = all((first.dtype, first.whole) == (it.dtype, it.whole) for _, it in holdings)
@@ -148,7 +148,7 @@ def _spread(key: str, holdings: list[tuple[int, Holding]]) -> Spread:
             holders.setdefault(box, []).append(rank)
     if sum(box.volume for box in holders) < boxes.whole(first.whole).volume:
         raise CheckpointError(f"some shards of {key} are in no rank's state: have all of its mesh's ranks save it")
-    return Spread(first_rank, first.dtype, first.whole, {box: tuple(it) for box, it in holders.items()}, is_even)
+    return Placement(first_rank, first.dtype, first.whole, {box: tuple(it) for box, it in holders.items()}, is_even)
 
 
 def _holders(everyones: Iterable[Common[list[str]]]) -> dict[str, tuple[int, ...]]:

@@ -15,8 +15,8 @@ BYTES = 8
 #: The words in a row. An odd number, so that one difference in every word cannot add up to nothing.
 _WIDTH = 509
 #: Fewer bytes are hashed as they are.
-_LEAST_FOLDED_BYTES = 32 << 10
-#: Smaller tensors are joined into batches, since each fold takes several calls and a wait for a GPU.
+_LEAST_SUMMED_BYTES = 32 << 10
+#: Smaller tensors are joined into batches, since each sum takes several calls and a wait for a GPU.
 _SMALL_BYTES = 1 << 20
 _BATCH_BYTES = 16 << 20
 #: The neighbouring elements that a sample takes together.
@@ -28,9 +28,9 @@ _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *_INTEGE
 
 def of_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
     digest = hashlib.blake2b(digest_size=BYTES)
-    # Every fold is launched before the first copy to the host waits for the device.
-    for folded in [_folded(batch) for batch in _batches(tensors)]:
-        sums = folded.cpu()
+    # Every sum is launched before the first copy to the host waits for the device.
+    for summed in [_summed(batch) for batch in _batches(tensors)]:
+        sums = summed.cpu()
         digest.update(memory_of(sums))
     return digest.digest()
 
@@ -82,8 +82,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype in _COMMON else tensor.view(_INTEGERS[tensor.itemsize])
 
 
-def _folded(batch: torch.Tensor) -> torch.Tensor:
-    if batch.nbytes < _LEAST_FOLDED_BYTES:
+def _summed(batch: torch.Tensor) -> torch.Tensor:
+    if batch.nbytes < _LEAST_SUMMED_BYTES:
         return batch
     data = batch.view(-1).view(torch.uint8)
     if data.storage_offset() % 8:

@@ -19,6 +19,9 @@ from .notes import Notes
 from .ranks import Common, Ranks
 from .state import own_key
 
+#: Tensors to fill, each with its key in the checkpoint.
+Targets = list[tuple[str, torch.Tensor]]
+
 
 class Kind(NamedTuple):
     """What like pieces have in common."""
@@ -70,7 +73,7 @@ class Contents:
         #: The size of each part.
         self.sizes: dict[int, int] = {}
         notes: list[tuple[int, Common[Notes]]] = []
-        families: dict[tuple[Common[list[str]], torch.dtype, Index], _Family] = {}
+        groups: dict[tuple[Common[list[str]], torch.dtype, Index], _TensorGroup] = {}
         for summary in summaries:
             self.aliases |= summary.aliases
             self.values |= summary.values
@@ -79,19 +82,19 @@ class Contents:
             part = _Part(summary.rank, summary.starts)
             first = 0
             for (dtype, whole, at, shape), keys in summary.keys.items():
-                if (family := families.get((keys, dtype, whole))) is None:
-                    family = families[keys, dtype, whole] = _Family(dtype, whole)
-                family.members.append((part, first, Box(at, shape)))
+                if (group := groups.get((keys, dtype, whole))) is None:
+                    group = groups[keys, dtype, whole] = _TensorGroup(dtype, whole)
+                group.members.append((part, first, Box(at, shape)))
                 first += len(keys.value)
 
         #: The parts' notes, each once.
         self.notes = [it.value for it in dict.fromkeys(it for _, it in notes)]
         #: Those of this rank's part, if the job that saved was of this size.
         self.own_notes = [it.value for part, it in notes if part == rank and len(self.sizes) == size]
-        self._places: dict[str, list[tuple[_Family, int]]] = {}
-        for (keys, _, _), family in families.items():
+        self._places: dict[str, list[tuple[_TensorGroup, int]]] = {}
+        for (keys, _, _), group in groups.items():
             for position, key in enumerate(keys.value):
-                self._places.setdefault(key, []).append((family, position))
+                self._places.setdefault(key, []).append((group, position))
 
         #: For each key that differed between ranks, whether the first rank's can stand for all.
         self.differing = {key: it for notes in self.notes for key, it in notes.differing.items()}
@@ -99,7 +102,7 @@ class Contents:
         self.own = {key for part, it in notes if part == rank for key in it.value.differing}
         self._rank = rank
         self._is_same_size = len(self.sizes) == size
-        self._own_places: dict[str, list[tuple[_Family, int]]] = {}
+        self._own_places: dict[str, list[tuple[_TensorGroup, int]]] = {}
         if self.differing:
             self._adopt_own()
 
@@ -112,13 +115,13 @@ class Contents:
         key = key if key in self._places else self.aliases.get(key, key)
         if not (places := self._places.get(key)):
             return None
-        family, _ = self._own_places.get(key, places)[0]
-        return Saved(key, family.dtype, family.whole)
+        group, _ = self._own_places.get(key, places)[0]
+        return Saved(key, group.dtype, group.whole)
 
     def overlaps(self, saved: Saved, box: Box) -> Iterator[Overlap]:
         own = self._own_places.get(saved.key)
-        for family, position in own if own and self._has_own(own, box) else self._places[saved.key]:
-            for part, first, piece, wanted in family.overlaps(box):
+        for group, position in own if own and self._has_own(own, box) else self._places[saved.key]:
+            for part, first, piece, wanted in group.overlaps(box):
                 yield Overlap(part.rank, part.starts[first + position], piece, wanted)
 
     def is_loadable(self, key: str, held: Iterable[Box] = ()) -> bool:
@@ -128,7 +131,7 @@ class Contents:
         places = self._own_places.get(key) or self._places.get(key, [])
         return self._is_same_size and key in self.own and all(self._has_own(places, box) for box in held)
 
-    def _has_own(self, places: list[tuple["_Family", int]], box: Box) -> bool:
+    def _has_own(self, places: list[tuple["_TensorGroup", int]], box: Box) -> bool:
         return any(part.rank == self._rank and piece == box for it, _ in places for part, _, piece in it.members)
 
     def _adopt_own(self) -> None:
@@ -145,6 +148,13 @@ class Contents:
                 self._places.pop(key, None)
         self._places = {key: it for key, it in self._places.items() if "/@=" not in key}
         self.values = {key: it for key, it in self.values.items() if "/@=" not in key}
+
+
+class Found(NamedTuple):
+    """A checkpoint's step, and what its headers say."""
+
+    step: int
+    contents: Contents
 
 
 def gather_contents(parts: int, read: Callable[[int], tuple[Summary, Summary]], ranks: Ranks) -> Contents:
@@ -184,7 +194,7 @@ class _Part:
         return array.array("q", itertools.accumulate(array.array("q", zlib.decompress(self._compressed))))
 
 
-class _Family:
+class _TensorGroup:
     """Tensors of one dtype and shape that are cut alike, into the same parts."""
 
     def __init__(self, dtype: torch.dtype, whole: Index) -> None:

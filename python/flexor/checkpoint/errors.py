@@ -1,6 +1,8 @@
+"""The errors of checkpoints, and parts of their messages."""
+
 from collections.abc import Collection
 
-CURE_FOR_DIFFERING = (
+ADVICE_ON_DIFFERING = (
     "To change that number, make it the same on all ranks, make a shard a DTensor, or wrap it in flexor.PerRank, "
     "with which an added rank keeps its own"
 )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from .infinities import Infinities
 from .ownership import Ownership
-from .replicas import Origins
+from .replicas import LoadedValues
 from .trainable import Changes
 
 
@@ -12,5 +12,5 @@ from .trainable import Changes
 class History:
     changes: Changes = field(default_factory=Changes)
     infinities: Infinities = field(default_factory=Infinities)
-    origins: Origins = field(default_factory=Origins)
+    loaded_values: LoadedValues = field(default_factory=LoadedValues)
     ownership: Ownership = field(default_factory=Ownership)

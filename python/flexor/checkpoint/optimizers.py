@@ -24,11 +24,11 @@ def local_parameters(optimizer: Optimizer, groups: Groups) -> list[tuple[str, to
     named = [each for group in groups for each in group]
     if local_optimizer(optimizer) is optimizer:
         return named
-    twin: Any = object.__new__(type(optimizer))
+    planner: Any = object.__new__(type(optimizer))
     planned = [{"params": [parameter for _, parameter in group]} for group in groups]
-    vars(twin).update(vars(optimizer), param_groups=planned, _partition_parameters_cache=[])
+    vars(planner).update(vars(optimizer), param_groups=planned, _partition_parameters_cache=[])
     names = {id(parameter): name for name, parameter in named}
-    return [(names[id(it)], it) for group in twin._partition_parameters()[twin.rank] for it in group["params"]]
+    return [(names[id(it)], it) for group in planner._partition_parameters()[planner.rank] for it in group["params"]]
 
 
 def regroup(optimizer: Optimizer, groups: Groups, settings: list[dict[str, Any]]) -> None:

@@ -55,18 +55,18 @@ class Header:
         self, pieces: list[Piece], aliases: dict[str, str], export: Export, notes: Notes, values_size: int
     ) -> None:
         entries: dict[str, Any] = {}
-        places = {}
+        piece_infos = {}
         self.pieces = pieces
         self.sizes = [piece.size for piece in pieces]
         *offsets, end = itertools.accumulate(self.sizes, initial=0)
         for (key, box, dtype, whole, trained, finite), offset, size in zip(pieces, offsets, self.sizes, strict=True):
             name = f"{key}@{len(entries)}" if key in entries or key == "__metadata__" else key
             entries[name] = _entry(DTYPE_NAMES[dtype], box.shape, offset, size)
-            places[name] = {"key": key, "whole": whole, "at": box.at, "trained": trained}
+            piece_infos[name] = {"key": key, "whole": whole, "at": box.at, "trained": trained}
             if finite:
-                places[name]["finite"] = True
+                piece_infos[name]["finite"] = True
         entries[VALUES] = _entry("U8", (values_size,), end, values_size)
-        ours = {"version": VERSION, "pieces": places, "aliases": aliases, "files": export.files, **notes.to_json()}
+        ours = {"version": VERSION, "pieces": piece_infos, "aliases": aliases, "files": export.files, **notes.to_json()}
         if export.layouts or export.refusals:
             ours.update(layouts=export.layouts, refusals=export.refusals)
         text = _compact({"__metadata__": {"flexor": _compact(ours)}, **entries}).encode()
@@ -96,10 +96,10 @@ def read_summaries(rank: int, read: Callable[[int, int], bytes]) -> tuple[Summar
 
         tied = {same for key, same in aliases.items() if not is_per_rank(key)}
         sides: dict[bool, dict[tuple[str, Index, Index, Index], list[tuple[str, int]]]] = {False: {}, True: {}}
-        for name, place in ours["pieces"].items():
+        for name, piece_info in ours["pieces"].items():
             entry = entries[name]
-            key = place["key"]
-            kind = entry["dtype"], tuple(place["whole"]), tuple(place["at"]), tuple(entry["shape"])
+            key = piece_info["key"]
+            kind = entry["dtype"], tuple(piece_info["whole"]), tuple(piece_info["at"]), tuple(entry["shape"])
             side = sides[is_per_rank(key) and key not in tied]
             side.setdefault(kind, []).append((key, data + entry["data_offsets"][0]))
 

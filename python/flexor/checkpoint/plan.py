@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from . import agreement, boxes, exporting, trainable, values
-from .agreement import Census, Spread
+from .agreement import Inventory, Placement
 from .boxes import Box
 from .history import History
 from .part import Header, Piece, encode_values
@@ -27,7 +27,7 @@ class _Share(NamedTuple):
     piece: Piece
     #: The tensor's key in the state, and where the piece is in the local tensor.
     key: str
-    place: Box
+    local_box: Box
 
 
 class Plan:
@@ -37,24 +37,24 @@ class Plan:
         self.signature = signature(flat)
         self._ranks = ranks
         self._infinities = history.infinities
-        self._census = census = agreement.take_census(flat, ranks)
-        self._replicas = Replicas(flat, census, ranks, history.origins)
-        self._aliases = {key: same for key, same in flat.aliases.items() if self._is_first(census.aliases, key)}
+        self._inventory = inventory = agreement.take_inventory(flat, ranks)
+        self._replicas = Replicas(flat, inventory, ranks, history.loaded_values)
+        self._aliases = {key: same for key, same in flat.aliases.items() if self._is_first(inventory.aliases, key)}
         self._export = exporting.describe(flat)
-        self._differing: Differing = dict.fromkeys(census.uneven, False)
+        self._differing: Differing = dict.fromkeys(inventory.uneven, False)
         self._tolerated: set[str] = set()
-        self._shares = _shares(flat, census, self._differing, ranks.rank)
+        self._shares = _shares(flat, inventory, self._differing, ranks.rank)
         self._header: Header | None = None
         self._infinities.admit(flat, lambda keys: self._pieces_of(flat, keys), ranks)
         self._notes = dataclasses.replace(
             history.changes.notes(flat),
             objects=flat.nested,
             infinities=self._infinities.counts,
-            stateless=list(_stateless(flat, census)),
-            keys={key: flat.values[key]["keys"] for key in census.unions if values.lists_keys(flat.values.get(key))},
+            stateless=list(_stateless(flat, inventory)),
+            keys={key: flat.values[key]["keys"] for key in inventory.unions if values.lists_keys(flat.values.get(key))},
         )
         #: Whether most of the state is on every rank, and would be on one that joins.
-        self.is_common = _is_common(flat, census.tensors, ranks.size)
+        self.is_common = _is_common(flat, inventory.tensors, ranks.size)
 
     def review(self, flat: Flat, thoroughly: bool) -> None:
         """Look for differences and infinities. It is collective. At a load, ranks may not be aligned yet."""
@@ -62,7 +62,7 @@ class Plan:
         differing = {key: it for key, it in differing.items() if key in flat.tensors or key in flat.values}
         if differing != self._differing:
             if any(key in flat.tensors for key in differing.keys() ^ self._differing.keys()):
-                self._shares = _shares(flat, self._census, differing, self._ranks.rank)
+                self._shares = _shares(flat, self._inventory, differing, self._ranks.rank)
             self._differing = differing
             self._header = None
         tolerated = self._infinities.tolerated(lambda keys: self._pieces_of(flat, keys), self._ranks)
@@ -74,7 +74,7 @@ class Plan:
         """The header, and this rank's plain values, padded to the room that it has for them, which grows at need."""
         mine = {}
         for key, value in self._values(flat).items():
-            if self._is_first(self._census.values, key):
+            if self._is_first(self._inventory.values, key):
                 mine[key] = value
             elif key in self._differing:
                 mine[own_key(key, self._ranks.rank)] = value
@@ -93,11 +93,11 @@ class Plan:
         return ((share.key, _elements(flat, share)) for share in self._shares if share.piece.key in keys)
 
     def _values(self, flat: Flat) -> dict[str, Any]:
-        unions = {key: it for key, it in self._census.unions.items() if values.is_dict_to_join(flat.values.get(key))}
+        unions = {key: it for key, it in self._inventory.unions.items() if values.is_dict_to_join(flat.values.get(key))}
         return flat.values | unions if unions else flat.values
 
     def _is_first(self, holders: dict[str, tuple[int, ...]], key: str) -> bool:
-        return key not in holders or self._census.uneven.get(key, holders[key][0]) == self._ranks.rank
+        return key not in holders or self._inventory.uneven.get(key, holders[key][0]) == self._ranks.rank
 
 
 def signature(flat: Flat) -> object:
@@ -122,22 +122,22 @@ def expected_size(flat: Flat, plan: Plan, ranks: Ranks) -> int:
     return size
 
 
-def _shares(flat: Flat, census: Census, differing: Differing, rank: int) -> list[_Share]:
+def _shares(flat: Flat, inventory: Inventory, differing: Differing, rank: int) -> list[_Share]:
     """This rank's pieces, the widest elements first."""
     shares = []
     shared: dict[tuple[int, ...], list[Piece]] = {}
     for key in sorted(flat.tensors.keys() - flat.aliases.keys()):
         tensor, role = flat.tensors[key]
-        spread = census.tensors[key]
+        placement = inventory.tensors[key]
         whole = tuple(tensor.shape)
         is_trained = role in ("trained", "weights")
         is_parameter = role == "trained" and tensor.requires_grad
         held = boxes.held(tensor, key) if 0 not in whole else {boxes.whole(whole): (0,) * len(whole)}
         for box in sorted(held):
             piece = Piece(key, box, tensor.dtype, whole, is_trained, is_parameter)
-            holders = spread.holders.get(box, (spread.first,))
+            holders = placement.holders.get(box, (placement.first,))
             if key in differing or not piece.size:
-                if rank == census.uneven.get(key, holders[0]):
+                if rank == inventory.uneven.get(key, holders[0]):
                     shares.append(_Share(piece, key, Box(held[box], box.shape)))
                 elif key in differing:
                     shares.append(_Share(piece._replace(key=own_key(key, rank)), key, Box(held[box], box.shape)))
@@ -151,31 +151,31 @@ def _shares(flat: Flat, census: Census, differing: Differing, rank: int) -> list
         for piece, box in _cut(pieces, sharers.index(rank), len(sharers)):
             tensor = flat.tensors[piece.key].tensor
             is_sharded = isinstance(tensor, DTensor)
-            place = box.moved(piece.box.at, boxes.held(tensor, piece.key)[piece.box]) if is_sharded else box
-            shares.append(_Share(piece if box is piece.box else piece._replace(box=box), piece.key, place))
+            local_box = box.moved(piece.box.at, boxes.held(tensor, piece.key)[piece.box]) if is_sharded else box
+            shares.append(_Share(piece if box is piece.box else piece._replace(box=box), piece.key, local_box))
     return sorted(shares, key=lambda it: -it.piece.dtype.itemsize)
 
 
 def _elements(flat: Flat, share: _Share) -> torch.Tensor:
     tensor = boxes.local(flat.tensors[share.key].tensor)
-    return tensor if share.place.shape == tensor.shape else tensor[share.place.slices]
+    return tensor if share.local_box.shape == tensor.shape else tensor[share.local_box.slices]
 
 
-def _stateless(flat: Flat, census: Census) -> Iterator[str]:
+def _stateless(flat: Flat, inventory: Inventory) -> Iterator[str]:
     """As in an optimizer in which one rank owns each parameter's momentum."""
     for key, optimizer in flat.optimizers.items():
         for name in flat.parameters_of(optimizer):
-            if (state := f"{key}/state/{name}") in census.values and state not in flat.values:
+            if (state := f"{key}/state/{name}") in inventory.values and state not in flat.values:
                 yield state
 
 
-def _is_common(flat: Flat, spreads: dict[str, Spread], size: int) -> bool:
+def _is_common(flat: Flat, placements: dict[str, Placement], size: int) -> bool:
     balance = 0
     for key, (tensor, _) in flat.tensors.items():
         if key not in flat.aliases:
             is_sharded = isinstance(tensor, DTensor) and not all(it.is_replicate() for it in tensor.placements)
             is_common = not (is_sharded or is_per_rank(key)) and all(
-                len(holders) == size for holders in spreads[key].holders.values()
+                len(holders) == size for holders in placements[key].holders.values()
             )
             balance += tensor.numel() * tensor.element_size() * (1 if is_common else -1)
     return balance >= 0

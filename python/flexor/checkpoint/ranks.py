@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..runtime.group import lazy_connections
+from ..runtime.group import new_host_group
 from .errors import CheckpointError, DamagedError
 
 T = TypeVar("T")
@@ -51,8 +51,7 @@ class Ranks:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
         self.size = dist.get_world_size() if is_distributed else 1
-        with lazy_connections():
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if self.size > 1 else None
+        self._group = new_host_group(timedelta(seconds=timeout)) if self.size > 1 else None
 
     def check_world(self) -> None:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() != self.size:

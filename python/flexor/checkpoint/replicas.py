@@ -1,7 +1,8 @@
-"""Finds what differs between the ranks that have it. They each save a share of the rest, which must not mix them.
+"""Finds the state whose copies differ between ranks.
 
-A family is the ranks that have the same things. At each save, each member hashes its values and a sample of its
-tensors, and one sum over all ranks says whether every family agrees. Only if not are the keys compared one by one.
+Ranks that have copies of a tensor each save a share of it, which would mix the copies if they differed. A replica group
+is the ranks that have the same entries. At each save, each member hashes its values and a sample of its tensors, and
+one sum over all ranks says whether every group agrees. Only if one does not are the keys compared one by one.
 """
 
 import json
@@ -14,15 +15,15 @@ from typing import Any, NamedTuple
 import torch
 
 from . import boxes, checksums
-from .agreement import Census
+from .agreement import Inventory
 from .boxes import Box
 from .contents import Contents
-from .errors import CURE_FOR_DIFFERING, some
+from .errors import ADVICE_ON_DIFFERING, some
 from .ranks import Ranks
 from .state import Flat, ancestors
 from .writing import chunks
 
-#: Of each family's tensors, the smallest are compared whole at each save, up to this size in all.
+#: Of each group's tensors, the smallest are compared whole at each save, up to this size in all.
 _WHOLE_BYTES = 4 << 20
 #: The rest are sampled, in as many turns as keep a sample to half of that, up to this many.
 _MOST_TURNS = 255
@@ -33,7 +34,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 _log = logging.getLogger("flexor")
 
-Family = tuple[int, ...]
+ReplicaGroup = tuple[int, ...]
 #: For each key that differs, whether the first rank's can stand for all at another size.
 Differing = dict[str, bool]
 
@@ -41,13 +42,13 @@ Differing = dict[str, bool]
 class _Replica(NamedTuple):
     key: str
     #: Where it is in the local tensor.
-    place: Box
+    local_box: Box
     #: How many saves it takes to compare all of it.
     turns: int
 
 
 class _Range(NamedTuple):
-    """The least and the greatest sketch of a tensor in a family, and how far apart rounding could take them."""
+    """The least and the greatest sketch of a tensor in a group, and how far apart rounding could take them."""
 
     low: list[float]
     high: list[float]
@@ -58,8 +59,8 @@ class _Range(NamedTuple):
         return _Range(low, list(map(max, self.high, other.high)), min(self.tolerance, other.tolerance))
 
 
-class Origins:
-    """The plain values as the last load left them, to tell those that only the first rank keeps up."""
+class LoadedValues:
+    """The plain values as the last load left them. They show which values only the first rank updates."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class Origins:
         differing = contents.differing if contents else None
         self._were_alike = lambda key: differing is not None and differing.get(key, True)
 
-    def mark(self, key: str, value: Any, is_first: bool) -> str | None:
+    def origin_text(self, key: str, value: Any, is_first: bool) -> str | None:
         """It is the same on all ranks if they began alike, and none but the first has changed the value."""
         if key not in self._values:
             return None
@@ -86,27 +87,27 @@ class Origins:
             _log.warning(
                 "flexor: the ranks differ in %s. Each saves its own, which loads only at this number of ranks. %s",
                 some(keys),
-                CURE_FOR_DIFFERING,
+                ADVICE_ON_DIFFERING,
             )
 
 
 class Replicas:
-    """For as long as one plan holds."""
+    """Compares the copies at each save. It is valid for as long as one Plan is."""
 
-    def __init__(self, flat: Flat, census: Census, ranks: Ranks, origins: Origins) -> None:
+    def __init__(self, flat: Flat, inventory: Inventory, ranks: Ranks, loaded_values: LoadedValues) -> None:
         self._ranks = ranks
-        self._origins = origins
-        self._uneven = dict.fromkeys(census.uneven, False)
-        self._tensors = _tensor_families(flat, census) if ranks.size > 1 else {}
-        self._values: dict[Family, list[str]] = {}
-        for key in sorted(flat.values.keys() & census.values.keys() - census.uneven.keys()):
-            if len(family := census.values[key]) > 1:
-                self._values.setdefault(family, []).append(key)
+        self._loaded_values = loaded_values
+        self._uneven = dict.fromkeys(inventory.uneven, False)
+        self._tensors = _tensor_groups(flat, inventory) if ranks.size > 1 else {}
+        self._values: dict[ReplicaGroup, list[str]] = {}
+        for key in sorted(flat.values.keys() & inventory.values.keys() - inventory.uneven.keys()):
+            if len(group := inventory.values[key]) > 1:
+                self._values.setdefault(group, []).append(key)
         #: The tensors that differ. All ranks know them all.
         self._differing: Differing = {}
         self._drifting: set[str] = set()
         self._turn = 0
-        self._next_second_look = 0
+        self._next_recheck = 0
 
     def differing(self, flat: Flat, values: dict[str, Any], thoroughly: bool) -> Differing:
         """It is collective. The first call compares every element, as does one that is asked to."""
@@ -117,8 +118,8 @@ class Replicas:
         apart = {key for key, is_portable in self._differing.items() if not is_portable}
         mine = [
             self._term(
-                (family, checksums.of_text(json.dumps([values[key] for key in keys])))
-                for family, keys in self._values.items()
+                (group, checksums.of_text(json.dumps([values[key] for key in keys])))
+                for group, keys in self._values.items()
             ),
             self._term(self._checksums(flat, lambda key: key not in self._differing, thoroughly)),
             self._term(self._checksums(flat, apart.__contains__, whole=False) if apart else ()),
@@ -129,28 +130,30 @@ class Replicas:
         )
 
         # Ranks may come together again, as under local SGD. A sample can also miss where they differ.
-        may_have_met = apart and (is_thorough or (not of_apart and self._turn >= self._next_second_look))
+        may_have_met = apart and (is_thorough or (not of_apart and self._turn >= self._next_recheck))
         if of_shared or may_have_met:
             self._differing = {}
-            self._judge(flat, self._unequal_tensors(flat))
+            self._classify(flat, self._unequal_tensors(flat))
             if may_have_met and not all(self._differing.values()):
-                self._next_second_look = self._turn + _MOST_TURNS
+                self._next_recheck = self._turn + _MOST_TURNS
         elif self._drifting:
-            self._judge(flat, self._drifting)
+            self._classify(flat, self._drifting)
         differing = self._differing | (self._unequal_values(flat, values) if of_values else {}) | self._uneven
         if self._ranks.rank == 0:
-            self._origins.report(differing)
+            self._loaded_values.report(differing)
         return differing
 
-    def _term(self, digests: Iterable[tuple[Family, bytes]]) -> int:
-        """This rank's term of a sum that is zero when every family agrees, and otherwise only by a hash's chance."""
+    def _term(self, digests: Iterable[tuple[ReplicaGroup, bytes]]) -> int:
+        """This rank's term of a sum that is zero when every group agrees, and otherwise only by a hash's chance."""
         total = 0
-        for family, digest in digests:
-            number = int.from_bytes(checksums.of_text(f"{family} {digest.hex()}"), "little")
-            total += number * (1 - len(family) if self._ranks.rank == family[0] else 1)
+        for group, digest in digests:
+            number = int.from_bytes(checksums.of_text(f"{group} {digest.hex()}"), "little")
+            total += number * (1 - len(group) if self._ranks.rank == group[0] else 1)
         return total
 
-    def _checksums(self, flat: Flat, is_wanted: Callable[[str], bool], whole: bool) -> Iterator[tuple[Family, bytes]]:
+    def _checksums(
+        self, flat: Flat, is_wanted: Callable[[str], bool], whole: bool
+    ) -> Iterator[tuple[ReplicaGroup, bytes]]:
         def samples(replicas: list[_Replica]) -> Iterator[torch.Tensor]:
             for replica in replicas:
                 if not is_wanted(replica.key):
@@ -160,39 +163,39 @@ class Replicas:
                 else:
                     yield _elements(flat, replica)
 
-        return ((family, checksums.of_tensors(samples(replicas))) for family, replicas in self._tensors.items())
+        return ((group, checksums.of_tensors(samples(replicas))) for group, replicas in self._tensors.items())
 
     def _unequal_tensors(self, flat: Flat) -> set[str]:
         digests = {
-            family: [checksums.of_tensors([_elements(flat, it)]) for it in replicas]
-            for family, replicas in self._tensors.items()
+            group: [checksums.of_tensors([_elements(flat, it)]) for it in replicas]
+            for group, replicas in self._tensors.items()
         }
-        places = _unequal_places(digests, self._ranks)
-        return {replicas[place].key for family, replicas in self._tensors.items() for place in places[family]}
+        unequal = _unequal_indices(digests, self._ranks)
+        return {replicas[index].key for group, replicas in self._tensors.items() for index in unequal[group]}
 
-    def _judge(self, flat: Flat, keys: set[str]) -> None:
-        """Tell all ranks of tensors that differ, and agree on those of which any rank's would do."""
-        verdicts: Differing = {}
+    def _classify(self, flat: Flat, keys: set[str]) -> None:
+        """Tell all ranks which tensors differ, and agree on those for which any rank's copy would do."""
+        portable: Differing = {}
         ranges: dict[tuple[str, int], _Range] = {}
-        for family, replicas in self._tensors.items():
+        for group, replicas in self._tensors.items():
             for replica in (it for it in replicas if it.key in keys):
                 tensor, role = flat.tensors[replica.key]
                 if _is_buffer(flat, replica.key):
-                    verdicts[replica.key] = True
+                    portable[replica.key] = True
                 elif role != "data" and tensor.is_floating_point() and tensor.itemsize in _ROUNDING:
-                    verdicts[replica.key] = True
-                    ranges.setdefault((replica.key, family[0]), _sketch(_elements(flat, replica)))
+                    portable[replica.key] = True
+                    ranges.setdefault((replica.key, group[0]), _sketch(_elements(flat, replica)))
                 else:
-                    verdicts[replica.key] = False
+                    portable[replica.key] = False
 
         def merge(a: tuple[Differing, dict[Any, _Range]], b: tuple[Differing, dict[Any, _Range]]) -> Any:
             return _merged(a[0], b[0], operator.and_), _merged(a[1], b[1], _Range.widened)
 
-        verdicts, ranges = self._ranks.combine((verdicts, ranges), merge)
+        portable, ranges = self._ranks.combine((portable, ranges), merge)
         for (key, _), (low, high, tolerance) in ranges.items():
-            verdicts[key] &= math.dist(low, high) <= tolerance
-        self._differing |= verdicts
-        self._drifting = {key for key, _ in ranges if verdicts[key]}
+            portable[key] &= math.dist(low, high) <= tolerance
+        self._differing |= portable
+        self._drifting = {key for key, _ in ranges if portable[key]}
 
     def _unequal_values(self, flat: Flat, values: dict[str, Any]) -> Differing:
         """A value outside any object is portable if it is a measurement, or a record that the first rank keeps."""
@@ -201,39 +204,39 @@ class Replicas:
         def digests(key: str, is_first: bool) -> Iterator[bytes]:
             value = values[key]
             is_bare = flat.objects.keys().isdisjoint([key, *ancestors(key)])
-            mark = self._origins.mark(key, value, is_first) if is_bare else None
-            mark = "" if is_bare and _is_run_record(flat, key) else mark
+            origin_text = self._loaded_values.origin_text(key, value, is_first) if is_bare else None
+            origin_text = "" if is_bare and _is_run_record(flat, key) else origin_text
             yield checksums.of_text(json.dumps(value))
             yield checksums.of_text(json.dumps(_without_floats(value)) if is_bare else f"rank {rank}")
-            yield checksums.of_text(f"rank {rank}" if mark is None else mark)
+            yield checksums.of_text(f"rank {rank}" if origin_text is None else origin_text)
 
         mine = {
-            family: [digest for key in keys for digest in digests(key, rank == family[0])]
-            for family, keys in self._values.items()
+            group: [digest for key in keys for digest in digests(key, rank == group[0])]
+            for group, keys in self._values.items()
         }
-        places = _unequal_places(mine, self._ranks)
+        unequal = _unequal_indices(mine, self._ranks)
         return {
-            key: not {3 * index + 1, 3 * index + 2} <= places[family]
-            for family, keys in self._values.items()
+            key: not {3 * index + 1, 3 * index + 2} <= unequal[group]
+            for group, keys in self._values.items()
             for index, key in enumerate(keys)
-            if 3 * index in places[family]
+            if 3 * index in unequal[group]
         }
 
 
-def _tensor_families(flat: Flat, census: Census) -> dict[Family, list[_Replica]]:
-    found: dict[Family, list[tuple[str, Box]]] = {}
-    for key in sorted(flat.tensors.keys() - flat.aliases.keys() - census.uneven.keys()):
+def _tensor_groups(flat: Flat, inventory: Inventory) -> dict[ReplicaGroup, list[_Replica]]:
+    found: dict[ReplicaGroup, list[tuple[str, Box]]] = {}
+    for key in sorted(flat.tensors.keys() - flat.aliases.keys() - inventory.uneven.keys()):
         for box, corner in sorted(boxes.held(flat.tensors[key].tensor, key).items()):
-            if len(family := census.tensors[key].holders[box]) > 1:
-                found.setdefault(family, []).append((key, Box(corner, box.shape)))
+            if len(group := inventory.tensors[key].holders[box]) > 1:
+                found.setdefault(group, []).append((key, Box(corner, box.shape)))
 
     def order(member: tuple[str, Box]) -> tuple[bool, int]:
         """Weights that differ tend to differ all over, which a sample shows."""
         tensor, role = flat.tensors[member[0]]
         return role in ("trained", "weights"), member[1].volume * tensor.itemsize
 
-    families = {}
-    for family, members in found.items():
+    groups = {}
+    for group, members in found.items():
         whole = set()
         room = _WHOLE_BYTES
         sampled = 0
@@ -244,26 +247,26 @@ def _tensor_families(flat: Flat, census: Census) -> dict[Family, list[_Replica]]
             else:
                 sampled += size
         turns = min(2 * sampled // _WHOLE_BYTES | 1, _MOST_TURNS)  # An odd stride does not keep to some columns.
-        families[family] = [_Replica(*member, turns=1 if member in whole else turns) for member in members]
-    return families
+        groups[group] = [_Replica(*member, turns=1 if member in whole else turns) for member in members]
+    return groups
 
 
 def _elements(flat: Flat, replica: _Replica) -> torch.Tensor:
     tensor = boxes.local(flat.tensors[replica.key].tensor)
-    return tensor if replica.place.shape == tensor.shape else tensor[replica.place.slices]
+    return tensor if replica.local_box.shape == tensor.shape else tensor[replica.local_box.slices]
 
 
-def _unequal_places(digests: dict[Family, list[bytes]], ranks: Ranks) -> dict[Family, set[int]]:
-    """Where the lists of a family's members differ. One list for each family crosses each link."""
+def _unequal_indices(digests: dict[ReplicaGroup, list[bytes]], ranks: Ranks) -> dict[ReplicaGroup, set[int]]:
+    """Where the lists of a group's members differ. One list for each group crosses each link."""
 
     def compare(a: tuple[bytes, set[int]], b: tuple[bytes, set[int]]) -> tuple[bytes, set[int]]:
         size = checksums.BYTES
         starts = range(0, len(a[0]), size) if a[0] != b[0] else ()
         return a[0], a[1] | b[1] | {at // size for at in starts if a[0][at : at + size] != b[0][at : at + size]}
 
-    mine = {family: (b"".join(each), set[int]()) for family, each in digests.items()}
+    mine = {group: (b"".join(each), set[int]()) for group, each in digests.items()}
     everyones = ranks.combine(mine, lambda a, b: _merged(a, b, compare))
-    return {family: everyones[family][1] for family in digests}
+    return {group: everyones[group][1] for group in digests}
 
 
 def _merged(a: dict[Any, Any], b: dict[Any, Any], merge: Callable[[Any, Any], Any]) -> dict[Any, Any]:

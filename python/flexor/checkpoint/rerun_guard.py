@@ -17,10 +17,10 @@ from .errors import CheckpointError
 _finished: dict[str, "weakref.WeakSet[Optimizer]"] = {}
 
 
-class Fold:
-    """A run is repeated when the same calls load new optimizers, after the last ones were waited for.
+class RerunGuard:
+    """Refuses a load of new optimizers from the call site of an earlier run that has ended with `wait`.
 
-    An evaluation loads no optimizer, or does so by another call.
+    That is what the second fold of a cross-validation does. An evaluation loads no optimizer, or does so elsewhere.
     """
 
     def __init__(self, path: str) -> None:
@@ -33,11 +33,11 @@ class Fold:
             return
         frames = list(script.callers())
         site = repr([self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames)])
-        note = _note_of(site)
+        refusal = _refusal_file(site)
         is_repeated = site in _finished and _finished[site].isdisjoint(loaded) and not any(map(_retries, frames))
-        if is_repeated or (note and note.exists()):
-            if note:
-                note.touch()
+        if is_repeated or (refusal and refusal.exists()):
+            if refusal:
+                refusal.touch()
             raise CheckpointError(
                 f"this script has already trained another model to its end at {self._path}, and this load would take "
                 "that result: give each Checkpointer a path of its own. To go on from that run, pass its path"
@@ -50,7 +50,7 @@ class Fold:
             _finished[self._site] = self._optimizers
 
     def reopen(self) -> None:
-        """The script saves again, so that `wait` was not its last."""
+        """The script saves again, so its last `wait` was not the end of the run."""
         if self._site is not None:
             _finished.pop(self._site, None)
 
@@ -60,7 +60,7 @@ def _retries(frame: FrameType) -> bool:
     return any(script.is_retry(each, nodes) for each in nodes)
 
 
-def _note_of(site: str) -> pathlib.Path | None:
+def _refusal_file(site: str) -> pathlib.Path | None:
     """A file that makes a refusal last as long as the agent. A restarted script may skip the run that it finished."""
     keeper = os.environ.get("FLEXOR_KEEPER")
     return pathlib.Path(keeper).with_name(f"refused-{zlib.crc32(os.fsencode(site))}") if keeper else None

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from . import boxes, optimizers, values
 from .contents import Contents
-from .errors import CURE_FOR_DIFFERING, CheckpointError, some
+from .errors import ADVICE_ON_DIFFERING, CheckpointError, some
 from .ranks import Ranks
 from .state import (
     Flat,
@@ -42,7 +42,7 @@ class Findings(NamedTuple):
     closed: set[str]
     #: What some rank must use, beside the tensors that all ranks see in the snapshot.
     expected: set[str]
-    #: What differed between the ranks that saved it, and cannot be dealt out to these.
+    #: What differed between the ranks that saved it, and cannot be resharded for these.
     differing: set[str]
 
 
@@ -98,7 +98,7 @@ class Restoration:
         if self._has(own) or (is_live(item.value) and self._has_below(own)):
             self._later(setattr, item, "value", self._into(own, item.value))
         elif differing := {it for it in self._contents.own if it == key or it.startswith(f"{key}/")}:
-            # The script has been given the wrapper since, as the cure for a refusal.
+            # The script has been given the wrapper since, as a refusal advised.
             if any(it == own or it.startswith(f"{own}/") for it in self._flat.optimizers):
                 self.findings.unlike.add(f"{key} (a PerRank here and none there)")
                 return
@@ -186,16 +186,16 @@ class Restoration:
             return
         parameters = self._regrouped(key, optimizer, groups, settings["param_groups"])
         states = {
-            place: self._rebuilt(f"{key}/state/{name}", like=parameter)
-            for place, (name, parameter) in enumerate(parameters)
+            position: self._rebuilt(f"{key}/state/{name}", like=parameter)
+            for position, (name, parameter) in enumerate(parameters)
             if self._has(f"{key}/state/{name}") and f"{key}/state/{name}" not in self._stateless
         }
         for name in (name for group in groups for name in group if name.startswith("#")):
             if (own := f"{key}/parameters/{name}") in self._flat.tensors and self._has(own):
                 self._into_tensor(own, self._flat.tensors[own].tensor)
         self._later(optimizers.load, optimizer, settings, states)
-        for place, state in states.items():
-            name, parameter = parameters[place]
+        for position, state in states.items():
+            name, parameter = parameters[position]
             if not (weights := self._contents.tensor(name)) or weights.dtype == parameter.dtype:
                 self._later(optimizers.undo_casts, optimizer, parameter, state)
         for name in self._replay.left_optimizer(key, groups):
@@ -282,7 +282,7 @@ def refusal_of_differing(keys: set[str], contents: Contents, step: int) -> Check
     size = len(contents.sizes)
     return CheckpointError(
         f"the {size} ranks that saved step {step} differed in {some(keys)}, which cannot be resharded: "
-        f"resume with {size} ranks in the same layout, or leave it out of the state. {CURE_FOR_DIFFERING}"
+        f"resume with {size} ranks in the same layout, or leave it out of the state. {ADVICE_ON_DIFFERING}"
     )
 
 

@@ -86,8 +86,8 @@ class Flat:
         return self._named(optimizer, _parameters(local_optimizer(optimizer)))
 
     def _named(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        places = {id(each): f"#{place}" for place, each in enumerate(_parameters(optimizer))}
-        return {self._names.get(identity(it)) or places[id(it)]: it for it in parameters}
+        positions = {id(each): f"#{position}" for position, each in enumerate(_parameters(optimizer))}
+        return {self._names.get(identity(it)) or positions[id(it)]: it for it in parameters}
 
     def _add(self, key: str, item: Any, role: Role = "data") -> None:
         if isinstance(item, torch.Tensor):
@@ -169,8 +169,8 @@ class Flat:
                 self.tensors[f"{key}/parameters/{name}"] = Leaf(parameter, "trained")
 
         states = dict(saved["state"])
-        for place, name in enumerate(everyones if inner is optimizer else self.parameters_of(optimizer)):
-            if (state := states.pop(place, None)) is not None and not (isinstance(state, dict) and not state):
+        for position, name in enumerate(everyones if inner is optimizer else self.parameters_of(optimizer)):
+            if (state := states.pop(position, None)) is not None and not (isinstance(state, dict) and not state):
                 self._add(f"{key}/state/{name}", state, "trained")
         for parameter, state in strays.items():
             if state and id(parameter) not in names and (stray := self._names.get(identity(parameter))):

@@ -45,7 +45,7 @@ class Changes:
     def notes(self, flat: Flat) -> Notes:
         self._changed.update(self._differences(flat))
         functions = {
-            key: [_place_of(function, self._functions.get(key, functions)) for function in functions]
+            key: [_position_of(function, self._functions.get(key, functions)) for function in functions]
             for key, functions in _function_lists(flat)
         }
         groups = {
@@ -107,7 +107,7 @@ class Replay:
             self.obstacles.add(f"{key} ({count} groups there, {len(live)} here)")
             return None
         saved = dict.fromkeys(it for notes in self._contents.notes for it in notes.groups if it.startswith(prefix))
-        order = {it.removeprefix(prefix): place for place, it in enumerate(saved)}
+        order = {it.removeprefix(prefix): position for position, it in enumerate(saved)}
         is_same = indices == _indices(live) and len(live) == count
         if not self._can_name(key, indices, is_same):
             self.obstacles.add(f"{key} (training has changed its parameters: put their modules in the state)")
@@ -155,13 +155,13 @@ class Replay:
         return unnamed == {it: index for notes in records for it, index in notes.groups.items() if f"{prefix}#" in it}
 
     def _planned_functions(self, key: str, live: list[Any], built: list[Any]) -> list[Any]:
-        places = next((notes.functions[key] for notes in self._contents.notes if key in notes.functions), None)
-        if places is None or len(places) == len(live):
+        positions = next((notes.functions[key] for notes in self._contents.notes if key in notes.functions), None)
+        if positions is None or len(positions) == len(live):
             return list(live)
-        found = [built[place] for place in places if place is not None and place < len(built)]
-        if len(found) < len(places):
+        found = [built[position] for position in positions if position is not None and position < len(built)]
+        if len(found) < len(positions):
             self.obstacles.add(
-                f"{key} ({len(places)} functions there, {len(live)} here: a checkpoint holds no code, so give an "
+                f"{key} ({len(positions)} functions there, {len(live)} here: a checkpoint holds no code, so give an "
                 "added group a function that the scheduler was built with, or build it with all groups)"
             )
         return found
@@ -192,11 +192,11 @@ def _function_lists(flat: Flat) -> Iterator[tuple[str, list[Any]]]:
         if isinstance(functions := attributes.get("lr_lambdas"), list):
             yield key, functions
         if isinstance(inner := attributes.get("_schedulers"), (list, tuple)):
-            pending += [(f"{key}/_schedulers/{place}", it) for place, it in enumerate(inner)]
+            pending += [(f"{key}/_schedulers/{position}", it) for position, it in enumerate(inner)]
 
 
-def _place_of(function: Any, built: list[Any]) -> int | None:
-    return next((place for place, it in enumerate(built) if _is_same(function, it)), None)
+def _position_of(function: Any, built: list[Any]) -> int | None:
+    return next((position for position, it in enumerate(built) if _is_same(function, it)), None)
 
 
 def _is_same(a: Any, b: Any) -> bool:

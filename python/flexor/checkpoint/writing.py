@@ -140,9 +140,11 @@ def _targets(slot: Slot, start: int, size: int, source: torch.Tensor) -> list[to
     """A tensor like `source` in the slot or, if a GPU's copy would span pinned pieces, the bytes in each."""
     known: dict[tuple[int, bool], list[torch.Tensor]] = slot.cache["targets"]
     if (targets := known.get((start, source.is_cuda))) is None:
-        place = slot.bytes[start : start + size]
+        region = slot.bytes[start : start + size]
         cuts = pinning.cuts(start, size) if source.is_cuda else [size]
-        targets = list(place.split_with_sizes(cuts)) if len(cuts) > 1 else [place.view(source.dtype).view(source.shape)]
+        targets = (
+            list(region.split_with_sizes(cuts)) if len(cuts) > 1 else [region.view(source.dtype).view(source.shape)]
+        )
         known[start, source.is_cuda] = targets
     return targets
 

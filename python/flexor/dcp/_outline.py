@@ -17,8 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.utils._pytree import tree_map_only
 
 from ..checkpoint import values
-from ..checkpoint.checkpointer import Targets
-from ..checkpoint.contents import Contents
+from ..checkpoint.contents import Contents, Targets
 from ..checkpoint.state import join
 
 #: Keys, split at their slashes.
@@ -70,7 +69,7 @@ class Outline:
         items = {unquote(name): self._rebuilt(f"{key}/{name}", branch) for name, branch in below.items()}
         kind = saved.get("of") if isinstance(saved, dict) else None
         if kind in ("list", "tuple"):
-            return (list if kind == "list" else tuple)(items[place] for place in sorted(items, key=int))
+            return (list if kind == "list" else tuple)(items[position] for position in sorted(items, key=int))
         return items
 
 

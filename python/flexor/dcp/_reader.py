@@ -15,16 +15,16 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from ..checkpoint import CheckpointError
-from ..checkpoint.checkpointer import Found, Targets
+from ..checkpoint.contents import Found, Targets
 from ..checkpoint.restoring import refusal_of_differing
 from ._outline import Outline
-from ._storage import Place, Where
+from ._storage import PathOrCheckpointer, StorageBase
 
 #: A planner that overrides one of these wants its tensors somewhere else than in its `state_dict`.
 _TENSOR_METHODS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
 
-class Reader(Place, StorageReader):
+class Reader(StorageBase, StorageReader):
     """A `storage_reader` that loads from memory, else from a peer, else from storage. All ranks make one together.
 
     Args:
@@ -32,7 +32,7 @@ class Reader(Place, StorageReader):
         step: The checkpoint to load. Default: the latest that is sound.
     """
 
-    def __init__(self, path: Where = None, *, step: int | None = None) -> None:
+    def __init__(self, path: PathOrCheckpointer = None, *, step: int | None = None) -> None:
         super().__init__(path)
         self._wanted = step
         found = self.store.peek(step=step)

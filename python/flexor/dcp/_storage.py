@@ -1,4 +1,4 @@
-"""What a writer and a reader have in common: scripts make many of them, and each path has one Checkpointer."""
+"""The base class of Writer and Reader. Scripts make many of those, and all with one path share a Checkpointer."""
 
 import functools
 import os
@@ -6,13 +6,13 @@ import os
 import torch.distributed as dist
 
 from ..checkpoint import Checkpointer, CheckpointError
-from ..checkpoint.checkpointer import default_path, resolved_path
+from ..checkpoint.paths import default_path, resolved_path
 
-Where = str | os.PathLike[str] | Checkpointer | None
+PathOrCheckpointer = str | os.PathLike[str] | Checkpointer | None
 
 
-class Place:
-    def __init__(self, where: Where) -> None:
+class StorageBase:
+    def __init__(self, where: PathOrCheckpointer) -> None:
         if not isinstance(where, Checkpointer):
             group = dist.group.WORLD if dist.is_initialized() else None
             where = _shared(resolved_path(where or default_path()), group)

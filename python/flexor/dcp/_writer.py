@@ -18,7 +18,7 @@ from torch.futures import Future
 
 from ..checkpoint import CheckpointError, PerRank
 from ..checkpoint.state import is_live, is_stateful
-from ._storage import Place, Where
+from ._storage import PathOrCheckpointer, StorageBase
 
 #: The only key of what `stage` returns in place of a copy of the state.
 _STAGED = "flexor: staged"
@@ -26,7 +26,7 @@ _STAGED = "flexor: staged"
 _log = logging.getLogger("flexor")
 
 
-class Writer(Place, StorageWriter, AsyncStager):
+class Writer(StorageBase, StorageWriter, AsyncStager):
     """A `storage_writer` that takes a snapshot in memory, which is replicated and persisted in the background.
 
     Every rank makes one at the same point. After the first for a path, that costs nothing.
@@ -39,7 +39,7 @@ class Writer(Place, StorageWriter, AsyncStager):
 
     _synchronize_after_execute = False
 
-    def __init__(self, path: Where = None, *, step: int, persist: bool = False) -> None:
+    def __init__(self, path: PathOrCheckpointer = None, *, step: int, persist: bool = False) -> None:
         super().__init__(path)
         self.step = step
         self.persist = persist

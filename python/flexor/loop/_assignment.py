@@ -14,8 +14,8 @@ Costs = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Deal:
-    """Micro-batches are numbered turn by turn, and within a turn rank by rank. All take about as long over a turn."""
+class Assignment:
+    """Micro-batches are numbered turn by turn, and within a turn rank by rank. A turn takes all ranks about as long."""
 
     #: For each turn, how many micro-batches each rank computes in it.
     turns: tuple[tuple[int, ...], ...]
@@ -27,11 +27,11 @@ class Deal:
 
     def indices(self, rank: int) -> list[int]:
         indices: list[int] = []
-        dealt = 0
+        assigned = 0
         for turn in self.turns:
-            first = dealt + sum(turn[:rank])
+            first = assigned + sum(turn[:rank])
             indices += range(first, first + turn[rank])
-            dealt += sum(turn)
+            assigned += sum(turn)
         return indices
 
     def seconds(self, costs: Sequence[float]) -> float:
@@ -40,15 +40,15 @@ class Deal:
 
 
 @functools.lru_cache(maxsize=8)
-def even(micro_batches: int, size: int) -> Deal:
+def even(micro_batches: int, size: int) -> Assignment:
     """Each rank gets every `size`th micro-batch."""
     firsts = range(0, micro_batches, size)
-    return Deal(tuple(tuple(int(first + rank < micro_batches) for rank in range(size)) for first in firsts))
+    return Assignment(tuple(tuple(int(first + rank < micro_batches) for rank in range(size)) for first in firsts))
 
 
 @functools.lru_cache(maxsize=8)
-def weighted(micro_batches: int, costs: Costs, least: int = 0) -> Deal:
-    """The deal in which the slowest rank is done soonest, of those that give each rank `least` or more."""
+def weighted(micro_batches: int, costs: Costs, least: int = 0) -> Assignment:
+    """The assignment in which the slowest rank is done soonest, of those that give each rank `least` or more."""
     if micro_batches <= least * len(costs):
         return even(micro_batches, len(costs))
     # Micro-batches are alike, so it is optimal to give each to the rank that would finish it first.
@@ -60,6 +60,6 @@ def weighted(micro_batches: int, costs: Costs, least: int = 0) -> Deal:
         heapq.heapreplace(finishes, ((shares[rank] + 1) * costs[rank], rank))
 
     turns = max(min(filter(None, shares)), math.ceil(max(shares) / LONGEST_TURN))
-    return Deal(
+    return Assignment(
         tuple(tuple(share * (at + 1) // turns - share * at // turns for share in shares) for at in range(turns))
     )

@@ -1,36 +1,36 @@
-"""When to deal the micro-batches differently. It has no clock: all ranks feed it the same numbers, and so agree."""
+"""Decides when to reassign micro-batches by speed. It has no clock: all ranks give it the same numbers, and agree."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-from ._assignment import Costs, Deal, even, weighted
+from ._assignment import Assignment, Costs, even, weighted
 
-#: A window of measurements has at least so many steps, and so much work on the slowest rank.
+#: A window of measurements has at least this many steps, and this much work on the slowest rank.
 WINDOW_STEPS = 6
 WINDOW_SECONDS = 0.5
 #: Ranks whose costs are all within this factor are alike.
 ALIKE = 1.15
-#: A weighted deal must save this part of a step's time, by so many standard errors.
+#: A weighted assignment must save this part of a step's time, by this many standard errors.
 LEAST_GAIN = 0.03
 CONFIDENCE = 3.0
-#: A rank that has had no work for so many windows may have recovered, and is tried again.
+#: A rank that has had no work for this many windows may have recovered, and is tried again.
 MEMORY_WINDOWS = 200
 
 
 class Balance:
-    """Each window proposes a deal, and the next one tests it. So noise that suggests a deal cannot also confirm it."""
+    """One window of steps proposes an assignment and the next tests it, so the same noise cannot do both."""
 
-    def __init__(self, micro_batches: int, size: int, least: int = 0, teams: Sequence[range] = ()) -> None:
+    def __init__(self, micro_batches: int, size: int, least: int = 0, pools: Sequence[range] = ()) -> None:
         """`micro_batches` are those of a whole step. `least` is the share below which no rank is pushed.
 
-        The ranks of each of `teams` are dealt alike, so that a slow one among them stays in plain sight.
+        The ranks of each of `pools` get equal shares, so that a straggler among them can still be detected.
         """
-        self._teams = teams
+        self._pools = pools
         self._micro_batches = micro_batches
         self._size = size
         self._least = least
-        #: The costs behind the deal in use and the proposed one. None stands for the even deal.
+        #: The costs behind the assignment in use and the proposed one. None stands for the even assignment.
         self._adopted: Costs | None = None
         self._proposed: Costs | None = None
         self._window: list[Sequence[float]] = []
@@ -39,17 +39,17 @@ class Balance:
         #: For each rank that has been measured: its latest cost, and in which window.
         self._known: dict[int, tuple[float, int]] = {}
 
-    def deal(self, micro_batches: int) -> Deal:
-        """For a step that has so many."""
-        return self._deal(micro_batches, self._adopted)
+    def assignment(self, micro_batches: int) -> Assignment:
+        """The assignment in force, for a step that has that many micro-batches."""
+        return self._assignment(micro_batches, self._adopted)
 
     def observe(self, costs: Sequence[float]) -> bool:
-        """Take one step's seconds for a micro-batch on each rank, or 0 if unknown. Return whether the deal changes."""
+        """Take each rank's seconds for a micro-batch in one step, or 0 if unknown. Return whether the shares change."""
         if not any(costs):
             return False
-        costs = self._levelled(costs)
+        costs = self._pool_medians(costs)
         self._window.append(costs)
-        self._window_seconds += self.deal(self._micro_batches).seconds(costs)
+        self._window_seconds += self.assignment(self._micro_batches).seconds(costs)
         if len(self._window) < WINDOW_STEPS or self._window_seconds < WINDOW_SECONDS:
             return False
 
@@ -64,20 +64,20 @@ class Balance:
         return changes
 
     def reset(self) -> bool:
-        """Go back to the even deal, and return whether that is a change."""
+        """Go back to the even assignment, and return whether that is a change."""
         changes = self._adopted is not None
         self._adopted = self._proposed = None
         return changes
 
-    def _deal(self, micro_batches: int, costs: Costs | None) -> Deal:
+    def _assignment(self, micro_batches: int, costs: Costs | None) -> Assignment:
         return even(micro_batches, self._size) if costs is None else weighted(micro_batches, costs, self._least)
 
-    def _levelled(self, costs: Sequence[float]) -> Sequence[float]:
-        levelled = list(costs)
-        for team in self._teams:
-            typical = statistics.median_low([costs[rank] for rank in team if costs[rank]] or [0.0])
-            levelled[team.start : team.stop] = [typical] * len(team)
-        return levelled
+    def _pool_medians(self, costs: Sequence[float]) -> Sequence[float]:
+        medians = list(costs)
+        for pool in self._pools:
+            typical = statistics.median_low([costs[rank] for rank in pool if costs[rank]] or [0.0])
+            medians[pool.start : pool.stop] = [typical] * len(pool)
+        return medians
 
     def _typical_costs(self) -> Costs:
         """A rank of which nothing is known is taken to be as fast as any, so that it gets its chance."""
@@ -91,10 +91,10 @@ class Balance:
     def _is_proposal_better(self, typical: Costs) -> bool:
         if self._proposed == self._adopted:
             return False
-        current = self.deal(self._micro_batches)
-        proposal = self._deal(self._micro_batches, self._proposed)
+        current = self.assignment(self._micro_batches)
+        proposal = self._assignment(self._micro_batches, self._proposed)
         steps = ([cost or usual for cost, usual in zip(costs, typical, strict=True)] for costs in self._window)
         gains = [math.log(current.seconds(costs) / proposal.seconds(costs)) for costs in steps]
-        if self._proposed is None:  # The even deal need only be about as good.
+        if self._proposed is None:  # The even assignment need only be about as good.
             return statistics.fmean(gains) > -LEAST_GAIN / 2
         return statistics.fmean(gains) - CONFIDENCE * statistics.stdev(gains) / math.sqrt(len(gains)) > LEAST_GAIN

@@ -1,4 +1,4 @@
-"""Tells a `break` from an exception. A generator gets the same GeneratorExit for both."""
+"""Finds out whether a script left its loop by `break` or by an exception. A generator gets GeneratorExit for both."""
 
 import atexit
 import dis
@@ -34,7 +34,7 @@ def is_deliberate(frame: FrameType | None) -> bool:
 
 
 def check_at_exit(steps: "weakref.ref[Generator[Any, None, None]]", run: Run) -> None:
-    """Say so if the script ends well and its last loop never did.
+    """Log an error at exit if the script succeeds although its last loop never finished.
 
     Nothing is saved then. `islice` drops a loop alike at its end and on an error, a variable that holds the iterator
     hides a `break`, and the script may have changed the model since.

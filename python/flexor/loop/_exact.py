@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..runtime.collectives import buckets, take_from, unflatten
-from ._assignment import Deal
+from ._assignment import Assignment
 from ._layout import Layout
 
 
 def check(layout: Layout) -> None:
-    if layout.division:
+    if layout.partition:
         raise ValueError(
             "`exact=True` cannot work with tensor, pipeline or expert parallelism, whose sums follow the mesh: "
             "use a mesh of `data` alone, or leave `exact` out"
@@ -64,9 +64,9 @@ def repeatable_kernels() -> Iterator[None]:
 class FirstUpdate:
     """One step's buffers. Each micro-batch finds them as the step did, and only the first one's changes last."""
 
-    def __init__(self, layout: Layout, deal: Deal) -> None:
+    def __init__(self, layout: Layout, assignment: Assignment) -> None:
         self._layout = layout
-        self._source = next(rank for rank, count in enumerate(deal.turns[0]) if count)
+        self._source = next(rank for rank, count in enumerate(assignment.turns[0]) if count)
         self._before = [each.clone() for each in self._buffers()]
         self._after = self._before
 
@@ -94,9 +94,9 @@ class OrderedSum:
     The collectives only move data, so their algorithms do not matter.
     """
 
-    def __init__(self, parameters: list[Tensor], deal: Deal, rank: int) -> None:
+    def __init__(self, parameters: list[Tensor], assignment: Assignment, rank: int) -> None:
         self._rank = rank
-        self._size = len(deal.shares)
+        self._size = len(assignment.shares)
         self._buckets = list(buckets(each for each in parameters if each.requires_grad))
         self._frozen = [each for each in parameters if not each.requires_grad]
         self._slices = [
@@ -106,7 +106,7 @@ class OrderedSum:
             )
             for bucket in self._buckets
         ]
-        self._turns = deque(deal.turns)
+        self._turns = deque(assignment.turns)
         #: The gradients of this rank's micro-batches in the current turn.
         self._held: list[dict[Tensor, Tensor]] = []
         #: The parameters to which this rank has given a gradient.

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..runtime import collectives
-from ..runtime.parallel.fsdp import GapFiller, reshard_after_evaluation, unreduced_in
+from ..runtime.data import MicroBatch
+from ..runtime.parallel.fsdp import UnusedParameters, reshard_after_evaluation, unreduced_in
 from ..runtime.parallel.trainable import Trainable, reduced_by
-from ..runtime.plan import MicroBatch
-from ._assignment import Deal
+from ._assignment import Assignment
 from ._exact import FirstUpdate, OrderedSum
 from ._layout import Layout
 
@@ -28,7 +28,7 @@ class Gradients:
         self._layout = layout
         self._exact = exact
         self._trainable = Trainable(layout.model)
-        self._gaps = GapFiller([])
+        self._unused = UnusedParameters([])
         self._ordered: OrderedSum | None = None
         self._buffers: FirstUpdate | None = None
         #: The wrappers that have nothing to train, and would wait for gradients in vain.
@@ -40,19 +40,19 @@ class Gradients:
         self._collectives = 0
         self._hooks = reshard_after_evaluation(layout.fsdp)
 
-    def begin(self, deal: Deal) -> None:
+    def begin(self, assignment: Assignment) -> None:
         layout = self._layout
         for parameter in layout.parameters:
             parameter.grad = None
         if self._trainable.follow():
-            self._gaps.close()
-            self._gaps = GapFiller(layout.fsdp)
+            self._unused.close()
+            self._unused = UnusedParameters(layout.fsdp)
             self._idle = [ddp for ddp in layout.ddp if not any(each.requires_grad for each in reduced_by(ddp))]
         if self._unproven:
             self._collectives = collectives.count()
         if self._exact:
-            self._ordered = OrderedSum(layout.parameters, deal, layout.rank)
-            self._buffers = FirstUpdate(layout, deal)
+            self._ordered = OrderedSum(layout.parameters, assignment, layout.rank)
+            self._buffers = FirstUpdate(layout, assignment)
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Gradients:
         with contextlib.ExitStack() as stack:
             for ddp in self._idle if reduces else self._layout.ddp:
                 stack.enter_context(ddp.no_sync())
-            if not is_last and self._layout.division and self._layout.division.reduces_once:
+            if not is_last and self._layout.partition and self._layout.partition.reduces_once:
                 stack.enter_context(unreduced_in(self._layout.fsdp))
             yield
 
@@ -79,11 +79,11 @@ class Gradients:
             return [each in self._ordered.used for each in self._layout.parameters]
         for ddp in self._layout.ddp:
             self._check_has_reduced(ddp)
-        unused = self._gaps.take_unused()
+        unused = self._unused.take_unused()
         used = [each.grad is not None and each not in unused for each in self._layout.parameters]
-        if division := self._layout.division:
-            places = {division.places[each] for each in itertools.compress(self._layout.parameters, used)}
-            return [place in places for place in range(division.parameter_count)]
+        if partition := self._layout.partition:
+            indices = {partition.indices[each] for each in itertools.compress(self._layout.parameters, used)}
+            return [index in indices for index in range(partition.parameter_count)]
         return used
 
     @torch.no_grad()
@@ -95,8 +95,8 @@ class Gradients:
             self._buffers.finish()
         for unit in self._layout.fsdp:
             unit.reshard()  # One that no backward pass has reached would go on showing its gathered parameters.
-        if division := self._layout.division:
-            used = [used[division.places[each]] for each in self._layout.parameters]
+        if partition := self._layout.partition:
+            used = [used[partition.indices[each]] for each in self._layout.parameters]
         averaged: list[Tensor] = []
         unreduced: list[Tensor] = []
         for parameter, is_used in zip(self._layout.parameters, used, strict=True):
@@ -113,7 +113,7 @@ class Gradients:
             self._layout.pipeline.add_up_shared()
 
     def close(self) -> None:
-        self._gaps.close()
+        self._unused.close()
         for hook in self._hooks:
             hook.remove()
 
@@ -132,7 +132,7 @@ class Gradients:
 
 @contextlib.contextmanager
 def muted(loss: Tensor) -> Iterator[None]:
-    """Make a backward pass from `loss` yield zeros. A weight of 0 would not: the mean of no tokens is 0/0."""
+    """Make a backward pass from `loss` give zero gradients. A weight of 0 would not, if the loss is 0/0."""
     nodes = set()
     pending = [loss.grad_fn]
     while pending:

@@ -30,15 +30,15 @@ class CollectiveGuard:
     """A collective in every micro-batch cannot be matched by a rank that has fewer of them."""
 
     def __init__(self) -> None:
-        #: The current micro-batch's place among this rank's, or None while no code of the script's is working on one.
-        self.place: int | None = None
+        #: The current micro-batch's index among this rank's, or None while no code of the script's is working on one.
+        self.position: int | None = None
         self._shares: tuple[int, ...] = ()
-        self._first_place: int | None = None
+        self._first_position: int | None = None
 
     def begin(self, shares: tuple[int, ...]) -> None:
         """`shares` are how many micro-batches each rank runs in the step, with padding."""
         self._shares = shares
-        self._first_place = None
+        self._first_position = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -48,12 +48,12 @@ class CollectiveGuard:
             yield
 
     def _check(self, group: dist.ProcessGroup, *_: object, **__: object) -> None:
-        if self.place is None or group.size() != collectives.size():
+        if self.position is None or group.size() != collectives.size():
             return
-        if self._first_place is None:
-            self._first_place = self.place
+        if self._first_position is None:
+            self._first_position = self.position
         fewest = min(self._shares)
-        if self.place >= fewest and (fewest == 0 or self._first_place < self.place):
+        if self.position >= fewest and (fewest == 0 or self._first_position < self.position):
             raise RuntimeError(
                 f"the script runs a collective in each micro-batch, and in this step ranks have from {fewest} to "
                 f"{max(self._shares)} of them: move it after the batches. Or pass `balance=False` and "

@@ -1,4 +1,4 @@
-"""How a model is spread over the ranks, and what that asks of the loop."""
+"""How a model is distributed over the ranks, and what the loop must do for that."""
 
 import math
 import warnings
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..runtime import collectives
-from ..runtime.parallel.description import Division, Spread
+from ..runtime.parallel.description import Parallelism, Partition
 from ..runtime.parallel.trainable import reduced_by
 
 
@@ -24,12 +24,12 @@ class Layout:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` is a {type(model).__name__}, and must be a torch.nn.Module")
         self.model = model
-        spreads = Spread.all_in(model)
-        self.division = next((each.division for each in spreads if each.division), None)
-        self.loss_scale = next((each.loss_scale for each in spreads if each.loss_scale), None)
-        self.pipeline = self.division.pipeline if self.division else None
-        #: The ranks over which samples are dealt, or None for all. `rank` and `size` count within it.
-        self.group = self.division.data_group if self.division else None
+        descriptions = Parallelism.all_in(model)
+        self.partition = next((each.partition for each in descriptions if each.partition), None)
+        self.loss_scale = next((each.loss_scale for each in descriptions if each.loss_scale), None)
+        self.pipeline = self.partition.pipeline if self.partition else None
+        #: The ranks that get different samples, or None for all. `rank` and `size` count within it.
+        self.group = self.partition.data_group if self.partition else None
         self.rank = collectives.rank(self.group)
         self.size = collectives.size(self.group)
         self.ddp = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
@@ -68,14 +68,14 @@ class Layout:
         return parameter in self._sharded or any(parameter in reduced_by(ddp) for ddp in self.ddp)
 
     def align_parameters(self) -> None:
-        """DDP has done that for its own."""
+        """Give all ranks rank 0's initial parameters. DDP has done that for its own, and shards differ by design."""
         aligned = set(self._sharded)
         for ddp in self.ddp:
             aligned |= {each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
         collectives.take_from_rank_0((each for each in self.parameters if each not in aligned), self.group)
 
     def align_buffers(self) -> None:
-        """As under DDP. A checkpoint then fits any number of ranks."""
+        """Give all ranks rank 0's buffers, as DDP does. A checkpoint then fits any number of ranks."""
         collectives.take_from_rank_0(map(self.model.get_buffer, self._buffers), self.group)
 
     def choose_scaler(self, scaler: GradScaler | None) -> None:
@@ -84,7 +84,7 @@ class Layout:
             self.loss_scale.is_in_use = True
         if scaler is None or not scaler.is_enabled():
             return
-        if self.division:
+        if self.partition:
             raise ValueError(
                 "the ranks of a divided model could disagree on a GradScaler's overflows: leave `scaler` out, "
                 "and Loop scales the loss itself where the strategy's precision is fp16"
@@ -96,8 +96,8 @@ class Layout:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"`optimizer` is a {type(optimizer).__name__}, and must be a torch.optim.Optimizer")
         self.check_groups(optimizer)
-        if self.division:
-            self._check_is_alone(self.division)
+        if self.partition:
+            self._check_is_alone(self.partition)
         elif any(ddp.process_group.size() != self.size for ddp in self.ddp) or not all(
             self._is_data_parallel(each) for each in self.parameters if isinstance(each, DTensor)
         ):
@@ -112,7 +112,7 @@ class Layout:
                 raise ValueError(f"`{name}` has sparse gradients, which Loop cannot reduce: set `sparse=False`")
 
     def check_groups(self, optimizer: Optimizer) -> None:
-        """Cheap while the groups keep their sizes."""
+        """Refuse parameters that are in the optimizer and not in the model. It is cheap while no group changes size."""
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if sizes == self._group_sizes:
             return
@@ -134,8 +134,8 @@ class Layout:
                 )
                 break
 
-    def _check_is_alone(self, division: Division) -> None:
-        if others := sum(each not in division.places for each in self.parameters):
+    def _check_is_alone(self, partition: Partition) -> None:
+        if others := sum(each not in partition.indices for each in self.parameters):
             raise ValueError(
                 f"{others} of the parameters of `model` lie outside what `auto_accelerate` has divided: "
                 "give it the whole model, and pass Loop the one that it returns"
@@ -148,6 +148,6 @@ class Layout:
 
 
 def _saved_buffers(model: nn.Module) -> list[str]:
-    """By name, since a forward pass may replace them."""
+    """The buffers in the `state_dict`. They go by name, since a forward pass may replace them."""
     saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
     return [name for name, buffer in model.named_buffers() if id(buffer) in saved]

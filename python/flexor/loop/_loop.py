@@ -1,8 +1,7 @@
-"""The loop: it resumes, deals out the steps, and between them takes snapshots and pauses."""
+"""`flexor.Loop`: it yields the steps to the script, and drives a session between them."""
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import os
 import warnings
@@ -20,22 +19,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..checkpoint import default_path
 from ..runtime import collectives
-from ..runtime.agent import LoopChannel
-from ..runtime.cadence import Cadence
-from ..runtime.data import Collate, Samples, Source, length_of
-from ..runtime.plan import Plan, check_integer
-from ..runtime.runs import fingerprint
-from ..runtime.runs.run import MEMORY, Run, has_agent
-from ..runtime.seeding import reseed
+from ..runtime.data import Collate, MicroBatchDataset, Plan, Samples, check_integer, length_of, seed_step
+from ..runtime.runs import fingerprint, job
+from ..runtime.runs.placement import choose_path
+from ..runtime.runs.run import MEMORY, Run
+from ..runtime.session import Session, Vote
 from ..runtime.signals import Signal, poll
 from . import _early_exit, _exact, _guards
 from ._gradients import Gradients
 from ._layout import Layout
-from ._loader import Dealer
-from ._state import Progress, settings_of
-from ._step import Setting, Step
-from ._timer import Meter
-from ._totals import Verdict, Votes
+from ._loader import BatchLoader
+from ._state import CONVENTIONS, LoopState, settings_of
+from ._step import Step, StepContext
+from ._timer import MicroBatchTimer
+from ._totals import StepResult
 from ._unsaved import OptimizerGuard
 
 #: How long a rank that breaks out before a step's end waits for the others to do the same.
@@ -93,7 +90,8 @@ class Loop:
         self._plan = Plan(length_of(dataset), global_batch, micro_batch, seed, bool(shuffle), bool(drop_last))
         #: The number of finished steps at which the loop ends.
         self.steps = _total_steps(self._plan, steps, epochs)
-        self._source = Source(dataset, collate_fn, seed)
+        self._dataset = dataset
+        self._micro_batches = MicroBatchDataset(dataset, collate_fn, seed)
         self._workers = check_integer("workers", workers, least=0)
         if on_divergence not in ("fail", "skip"):
             raise ValueError(f'`on_divergence` is {on_divergence!r}, and must be "fail" or "skip"')
@@ -109,31 +107,32 @@ class Loop:
         self._scaler = scaler
         self._exact = exact
         self._balances = bool(balance) and self._layout.size > 1 and not self._layout.is_lockstep
-        extras = {} if state is None else state
-        _check_ranks_agree({**dataclasses.asdict(self._plan), "steps": self.steps}, self._layout.device)
-        plan = dataclasses.replace(self._plan, micro_batch=1)
-        settings = type(optimizer).__name__, repr(settings_of(optimizer))
-        label = fingerprint.label(dataset, plan, _numbers_of(optimizer), device=self._layout.device)
-        self._run = run = Run(model, optimizer, plan, settings, self.steps, label, _rate_of(optimizer))
-        self._progress = Progress(self._layout, optimizer, scaler, extras, self._plan, Cadence(snapshot_every), run)
-        self._sample_data = functools.partial(fingerprint.of_data, dataset)
-        self._has_begun = self._is_stopping = self._has_updated = False
+        self._has_begun = False
+        self._is_stopping = False
+        #: Whether the optimizer has stepped in the current step.
+        self._has_updated = False
         self._step: Step | None = None
         self._optimizers: OptimizerGuard | None = None
         self._has_new_optimizer = False
         self._has_left_snapshot_out = False
 
-        run.choose_path(checkpoint, MEMORY if has_agent() else None, self._sample_data)
+        _check_ranks_agree({**dataclasses.asdict(self._plan), "steps": self.steps}, self._layout.device)
+        run = self._describe_run()
+        self._session = Session(run, CONVENTIONS, snapshot_every)
+        extras = {} if state is None else state
+        self._state = LoopState(self._session, self._layout, optimizer, scaler, extras, self._plan)
+        choose_path(run, checkpoint, MEMORY if job.has_agent() else None, dataset)
         if not (checkpoint or default_path()) and collectives.rank() == 0:
             _warn_of_no_storage(has_memory=run.path is not None)
-        if not (run.path and self._progress.resume(exact)):
+        self._session.open()
+        if not self._state.resume(exact):
             self._layout.align_parameters()
             self._layout.align_buffers()
 
     @property
     def finished_steps(self) -> int:
         """Including those before a restart."""
-        return self._progress.finished_steps
+        return self._session.finished_steps
 
     @property
     def steps_per_epoch(self) -> int:
@@ -145,63 +144,120 @@ class Loop:
 
     def __iter__(self) -> Iterator[Step]:
         steps = self._iterate()
-        _early_exit.check_at_exit(weakref.ref(steps), self._run)
+        _early_exit.check_at_exit(weakref.ref(steps), self._session.run)
         return steps
+
+    def _describe_run(self) -> Run:
+        optimizer = self._optimizer
+        plan = dataclasses.replace(self._plan, micro_batch=1)  # A run stays the same with another micro-batch.
+        settings = type(optimizer).__name__, repr(settings_of(optimizer))
+        label = fingerprint.label(self._dataset, plan, _numbers_of(optimizer), device=self._layout.device)
+        return Run(self._layout.model, optimizer, plan, settings, self.steps, label, _rate_of(optimizer))
 
     def _iterate(self) -> Generator[Step, None, None]:
         if self._has_begun:
             raise RuntimeError("a Loop runs once: for several passes over the data, give it `epochs`")
         self._has_begun = True
-        progress = self._progress
+        session = self._session
         # An exception may be on one rank alone, so the clean-up is all local.
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(self._run.training())
-            cleanup.callback(progress.release)
-            progress.begin()
-            line = cleanup.enter_context(contextlib.closing(LoopChannel(progress.finished_steps, self.steps)))
-            setting = self._set_up(line, cleanup)
-            optimizers = self._optimizers = OptimizerGuard(self._layout.parameters, progress.state, self._layout.size)
-            if self._run.path:
-                cleanup.enter_context(register_optimizer_step_post_hook(optimizers))
-                cleanup.enter_context(_guards.preceded(Optimizer, "__init__", optimizers.note_new))
-            self._is_stopping = bool(poll(Signal.STOP.when(self._is_stopping or self._run.was_stopped)))
+            cleanup.enter_context(session.run.training())
+            cleanup.callback(self._state.release)
+            self._state.begin()
+            session.begin(self.steps, self._layout.model, self._optimizer, self._state.current)
+            context = self._set_up_steps(cleanup)
+            optimizers = self._guard_optimizers(cleanup)
+            self._is_stopping = session.is_stopped(self._is_stopping)
             while not self._is_over():
-                index = optimizers.step = progress.finished_steps
-                step = self._step = Step(setting, index, progress.count_per_sample)
-                self._has_updated = False
-                reseed(self._plan.seed, "step", index, device=self._layout.device)
+                optimizers.step = self.finished_steps
+                step = self._begin_step(context)
                 try:
                     yield step
                 except GeneratorExit:
                     if (frame := inspect.currentframe()) and _early_exit.is_deliberate(frame.f_back):
                         self._break_out(step)
                     raise
-                verdict = step._outcome("the loop went on")
-                self._end_step(verdict)
+                result = step._result_for("the loop went on")
+                self._end_step(result)
                 if not self._is_over():
-                    self._between_steps(verdict.votes, line)
-                    setting.dealer.review(verdict, progress.finished_steps)
+                    self._between_steps(result.vote)
+                    context.loader.rebalance(result, self.finished_steps)
             self._finish()
 
-    def _end_step(self, verdict: Verdict) -> None:
+    def _set_up_steps(self, cleanup: contextlib.ExitStack) -> StepContext:
+        layout = self._layout
+        cleanup.enter_context(self._optimizer.register_step_pre_hook(self._check_gradients_are_final))
+        cleanup.enter_context(self._optimizer.register_step_post_hook(self._note_update))
+        guard = _guards.CollectiveGuard()
+        if layout.size > 1 and not (layout.is_lockstep or layout.partition):
+            cleanup.enter_context(guard.watching())
+        if layout.pipeline:
+            cleanup.enter_context(_guards.no_clipping_by_stage())
+        if self._exact and layout.device.type == "cpu":
+            cleanup.enter_context(_exact.one_thread())
+        elif self._exact:
+            cleanup.enter_context(_exact.repeatable_kernels())
+        if self._scaler:
+            # Its first use sets it up, and a rank may have no batch.
+            self._scaler.scale(torch.zeros((), device=layout.device))
+        loader = BatchLoader(self._plan, layout, self._micro_batches, self._workers, self.steps)
+        cleanup.callback(loader.close)
+        return StepContext(
+            plan=self._plan,
+            layout=layout,
+            gradients=cleanup.enter_context(contextlib.closing(Gradients(layout, self._exact))),
+            scaler=self._scaler,
+            loader=loader,
+            timer=MicroBatchTimer(layout, is_on=self._balances),
+            guard=guard,
+            vote=self._session.vote,
+            skips=self._skips,
+        )
+
+    def _guard_optimizers(self, cleanup: contextlib.ExitStack) -> OptimizerGuard:
+        guard = OptimizerGuard(self._layout.parameters, self._state.current, self._layout.size)
+        if self._session.can_save:
+            cleanup.enter_context(register_optimizer_step_post_hook(guard))
+            cleanup.enter_context(_guards.preceded(Optimizer, "__init__", guard.note_new))
+        self._optimizers = guard
+        return guard
+
+    def _begin_step(self, context: StepContext) -> Step:
+        self._step = Step(context, self.finished_steps, self._state.count_per_sample)
+        self._has_updated = False
+        seed_step(self._plan.seed, self.finished_steps, self._layout.device)
+        return self._step
+
+    def _end_step(self, result: StepResult) -> None:
         self._layout.check_groups(self._optimizer)
-        modes = self._progress.modes
+        modes = self._state.modes
         may_have_skipped = self._scaler is not None and self._scaler.is_enabled()
         has_new_optimizer = self._optimizers and self._optimizers.review_step(self._has_updated or may_have_skipped)
-        news = Signal.MODES.when(modes.has_changed()) | Signal.NEW_OPTIMIZER.when(has_new_optimizer)
-        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | news)
+        changes = Signal.MODES.when(modes.has_changed()) | Signal.NEW_OPTIMIZER.when(has_new_optimizer)
+        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | changes)
         self._has_new_optimizer = Signal.NEW_OPTIMIZER in signals
         self._check_ranks_end_alike(signals)
         self._is_stopping = Signal.STOP in signals
         modes.end_step(Signal.MODES in signals)
         self._layout.align_buffers()
-        self._progress.advance(verdict)
+        index = self.finished_steps
+        self._session.commit(index + 1, result.loss, self._layout.parameters)
+        self._state.end_step(index, result.count)
+
+    def _between_steps(self, vote: Vote) -> None:
+        if not vote.needs_snapshot:
+            return
+        # The next step may refuse a new optimizer, and a restart from a snapshot taken now would get past that check.
+        # Two snapshots in a row are never left out, since a script may make an optimizer for each step.
+        self._has_left_snapshot_out = self._has_new_optimizer and not self._has_left_snapshot_out
+        if not self._has_left_snapshot_out:
+            self._session.between_steps(vote, self._state.capture)
 
     def _break_out(self, step: Step) -> None:
-        """After the optimizer's step, `break` is `stop`. Before it, the step does not count."""
+        """After the optimizer's step, `break` acts as `stop`. Before it, the step does not count."""
         self.stop()
         if self._has_updated:
-            self._end_step(step._outcome("the loop was left"))
+            self._end_step(step._result_for("the loop was left"))
             self._finish()
             return
         try:
@@ -212,6 +268,11 @@ class Loop:
         self._layout.align_buffers()
         self._finish()
 
+    def _finish(self) -> None:
+        is_stopped = self.finished_steps < self.steps
+        self._session.finish(self._state.capture, self._layout.parameters, is_stopped)
+        self._session.hand_back(is_stopped, self._dataset, self._plan.seed, self._layout.device)
+
     def _check_ranks_end_alike(self, signals: Signal) -> None:
         if Signal.LEFT in signals and Signal.FINISHED in signals:
             raise RuntimeError(
@@ -219,64 +280,15 @@ class Loop:
                 "call `loop.stop()`, which ends it on all"
             )
 
-    def _finish(self) -> None:
-        is_stopped = self.finished_steps < self.steps
-        self._progress.finish(is_stopped)
-        self._run.finish(is_stopped, self._sample_data)
-        reseed(self._plan.seed, *self._run.seed_position(), device=self._layout.device)
-
-    def _set_up(self, line: LoopChannel, cleanup: contextlib.ExitStack) -> Setting:
-        meter = Meter(self._layout, is_on=self._balances)
-
-        def vote(index: int) -> Votes:
-            return Votes(
-                pause=line.wants_pause(),
-                skip_snapshot=not self._progress.is_snapshot_due(index + 1),
-                deal_evenly=meter.saw_collective or not self._balances,
-            )
-
-        device = self._layout.device
-        cleanup.enter_context(self._optimizer.register_step_pre_hook(self._check_gradients_are_final))
-        cleanup.enter_context(self._optimizer.register_step_post_hook(self._note_update))
-        guard = _guards.CollectiveGuard()
-        if self._layout.size > 1 and not (self._layout.is_lockstep or self._layout.division):
-            cleanup.enter_context(guard.watching())
-        if self._layout.pipeline:
-            cleanup.enter_context(_guards.no_clipping_by_stage())
-        if self._exact and device.type == "cpu":
-            cleanup.enter_context(_exact.one_thread())
-        elif self._exact:
-            cleanup.enter_context(_exact.repeatable_kernels())
-        if self._scaler:
-            self._scaler.scale(
-                torch.zeros((), device=device)
-            )  # Its first use sets it up, and a rank may have no batch.
-        dealer = Dealer(self._plan, self._layout, self._source, self._workers, self.steps)
-        cleanup.callback(dealer.close)
-        gradients = cleanup.enter_context(contextlib.closing(Gradients(self._layout, self._exact)))
-        return Setting(self._plan, self._layout, gradients, self._scaler, dealer, meter, guard, vote, self._skips)
-
     def _check_gradients_are_final(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and self._step:
-            self._step._outcome("`optimizer.step` was called")
+            self._step._result_for("`optimizer.step` was called")
 
     def _note_update(self, *_: object) -> None:
         self._has_updated = True
 
     def _is_over(self) -> bool:
         return self._is_stopping or self.finished_steps >= self.steps
-
-    def _between_steps(self, votes: Votes, line: LoopChannel) -> None:
-        if votes.skip_snapshot and not votes.pause:
-            return
-        # Never twice in a row, since a script may make an optimizer for each step.
-        self._has_left_snapshot_out = self._has_new_optimizer and not self._has_left_snapshot_out
-        if self._has_left_snapshot_out:
-            return
-        self._progress.snapshot()
-        if votes.pause:
-            self._progress.flush()
-            line.pause()
 
 
 def _warn_of_no_storage(has_memory: bool) -> None:
@@ -293,7 +305,7 @@ def _warn_of_no_storage(has_memory: bool) -> None:
 
 
 def _numbers_of(optimizer: Optimizer) -> list[tuple[str, float]]:
-    """Its settings that no strategy or device changes, but for the rates."""
+    """The optimizer's settings that no strategy or device changes, without the learning rates."""
     settings = optimizer.param_groups[0].items()
     return sorted((name, value) for name, value in settings if isinstance(value, float) and not name.endswith("lr"))
 

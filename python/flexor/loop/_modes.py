@@ -9,7 +9,7 @@ from ..runtime.signals import gather
 
 
 class Modes:
-    """It looks only between steps, so an evaluation that ends in `train()` leaves no trace."""
+    """It compares only between steps, so an evaluation that ends in `train()` is not recorded."""
 
     def __init__(self, model: nn.Module) -> None:
         # The dot makes the name of a wrapper's inner module that of the wrapper.

@@ -11,33 +11,31 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from ..runtime.data import Count, LossOf, MicroBatch, Plan, seed_micro_batch, seed_update
 from ..runtime.parallel.description import Backward
 from ..runtime.parallel.loss_scale import drop_unless_finite
-from ..runtime.plan import MicroBatch, Plan
-from ..runtime.seeding import reseed
+from ..runtime.session import Vote
 from ._gradients import Gradients, muted
 from ._guards import CollectiveGuard
 from ._layout import Layout
-from ._loader import Dealer
-from ._timer import Meter
-from ._totals import Tally, Verdict, Votes
-
-Count = float | Tensor
-LossOf = Callable[[Any, Any], Tensor | tuple[Tensor, Count]]
+from ._loader import BatchLoader
+from ._timer import MicroBatchTimer
+from ._totals import StepResult, StepTotals
 
 
 @dataclass(frozen=True)
-class Setting:
+class StepContext:
     """What the steps of a loop have in common."""
 
     plan: Plan
     layout: Layout
     gradients: Gradients
     scaler: GradScaler | None
-    dealer: Dealer
-    meter: Meter
+    loader: BatchLoader
+    timer: MicroBatchTimer
     guard: CollectiveGuard
-    vote: Callable[[int], Votes]
+    #: Gives this rank's vote for when that many steps are finished.
+    vote: Callable[[int], Vote]
     #: Whether a step that is not finite is to leave no gradients.
     skips: bool
 
@@ -45,38 +43,38 @@ class Setting:
 class Step:
     """One global batch. `Loop` makes these."""
 
-    def __init__(self, setting: Setting, index: int, count_per_sample: int) -> None:
-        deal = setting.dealer.deal(index)
-        share = setting.dealer.share(index)
+    def __init__(self, context: StepContext, index: int, count_per_sample: int) -> None:
+        assignment = context.loader.assignment(index)
+        share = context.loader.share(index)
         #: The number of steps before this one.
         self.index = index
         #: The number of whole passes over the data set before this step.
-        self.epoch = setting.plan.epoch(index)
+        self.epoch = context.plan.epoch(index)
         #: The indices in the data set of this rank's samples, in the order of its batches and without padding.
         self.samples = [sample for each in share if not each.is_padding for sample in each.samples]
         #: How many micro-batches each rank computes, without padding.
-        self.shares = deal.shares
+        self.shares = assignment.shares
 
-        self._setting = setting
-        self._deal = deal
+        self._context = context
+        self._assignment = assignment
         self._share = share
         # The step's count is known only at its end. Dividing by a guess until then keeps fp16 gradients in range.
-        self._expected_count = len(setting.plan.positions(index)) * count_per_sample
-        self._tally = Tally(setting.plan.micro_batches(index), setting.layout.device)
+        self._expected_count = len(context.plan.positions(index)) * count_per_sample
+        self._totals = StepTotals(context.plan.micro_batches(index), context.layout.device)
         self._has_begun = False
         self._current: MicroBatch | None = None
         self._owes_backward = False
-        self._verdict: Verdict | None = None
+        self._result: StepResult | None = None
 
     @property
     def loss(self) -> float:
         """The mean loss of the global batch, the same on all ranks. It is 0 if all counts were."""
-        return self._outcome("`step.loss` was read").loss
+        return self._result_for("`step.loss` was read").loss
 
     @property
     def count(self) -> float:
         """The sum of the global batch's counts: its samples, or what `backward` was given."""
-        return self._outcome("`step.count` was read").count
+        return self._result_for("`step.count` was read").count
 
     @property
     def is_padding(self) -> bool:
@@ -85,34 +83,34 @@ class Step:
 
     def batches(self) -> Iterator[Any]:
         """Yield this rank's micro-batches, which may be none. At their end the gradients are the global mean."""
-        setting = self._setting
-        if setting.layout.pipeline:
+        context = self._context
+        if context.layout.pipeline:
             raise RuntimeError(
                 "a pipeline interleaves its micro-batches, so it cannot yield them one by one: "
                 "call `step.run(loss_of)`, which works under every strategy"
             )
         self._begin()
-        for place, micro_batch in enumerate(self._share):
-            is_whole = len(micro_batch.samples) == setting.plan.micro_batch
+        for position, micro_batch in enumerate(self._share):
+            is_whole = len(micro_batch.samples) == context.plan.micro_batch
             with (
-                setting.meter.lap(is_first=micro_batch is self._share[0], is_whole=is_whole),
-                setting.gradients.accumulating(is_last=micro_batch is self._share[-1]),
+                context.timer.micro_batch(is_first=micro_batch is self._share[0], is_whole=is_whole),
+                context.gradients.accumulating(is_last=micro_batch is self._share[-1]),
             ):
                 batch = self._load(micro_batch)
                 self._current = micro_batch
                 self._owes_backward = True
-                setting.guard.place = place
+                context.guard.position = position
                 try:
                     yield batch
                 finally:
-                    setting.guard.place = None
+                    context.guard.position = None
                 self._current = None
                 if self._owes_backward:
                     raise RuntimeError(
                         f"a micro-batch of step {self.index} got no `step.backward(loss)`: call it once for each, "
                         "in place of `loss.backward()`, and with `count=0` for one that is not to count"
                     )
-            setting.gradients.collect(micro_batch)
+            context.gradients.collect(micro_batch)
         self._end()
 
     def backward(self, loss: Tensor, count: Count | None = None) -> None:
@@ -125,20 +123,20 @@ class Step:
                 "`step.backward` has no micro-batch to apply to: call it once for each batch, inside "
                 "`for batch in step.batches()`, with the sum of that batch's losses"
             )
-        guard = self._setting.guard
-        place = guard.place
-        guard.place = None  # DDP's communication hooks run collectives of their own.
+        guard = self._context.guard
+        position = guard.position
+        guard.position = None  # DDP's communication hooks run collectives of their own.
         self._weigh(self._current, loss, count)()
-        guard.place = place
+        guard.position = position
         self._owes_backward = False
 
     def run(self, loss_of: LossOf) -> float:
         """Do all micro-batches and return `self.loss`. `loss_of(model, batch)` gives a loss, or it and its count."""
-        layout = self._setting.layout
+        layout = self._context.layout
         if layout.pipeline:
             self._begin()
             forwards = [functools.partial(self._forward, loss_of, each) for each in self._share]
-            layout.pipeline.run(forwards, self._setting.gradients.accumulating)
+            layout.pipeline.run(forwards, self._context.gradients.accumulating)
             self._end()
         else:
             for batch in self.batches():
@@ -149,63 +147,66 @@ class Step:
         if self._has_begun:
             raise RuntimeError(f"the batches of step {self.index} were asked for twice: go through them once")
         self._has_begun = True
-        self._setting.gradients.begin(self._deal)
-        least = self._setting.layout.least_share(sum(self.shares))
-        self._setting.guard.begin(tuple(max(share, least) for share in self.shares))
+        self._context.gradients.begin(self._assignment)
+        least = self._context.layout.least_share(sum(self.shares))
+        self._context.guard.begin(tuple(max(share, least) for share in self.shares))
 
     def _load(self, micro_batch: MicroBatch) -> Any:
-        setting = self._setting
-        batch = setting.dealer.next_batch(self.index)
-        reseed(setting.plan.seed, "compute", self.index, micro_batch.index, device=setting.layout.device)
+        context = self._context
+        batch = context.loader.next_batch(self.index)
+        seed_micro_batch(context.plan.seed, micro_batch, context.layout.device)
         return batch
 
     def _forward(self, loss_of: LossOf, micro_batch: MicroBatch) -> Backward:
         batch = self._load(micro_batch)
         self._current = micro_batch
         try:
-            return self._weigh(micro_batch, *_loss_and_count(loss_of(self._setting.layout.model, batch)))
+            return self._weigh(micro_batch, *_loss_and_count(loss_of(self._context.layout.model, batch)))
         finally:
             self._current = None
 
     def _weigh(self, micro_batch: MicroBatch, loss: Tensor, count: Count | None) -> Backward:
         """Count the loss, and return the backward pass of its part in the step's."""
-        setting = self._setting
-        division = self._setting.layout.division
+        context = self._context
+        partition = self._context.layout.partition
         _check_loss(loss)
         count = len(micro_batch.samples) if count is None else _checked_count(count)
         weight = 0 if micro_batch.is_padding else count
-        if weight and (division is None or division.reports_loss):
-            self._tally.record(micro_batch.index, loss, weight)
+        if weight and (partition is None or partition.reports_loss):
+            self._totals.record(micro_batch.index, loss, weight)
         weighted = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight / self._expected_count)
-        if scaler := setting.layout.loss_scale or setting.scaler:
+        if scaler := context.layout.loss_scale or context.scaler:
             weighted = scaler.scale(weighted)
 
         def backward() -> None:
-            with setting.meter.backward(weighted), contextlib.nullcontext() if weight else muted(weighted):
+            with context.timer.backward(weighted), contextlib.nullcontext() if weight else muted(weighted):
                 torch.autograd.backward(weighted)
 
         return backward
 
     def _end(self) -> None:
-        setting = self._setting
-        layout = self._setting.layout
-        verdict = self._tally.share(setting.vote(self.index), setting.gradients.settle(), setting.meter.cost)
-        setting.meter.end_step()
-        setting.gradients.finish(verdict.used, self._expected_count / verdict.count if verdict.count else 1.0)
+        context = self._context
+        layout = self._context.layout
+        vote = context.vote(self.index + 1)
+        used = context.gradients.settle()
+        result = self._totals.reduce(vote, not context.timer.allows_balancing, used, context.timer.cost)
+        context.timer.end_step()
+        context.gradients.finish(result.used, self._expected_count / result.count if result.count else 1.0)
         if layout.loss_scale:
             layout.loss_scale.unscale_(layout.parameters)
-        elif setting.skips and not (setting.scaler and setting.scaler.is_enabled()):
-            drop_unless_finite(layout.parameters, layout.device, math.isfinite(verdict.loss))
-        reseed(setting.plan.seed, "update", self.index, device=layout.device)
-        self._verdict = verdict
+        elif context.skips and not (context.scaler and context.scaler.is_enabled()):
+            drop_unless_finite(layout.parameters, layout.device, math.isfinite(result.loss))
+        seed_update(context.plan.seed, self.index, layout.device)
+        self._result = result
 
-    def _outcome(self, occasion: str) -> Verdict:
-        if self._verdict is None:
+    def _result_for(self, occasion: str) -> StepResult:
+        """The result, or an error which says that `occasion` came too early."""
+        if self._result is None:
             raise RuntimeError(
                 f"{occasion} before the batches of step {self.index} were exhausted: "
                 "first run `for batch in step.batches()` to its end, or call `step.run`, on every rank"
             )
-        return self._verdict
+        return self._result
 
 
 def _loss_and_count(result: Tensor | tuple[Tensor, Count]) -> tuple[Tensor, Count | None]:

@@ -12,7 +12,7 @@ from ..runtime import collectives
 from ._layout import Layout
 
 
-class Meter:
+class MicroBatchTimer:
     """On an accelerator it puts events in the stream, and reads them only once the step has waited for it anyway."""
 
     def __init__(self, layout: Layout, is_on: bool) -> None:
@@ -22,28 +22,33 @@ class Meter:
         #: The latest finished step's mean seconds for a micro-batch, or 0 if it timed none.
         self.cost = 0.0
         #: Whether the script has run a collective of its own in a micro-batch. All ranks then need equally many.
-        self.saw_collective = False
-        self._laps = 0
+        self._saw_collective = False
+        self._timed = 0
         self._is_timing = False
-        self._began: _Moment | None = None
-        self._spans: list[tuple[_Moment, _Moment]] = []
+        self._began: _Timestamp | None = None
+        self._spans: list[tuple[_Timestamp, _Timestamp]] = []
         self._collectives = 0
 
+    @property
+    def allows_balancing(self) -> bool:
+        """Whether ranks may get unequal shares, as far as this rank has seen."""
+        return self._is_on and not self._saw_collective
+
     @contextlib.contextmanager
-    def lap(self, is_first: bool, is_whole: bool) -> Iterator[None]:
+    def micro_batch(self, is_first: bool, is_whole: bool) -> Iterator[None]:
         """Surround a micro-batch, from loading it to the script's last use of it. A short one is not timed."""
         if not self._is_on:
             yield
             return
         self._is_timing = is_whole
-        self._laps += is_whole
+        self._timed += is_whole
         self._collectives = collectives.count()
         self._start()
         yield
         self._stop()
         # In a step's first forward pass, DDP itself may send its buffers and the order of its buckets.
         if not (is_first and self._has_ddp):
-            self.saw_collective |= collectives.count() != self._collectives
+            self._saw_collective |= collectives.count() != self._collectives
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
@@ -61,22 +66,22 @@ class Meter:
 
     def end_step(self) -> None:
         seconds = sum(began.until(ended) for began, ended in self._spans)
-        self.cost = seconds / self._laps if self._laps else 0.0
-        self._laps = 0
+        self.cost = seconds / self._timed if self._timed else 0.0
+        self._timed = 0
         self._spans = []
 
     def _start(self) -> None:
         if self._is_timing and self._began is None:
-            self._began = _Moment(self._device)
+            self._began = _Timestamp(self._device)
 
     def _stop(self) -> None:
         if self._began is not None:
-            self._spans.append((self._began, _Moment(self._device)))
+            self._spans.append((self._began, _Timestamp(self._device)))
             self._began = None
 
 
-class _Moment:
-    """When the device is done with the work that it has been given so far."""
+class _Timestamp:
+    """The time at which the device is done with the work that it has been given so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -84,7 +89,7 @@ class _Moment:
         if self._event is not None:
             self._event.record(torch.accelerator.current_stream(device))
 
-    def until(self, later: "_Moment") -> float:
+    def until(self, later: "_Timestamp") -> float:
         if self._event is None or later._event is None:
             return later._time - self._time
         later._event.synchronize()

@@ -1,35 +1,33 @@
-"""All that the ranks must agree on in a step, in one small collective."""
+"""Adds up all that the ranks must agree on in a step, in one small collective."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import collectives
-
-
-class Votes(NamedTuple):
-    """One rank's wishes or, in a `Verdict`, whether any rank has them."""
-
-    pause: bool
-    skip_snapshot: bool
-    deal_evenly: bool
+from ..runtime.session import Vote
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StepResult:
+    """It is the same on all ranks."""
+
     loss: float
     count: float
-    votes: Votes
+    vote: Vote
+    #: Whether any rank rules out shares by speed.
+    needs_even_shares: bool
+    #: For each parameter, whether any rank gave it a gradient.
     used: list[bool]
     #: Each rank's seconds for a micro-batch in the step before, or 0 if it timed none.
     costs: list[float]
 
 
-class Tally:
+class StepTotals:
     """Each micro-batch has a column that one rank fills, so the totals do not depend on the order of the sum."""
 
     def __init__(self, micro_batches: int, device: torch.device) -> None:
@@ -40,18 +38,23 @@ class Tally:
         self._losses[index] = loss.detach().reshape(())
         self._counts[index] = count
 
-    def share(self, votes: Votes, used: Sequence[bool], cost: float) -> Verdict:
-        columns = len(self._counts)
+    def reduce(self, vote: Vote, needs_even_shares: bool, used: Sequence[bool], cost: float) -> StepResult:
+        """Combine this rank's values with those of the others. It is collective."""
         costs = [0.0] * collectives.size()
         costs[collectives.rank()] = cost
-        row = torch.cat([self._losses, self._losses.new_tensor([*self._counts, *votes, *used, *costs])])
+        on_host = [*self._counts, *vote, needs_even_shares, *used, *costs]
+        row = torch.cat([self._losses, self._losses.new_tensor(on_host)])
         collectives.add_up([row])
-        values = row.tolist()
-        costs = values[-len(costs) :]
-        values = values[: -len(costs)]
-        losses = values[:columns]
-        counts = values[columns : 2 * columns]
-        flags = [value > 0 for value in values[2 * columns :]]
+
+        sums = iter(row.tolist())
+        losses = list(itertools.islice(sums, len(self._counts)))
+        counts = list(itertools.islice(sums, len(self._counts)))
         count = math.fsum(counts)
-        loss = sum(loss * weight for loss, weight in zip(losses, counts, strict=True)) / count if count else 0.0
-        return Verdict(loss, count, Votes(*flags[: len(votes)]), flags[len(votes) :], costs)
+        return StepResult(
+            loss=sum(loss * weight for loss, weight in zip(losses, counts, strict=True)) / count if count else 0.0,
+            count=count,
+            vote=Vote(*(next(sums) > 0 for _ in vote)),
+            needs_even_shares=next(sums) > 0,
+            used=[next(sums) > 0 for _ in used],
+            costs=list(sums),
+        )

@@ -14,14 +14,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..checkpoint.state import PerRank, is_stateful
 from ..runtime import script
+from ..runtime.attributes.saved import PlainScheduler, ambiguous_schedulers
 from ._custom_schedulers import attributes_behind_rates
 
-#: That of a scheduler's key in the state.
+#: How the key of such a scheduler begins in a checkpoint.
 PREFIX = "loop's "
 
 
 def holders_of_optimizers(state: Mapping[str, Any]) -> list[Any]:
-    """An optimizer has no list of its schedulers, but the garbage collector knows what refers to it."""
+    """The objects that have one of the state's optimizers as an attribute. Only the garbage collector knows them."""
     held = _held_by(state)
     targets = [each for each in held.values() if isinstance(each, Optimizer)]
     referrers = gc.get_referrers(*targets)
@@ -45,20 +46,20 @@ def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
         if id(scheduler) in held or id(scheduler) in inner:
             continue
         if (key := PREFIX + type(scheduler).__name__) in named:
-            raise two_of_a_kind(scheduler)
+            raise ambiguous_schedulers(scheduler)
         named[key] = scheduler
     return named
 
 
-def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple[str, object, Set[str]]]:
+def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[PlainScheduler]:
     """The objects that steer an optimizer by attributes which no snapshot has, each with a name and with those."""
     held = _held_by(state)
-    places = {id(each): place for place, each in enumerate(optimizers(state))}
-    found: list[tuple[str, object, Set[str]]] = []
+    positions = {id(each): position for position, each in enumerate(optimizers(state))}
+    found: list[PlainScheduler] = []
     # For each class and optimizer, the settings that tell its schedulers apart.
     seen: dict[str, list[str]] = {}
     for holder in sorted(holders, key=_settings_of):
-        owned = [places[id(each)] for each in vars(holder).values() if id(each) in places]
+        owned = [positions[id(each)] for each in vars(holder).values() if id(each) in positions]
         if owned and (names := _unsaved_attributes(holder, is_held=id(holder) in held)):
             kind = f"{type(holder).__name__} of optimizer {min(owned)}"
             seen.setdefault(kind, []).append(settings := _settings_of(holder))
@@ -72,20 +73,13 @@ def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[tuple
     return found
 
 
-def two_of_a_kind(scheduler: object) -> ValueError:
-    return ValueError(
-        f"two {type(scheduler).__name__} schedulers are not in `state`, and a restart could not tell them apart: "
-        'pass them to Loop, as in `state={"schedulers": [first, second]}`. Each needs a `state_dict`'
-    )
-
-
 def optimizers(state: Mapping[str, Any]) -> list[Optimizer]:
-    """Those that it holds, at any depth."""
+    """The optimizers in `state`, at any depth."""
     return [each for each in _held_by(state).values() if isinstance(each, Optimizer)]
 
 
 class OptimizerGuard:
-    """A hook for all optimizers' steps. It refuses a lasting one whose work a restart or a resize would change."""
+    """A hook on every optimizer's step. It refuses a second optimizer whose work a restart or a resize would change."""
 
     def __init__(self, parameters: Iterable[Tensor], state: Callable[[], Mapping[str, Any]], size: int) -> None:
         self._parameters = set(parameters)
@@ -166,7 +160,7 @@ def _unreduced_in(item: object) -> list[Tensor]:
 
 
 def _is_scheduler(item: object) -> bool:
-    """Not all have PyTorch's base class. What also holds a model is a trainer of some kind."""
+    """Not all schedulers have PyTorch's base class. An object with `step` that also holds a model is a trainer."""
     if isinstance(item, LRScheduler):
         return True
     if isinstance(item, Optimizer | nn.Module) or not callable(getattr(type(item), "step", None)):

@@ -1,17 +1,15 @@
 """Follows what a script does to the entries of a loop's `state` while it trains, so that a restart can repeat it."""
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..checkpoint.state import PerRank, is_live, is_stateful
+from ..runtime.attributes.mutation import MUTABLE, filled
 
-_MUTABLE = (list, dict, set, deque)
 
-
-class Entries:
+class UserState:
     """A container that training changes in place may be a variable of the script's too, and is filled in place.
 
     One that training leaves alone is not: it may be the script's settings, which a checkpoint must not overwrite.
@@ -20,9 +18,7 @@ class Entries:
     def __init__(self, extras: dict[str, Any]) -> None:
         self._extras = extras
         #: The containers of plain values, with how they looked at first.
-        self._given = {
-            key: (it, repr(it)) for key, it in extras.items() if isinstance(it, _MUTABLE) and not is_live(it)
-        }
+        self._given = {key: (it, repr(it)) for key, it in extras.items() if isinstance(it, MUTABLE) and not is_live(it)}
         self._changed: set[str] = set()
         #: The keys that there were when iteration began.
         self._early: set[str] | None = None
@@ -50,29 +46,6 @@ class Entries:
         self.added = list(record.get("added", ()))
         for key, item in self._extras.items():
             self._extras[key] = filled(item, loaded[key]) if key in self._changed else loaded[key]
-
-
-def filled(target: Any, source: Any) -> Any:
-    """`target` with the contents of `source`, if it can take them, and else `source`."""
-    if target is source or type(target) is not type(source):
-        return source
-    if isinstance(target, Tensor) and (target.shape, target.dtype) == (source.shape, source.dtype):
-        target.detach().copy_(source)
-        return target
-    if not isinstance(target, _MUTABLE):
-        return source
-    if isinstance(target, list) and len(target) == len(set(map(id, target))) == len(source):
-        source = list(map(filled, target, source))
-    if isinstance(target, dict):
-        own = {key: target.pop(key) for key in list(target)}
-        # One container under several keys, as from `dict.fromkeys`, can take only one's contents.
-        owners = {id(item): key for key, item in own.items()}
-        for key, item in source.items():
-            target[key] = filled(own[key], item) if key in own and owners[id(own[key])] == key else item
-        return target
-    target.clear()
-    (target.update if isinstance(target, set) else target.extend)(source)
-    return target
 
 
 def _has_object(item: object) -> bool:

@@ -1,1 +1,4 @@
-"""What Loop and the integrations share: the agent, process groups, the data plan, and a session of training."""
+"""What Loop and the integrations share. `session.py` is the place to start.
+
+This file imports nothing, because `flexor.shards` uses `executable.py` in images that have no PyTorch.
+"""

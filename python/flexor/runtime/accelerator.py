@@ -1,4 +1,4 @@
-"""Which device this worker trains on, and which backend its collectives take."""
+"""Chooses the device that this worker trains on, and the backend for its collectives."""
 
 import importlib
 import importlib.util
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-_CURES = {
+_ADVICE = {
     "nccl": "a CUDA or ROCm build of PyTorch for Linux",
     "xccl": "an XPU build of PyTorch that was made with USE_XCCL=ON",
     "hccl": "torch_npu and the CANN toolkit",
@@ -55,7 +55,7 @@ def across_vendors(device: torch.device, store: Store, size: int) -> str:
     warnings.warn(
         "the pools' devices share no backend but gloo, which is slow, and carries only cpu and cuda tensors: "
         "install FlagCX in every pool's image",
-        stacklevel=4,
+        stacklevel=5,
     )
     return "gloo"
 
@@ -68,8 +68,8 @@ def _check(kind: str, backend: str) -> None:
         except ImportError as error:
             raise RuntimeError(f"{asks}, which PyTorch knows only through {module}: install it in the image") from error
     if not dist.is_backend_available(backend):
-        cure = _CURES.get(backend, "the vendor's build of PyTorch, or name its `module` in spec.accelerators")
-        raise RuntimeError(f"{asks}, and PyTorch {torch.__version__} has no {backend} backend: install {cure}")
+        advice = _ADVICE.get(backend, "the vendor's build of PyTorch, or name its `module` in spec.accelerators")
+        raise RuntimeError(f"{asks}, and PyTorch {torch.__version__} has no {backend} backend: install {advice}")
     if not (hasattr(torch, kind) and getattr(torch, kind).is_available()):
         raise RuntimeError(
             f"{asks}, and PyTorch {torch.__version__} finds none: install its {kind} build in the image, "

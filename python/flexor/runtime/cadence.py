@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from .plan import check_integer
+from .data import check_integer
 
 #: The share of the training time that snapshots may add.
 OVERHEAD = 0.02
 #: The most unspent allowance that is kept.
 RESERVE_SECONDS = 0.2
-#: Snapshots take turns in two slots. The first in each also sets its memory up, and is free of charge.
+#: Snapshots take turns in two slots. The first in each also sets its memory up, so its time is not counted.
 UNCHARGED = 2
-#: About how many snapshots pay for a slow one. If it paid alone, a fault in the long gap after it would cost dearly.
+#: Over about this many snapshots a slow one's time is averaged. Otherwise a long gap with no snapshot would follow it.
 SPREAD = 8
 
 
@@ -33,6 +33,7 @@ class Cadence:
         return finished_steps % self._every == 0 if self._every else self._allowance(now) >= 0 and not would_wait()
 
     def record(self, began: float, ended: float) -> None:
+        """Charge a snapshot's time to the allowance."""
         if self._taken <= UNCHARGED:
             self._usual_cost = min(self._usual_cost, ended - began)
         else:

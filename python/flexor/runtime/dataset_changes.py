@@ -8,31 +8,38 @@ from typing import Any
 
 from torch import Tensor
 
-#: How deep the look goes into objects, how many it visits, and the longest container that it opens.
+from .attributes.mutation import version_of
+
+#: How deep a summary goes into objects, how many it visits, and the longest container that it opens.
 _DEPTH = 5
 _OBJECTS = 256
 _ITEMS = 32
 #: After so many steps in a row with new workers, the script is told why.
 _STEPS_TO_WARN = 3
 
+#: By the path of each attribute, a value that changes when the attribute does.
+Summary = dict[str, object]
+
 _PLAIN = (Number, str, bytes, type(None))
 
 
-class Changes:
-    """Compares each step's appearance with the one before."""
+class ChangeDetector:
+    """Compares each step's summary with the one before, and warns if it keeps changing."""
 
     def __init__(self) -> None:
-        self._last: dict[str, object] | None = None
+        self._last: Summary | None = None
         self._in_a_row = 0
         self._has_warned = False
 
-    def notice(self, now: dict[str, object]) -> bool:
-        last = now if self._last is None else self._last
-        self._last = now
-        self._in_a_row = 0 if now == last else self._in_a_row + 1
+    def has_changed(self, current: Summary) -> bool:
+        last = current if self._last is None else self._last
+        self._last = current
+        self._in_a_row = 0 if current == last else self._in_a_row + 1
         if self._in_a_row == _STEPS_TO_WARN and not self._has_warned:
             self._has_warned = True
-            name = next(name for name in now | last if (name, now.get(name)) not in last.items() or name not in now)
+            name = next(
+                name for name in current | last if (name, current.get(name)) not in last.items() or name not in current
+            )
             warnings.warn(
                 f"The loader's workers start again at every step, which is slow, because `{name}` changes. "
                 "If loading does not need it, keep it in an object that the data set and `collate_fn` do not hold.",
@@ -41,28 +48,28 @@ class Changes:
         return self._in_a_row > 0
 
 
-def appearance(**objects: object) -> dict[str, object]:
-    """A mark for each of their attributes, and for those of the data sets and transforms that they hold, by name."""
-    marks: dict[str, object] = {}
+def summarize(**objects: object) -> Summary:
+    """A stamp for each attribute of the `objects`, and of the data sets and transforms that they hold."""
+    summary: Summary = {}
     seen: set[int] = set()
     level = objects
     for _ in range(_DEPTH):
         below: dict[str, object] = {}
         for name, item in level.items():
             if isinstance(item, _PLAIN):
-                marks[name] = item
+                summary[name] = item
             elif id(item) not in seen:
                 seen.add(id(item))
-                marks[name] = _mark(item)
+                summary[name] = _stamp(item)
                 if len(seen) <= _OBJECTS:
                     below.update({name + suffix: part for suffix, part in _parts(item).items()})
         level = below
-    return marks
+    return summary
 
 
-def _mark(item: Any) -> object:
+def _stamp(item: Any) -> object:
     if isinstance(item, Tensor):
-        return id(item), 0 if item.is_inference() else item._version
+        return id(item), version_of(item)
     return id(item), len(item) if isinstance(item, list | dict | set) else 0
 
 

@@ -10,16 +10,16 @@ from ..checkpoint.boxes import local
 from . import collectives
 from .signals import Signal, poll
 
-#: A run has diverged after so many steps in a row whose loss is not finite, or after fewer if they are its last.
+#: A run has diverged after this many steps in a row whose loss is not finite, or after fewer if they are its last.
 PATIENCE = 10
 PATIENCE_AT_THE_END = 3
 
 
 class Divergence:
-    """All ranks call each method alike, and so raise together."""
+    """All ranks call each method with the same step and `is_finite`, and so raise together."""
 
-    def __init__(self, cure: str) -> None:
-        self._cure = cure
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
         #: The latest steps in a row whose loss was not finite.
         self._steps: list[int] = []
 
@@ -39,22 +39,22 @@ class Divergence:
             warnings.warn(f"Step {step} has a loss that is not finite: nothing is saved until one is.", stacklevel=2)
 
     def check_result(self, last_step: int, parameters: Iterable[Tensor]) -> None:
-        """No later loss will show what the last step did to the parameters."""
+        """Check the parameters after the last step, since no later loss will show what that did to them."""
         self._check(last_step, parameters, PATIENCE_AT_THE_END)
 
     def _check(self, step: int, parameters: Iterable[Tensor], patience: int) -> None:
         first = self._steps[0] if self._steps else step
         if len(self._steps) >= patience:
-            sign = f"the loss has not been finite for {len(self._steps)} steps"
+            symptom = f"the loss has not been finite for {len(self._steps)} steps"
         elif poll(Signal.NAN.when(_has_nan(parameters))):
-            sign = "its loss is not finite, and parameters are now NaN" if self._steps else "parameters are NaN"
+            symptom = "its loss is not finite, and parameters are now NaN" if self._steps else "parameters are NaN"
         else:
             return
-        raise FloatingPointError(f"training has diverged at step {first}: {sign}. {self._cure}")
+        raise FloatingPointError(f"training has diverged at step {first}: {symptom}. {self._advice}")
 
 
 @torch.no_grad()
 def _has_nan(parameters: Iterable[Tensor]) -> bool:
-    """A greatest magnitude keeps a NaN, and makes none of infinities. It needs no copy of a tensor."""
+    """The infinity norm is NaN only if an element is, also beside infinities. It needs no copy of the tensor."""
     trained = [part for each in parameters if each.requires_grad and (part := local(each)).numel()]
     return any(torch.linalg.vector_norm(each, torch.inf).isnan() for each in trained)

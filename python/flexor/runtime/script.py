@@ -1,4 +1,4 @@
-"""Looks at the script that is calling Flexor: its frames, their variables and their syntax."""
+"""Inspects the script that is calling Flexor: its frames, their variables and their syntax."""
 
 import ast
 import functools
@@ -26,7 +26,7 @@ def callers() -> Iterator[FrameType]:
 
 
 def frames() -> Iterator[FrameType]:
-    """Those of the callers that are no installed library's. The script itself may be installed."""
+    """The callers, without those in installed libraries. The script itself may be installed, and still counts."""
     own = ("__main__", (getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0])
     for frame in callers():
         if _package_of(frame) in own or not re.search("(site|dist)-packages", frame.f_code.co_filename):
@@ -45,7 +45,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 
 def is_retry(loop: ast.AST, nodes: list[ast.AST]) -> bool:
-    """Whether a loop among the `nodes` has a `try` around them and ends at the first success, or is named as such."""
+    """Whether `loop`, one of the `nodes`, retries: by its variable's name, or by a `try` and a way out."""
     if isinstance(loop, ast.For | ast.comprehension) and ast.unparse(loop.target).strip("_") in ("attempt", "retry"):
         return True
     if not isinstance(loop, ast.For | ast.While):
@@ -54,7 +54,7 @@ def is_retry(loop: ast.AST, nodes: list[ast.AST]) -> bool:
 
 
 def nodes_around(frame: FrameType) -> list[ast.AST]:
-    """The nodes that span its line, from its function inwards. There are none for code that has no file."""
+    """The syntax nodes around the frame's line, from its function inwards. Code with no file has none."""
     code = frame.f_code
     nodes: list[ast.AST] = []
     for node in _spanning(_tree_of(code.co_filename), frame.f_lineno):
@@ -64,7 +64,7 @@ def nodes_around(frame: FrameType) -> list[ast.AST]:
 
 
 def function_of(code: CodeType) -> ast.FunctionDef | None:
-    """Its first line may be that of a decorator."""
+    """The syntax tree of a function. The first line of its `code` may be that of a decorator."""
     functions = (it for it in ast.walk(_tree_of(code.co_filename)) if isinstance(it, ast.FunctionDef))
     later = [it for it in functions if it.name == code.co_name and it.lineno >= code.co_firstlineno]
     return min(later, key=lambda it: it.lineno, default=None)

@@ -1,4 +1,4 @@
-"""Random numbers that follow from a position in the training, and from nothing else."""
+"""Seeds and shuffles that depend only on a position in the training, such as a seed and a step."""
 
 import hashlib
 import random
@@ -15,7 +15,7 @@ _MASK = (1 << 64) - 1
 
 
 def derive(*position: int | str) -> int:
-    """64 bits that are the same in every process and every release."""
+    """A hash of `position`: 64 bits that are the same in every process and every release."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest(), "little")
 
 

@@ -1,16 +1,15 @@
 """Tells all ranks what any of them has decided between two steps. It runs on the host, and waits for no device."""
 
+import contextlib
 import enum
-import functools
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..world import inherit_timeouts
 from . import collectives
-from .group import lazy_connections
+from .group import signal_group, signal_timeout
 
 T = TypeVar("T")
 
@@ -19,6 +18,8 @@ RING_RANKS = 8
 
 
 class Signal(enum.IntFlag):
+    """One bit that a rank can raise for all."""
+
     STOP = enum.auto()
     END_EPOCH = enum.auto()
     #: A parameter is NaN.
@@ -38,36 +39,25 @@ class Signal(enum.IntFlag):
 
 
 def poll(mine: Signal, timeout: timedelta | None = None) -> Signal:
-    """The signals that any rank gives. `timeout` is by default that of the default group."""
+    """The union of all ranks' signals. It is collective. `timeout` defaults to that of the default group."""
     if collectives.size() == 1:
         return mine
-    group = _group(dist.group.WORLD)
-    if timeout is None:
-        return _exchange(mine, group)
-    backend: Any = group._get_backend(torch.device("cpu"))
-    usual = backend.options._timeout
-    backend._set_default_timeout(timeout)
-    try:
-        return _exchange(mine, group)
-    except RuntimeError:
-        _group.cache_clear()
-        raise
-    finally:
-        backend._set_default_timeout(usual)
+    with contextlib.nullcontext() if timeout is None else signal_timeout(timeout):
+        return _exchange(mine, signal_group())
 
 
 def gather(mine: T) -> list[T]:
     """Each rank's object, by way of the host whatever the default group's backend is."""
     everyones = [mine] * collectives.size()
     if len(everyones) > 1:
-        dist.all_gather_object(everyones, mine, _group(dist.group.WORLD))
+        dist.all_gather_object(everyones, mine, signal_group())
     return everyones
 
 
 def from_rank_0(mine: T) -> T:
     box = [mine]
     if collectives.size() > 1:
-        dist.broadcast_object_list(box, 0, _group(dist.group.WORLD), torch.device("cpu"))
+        dist.broadcast_object_list(box, 0, signal_group(), torch.device("cpu"))
     return box[0]
 
 
@@ -86,12 +76,3 @@ def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:
         sent.wait()
         known |= heard
     return Signal(int(known))
-
-
-@functools.cache
-def _group(_world: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """A group of its own, so that a rank which leaves the loop early cannot mistake a gradient for a signal."""
-    with lazy_connections():
-        group: dist.ProcessGroup = dist.new_group(backend="gloo")
-    inherit_timeouts(group)
-    return group

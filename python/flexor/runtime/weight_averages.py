@@ -1,4 +1,4 @@
-"""Finds a running average of the weights that no checkpoint holds, and that a restart would therefore begin again.
+"""Finds a running average of the weights (an EMA) that no checkpoint holds, so that a restart would reset it.
 
 Each library has its own class for one, and many scripts have none. So it is known by what it does: it is a tensor
 with a parameter's shape, which moves part of the way to that parameter.
@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from ..checkpoint.boxes import local
 
-#: A search walks the whole heap, so all ranks make theirs in the same steps. The first stays clear of a recovery.
+#: A search walks the whole heap, so all ranks make theirs in the same steps. The first is late, to spare a recovery.
 _FIRST_SEARCH = 4
 _SEARCH_EVERY = 1000
 #: The steps for which tensors are watched after a search. Some averages move only in every tenth.
@@ -27,12 +27,12 @@ _WATCH = 32
 _MOST_REPEATED_SEARCHES = 4
 #: Of the tensors that are gone by then, those nearest to the weights are followed.
 _MOST_FOLLOWED = 4
-#: The elements that are compared.
+#: How many elements are compared.
 _SAMPLE = 256
 
 
 @dataclasses.dataclass
-class _Suspect:
+class _Candidate:
     tensor: "weakref.ref[Tensor]"
     sample: Tensor | None = None
     #: How often it has moved as an average does.
@@ -40,18 +40,18 @@ class _Suspect:
 
 
 class AverageGuard:
-    """It is local, since a script may keep its average on one rank alone."""
+    """Raises when it sees such an average. It runs no collective, since a script may keep one on a single rank."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, state: Callable[[], object], cure: str) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, state: Callable[[], object], advice: str) -> None:
         self._model = model
         self._optimizer = optimizer
         self._state = state
-        self._cure = cure
+        self._advice = advice
         self._steps = 0
         self._parameter = torch.empty(0)
         #: The parameter's samples since the last search.
         self._history: list[Tensor] = []
-        self._suspects: list[_Suspect] = []
+        self._candidates: list[_Candidate] = []
         self._repeated_searches = 0
 
     def observe(self) -> None:
@@ -59,19 +59,19 @@ class AverageGuard:
         self._steps += 1
         if self._steps % _SEARCH_EVERY == _FIRST_SEARCH:
             self._search()
-        if not self._suspects:
+        if not self._candidates:
             return
         if len(self._history) > _WATCH or (weights := _sample(local(self._parameter))) is None:
-            self._suspects = []
+            self._candidates = []
             return
         self._history.append(weights)
         self._follow_replacements(weights)
-        for suspect in self._suspects:
-            before = suspect.sample
-            suspect.sample = _sample(suspect.tensor())
-            if before is not None and suspect.sample is not None:
-                suspect.moves += _is_averaging(before, suspect.sample, self._history)
-        if any(suspect.moves >= 2 for suspect in self._suspects):
+        for candidate in self._candidates:
+            before = candidate.sample
+            candidate.sample = _sample(candidate.tensor())
+            if before is not None and candidate.sample is not None:
+                candidate.moves += _is_averaging(before, candidate.sample, self._history)
+        if any(candidate.moves >= 2 for candidate in self._candidates):
             self._check_is_saved()
 
     def _search(self) -> None:
@@ -80,24 +80,24 @@ class AverageGuard:
             return
         # A matrix is best: the weights of a norm are near 1, where rounding hides a small move.
         self._parameter = max(reversed(trained), key=lambda each: each.ndim > 1)
-        self._suspects = [_Suspect(weakref.ref(each)) for each in self._lookalikes()]
+        self._candidates = [_Candidate(weakref.ref(each)) for each in self._tensors_of_its_shape()]
         self._history = []
         self._repeated_searches = 0
 
     def _follow_replacements(self, weights: Tensor) -> None:
-        """Where a suspect is gone, the new tensor that is nearest to it may have taken its place."""
-        gone = [(each, each.sample) for each in self._suspects if each.sample is not None and each.tensor() is None]
+        """If a candidate has been freed, the new tensor that is nearest to it may have replaced it."""
+        gone = [(each, each.sample) for each in self._candidates if each.sample is not None and each.tensor() is None]
         if not gone or self._repeated_searches == _MOST_REPEATED_SEARCHES:
             return
         self._repeated_searches += 1
-        watched = {id(each.tensor()) for each in self._suspects}
-        new = [(each, _sample(each)) for each in self._lookalikes() if id(each) not in watched]
+        watched = {id(each.tensor()) for each in self._candidates}
+        new = [(each, _sample(each)) for each in self._tensors_of_its_shape() if id(each) not in watched]
         gone.sort(key=lambda it: _distance(it[1], weights))
-        for suspect, before in gone[:_MOST_FOLLOWED] if new else ():
+        for candidate, before in gone[:_MOST_FOLLOWED] if new else ():
             nearest, _ = min(new, key=lambda it: _distance(it[1], before))
-            suspect.tensor = weakref.ref(nearest)
+            candidate.tensor = weakref.ref(nearest)
 
-    def _lookalikes(self) -> list[Tensor]:
+    def _tensors_of_its_shape(self) -> list[Tensor]:
         """All tensors with the parameter's shape, but for the model's and the optimizer's."""
         optimized = [each for group in self._optimizer.param_groups for each in group["params"]]
         gradients = (each.grad for each in optimized if each.requires_grad)
@@ -110,13 +110,13 @@ class AverageGuard:
         return [each for each in others if not each.is_nested and each.shape == shape and each.is_floating_point()]
 
     def _check_is_saved(self) -> None:
-        """One that is saved clears all, as a snapshot's copy of it moves in the same way."""
-        tensors = [suspect.tensor() for suspect in self._suspects if suspect.moves]
-        self._suspects = []
+        """If one of the moving tensors is saved, all pass: a snapshot's copy of an average moves in the same way."""
+        tensors = [candidate.tensor() for candidate in self._candidates if candidate.moves]
+        self._candidates = []
         if {_address(each) for each in tensors}.isdisjoint(_addresses_in(self._state()) - {None}):
             raise RuntimeError(
                 "the script keeps a running average of the weights that no checkpoint holds, "
-                f"so a fault or a resize would begin it again: {self._cure}"
+                f"so a fault or a resize would begin it again: {self._advice}"
             )
 
 
@@ -155,7 +155,7 @@ def _sample(tensor: Tensor | None) -> Tensor | None:
 
 
 def _address(tensor: Tensor | None) -> int | None:
-    """That of its storage, unless that is freed or is memory that PyTorch does not own, which may be unmapped."""
+    """Its storage's address, unless that is freed or is memory that PyTorch does not own, which may be unmapped."""
     with contextlib.suppress(RuntimeError):  # A sparse tensor, for one, has no storage.
         if tensor is not None and not tensor.is_meta and (storage := tensor.untyped_storage()).resizable():
             return storage.data_ptr() if storage.nbytes() else None
@@ -163,7 +163,7 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def _addresses_in(root: object) -> set[int | None]:
-    """Those of all tensors that it refers to. A class or a function would lead to the script's variables."""
+    """The addresses of all tensors that `root` refers to. Classes and functions would lead to globals."""
     seen = set()
     addresses = set()
     pending = [root]

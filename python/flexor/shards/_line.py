@@ -28,7 +28,7 @@ class PoisonedShardError(ShardError):
 
 
 def seat() -> Message | None:
-    """This worker's place in an all-reduce job, whose workers all start and end together."""
+    """This worker's round and rank in an all-reduce job, whose workers all start and end together."""
     if os.environ.get("FLEXOR_SHARDS") and "FLEXOR_ROUND" in os.environ:
         return {"round": int(os.environ["FLEXOR_ROUND"]), "rank": int(os.environ["RANK"])}
     return None
@@ -40,7 +40,7 @@ def task_type() -> str | None:
     return role
 
 
-class Line:
+class QueueConnection:
     """One holder of shards. When its connection ends, the queue takes them back.
 
     The workers of a parameter-server job outlive the chief's queue, so there it connects again, and repeats `opening`.
@@ -55,7 +55,7 @@ class Line:
 
     def ask(self, request: str, **fields: Any) -> Message:
         if self._is_busy:  # A signal's handler has interrupted a request, perhaps in order to save.
-            with contextlib.closing(Line(self._opening, self._timeout)) as spare:
+            with contextlib.closing(QueueConnection(self._opening, self._timeout)) as spare:
                 return spare.ask(request, **fields)
         self._is_busy = True
         try:
@@ -83,8 +83,8 @@ class Line:
                 if self._seat is not None:
                     raise ShardError(f"the queue of shards has gone with the pod of rank 0: {error}") from None
                 if time.monotonic() > give_up:
-                    cure = "see whether the chief runs, or raise `timeout`"
-                    raise ShardError(f"the queue of shards is out of reach ({error}): {cure}") from None
+                    advice = "see whether the chief runs, or raise `timeout`"
+                    raise ShardError(f"the queue of shards is out of reach ({error}): {advice}") from None
                 time.sleep(_RETRY_S)
 
     def _connect(self) -> None:

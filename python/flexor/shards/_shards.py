@@ -1,3 +1,5 @@
+"""`flexor.Shards`: a process's end of the queue of shards."""
+
 import operator
 import os
 import random
@@ -6,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._line import Line, Message, ShardError, seat, task_type
+from ._line import Message, QueueConnection, ShardError, seat, task_type
 
 #: How often this process has loaded each queue. It tells a second load from another rank's first.
 _loads: Counter[str] = Counter()
@@ -29,7 +31,7 @@ class Progress(NamedTuple):
 
 
 class Shards:
-    """This process's end of a queue that deals `size` records, `shard_size` at a time, for so many `epochs`.
+    """This process's end of a queue that hands out `size` records, `shard_size` at a time, for so many `epochs`.
 
     Every worker makes one with the same arguments. Iterating gives shards until none is left, and finishes each when
     the next is asked for. Save `state_dict()` with the model.
@@ -94,7 +96,7 @@ class Shards:
         self._own.let_go(shards)
 
     def put_back(self, shard: Shard, failure: str | None = None) -> None:
-        """Have it dealt again. A `failure` counts as one of its attempts."""
+        """Have the queue hand it out again. A `failure` counts as one of its attempts."""
         self._ask("put_back", shard=shard._asdict(), failure=failure)
         self._own.let_go([shard])
 
@@ -151,14 +153,14 @@ class Shards:
                 "a process that reads ahead cannot know when a shard has been trained on: use Shards in the process "
                 "that trains, and give num_workers to flexor.shards.torch.ShardedDataset, not to a DataLoader"
             )
-        self._own.line = self._own.line or Line(self._opening, self._timeout)
+        self._own.line = self._own.line or QueueConnection(self._opening, self._timeout)
         return self._own.line.ask(request, **fields)
 
 
 class _OfThread(threading.local):
-    """Each thread has a line of its own, so that one can grow the data set while another waits for it."""
+    """Each thread has a connection of its own, so that one can grow the data set while another waits for it."""
 
-    line: Line | None = None
+    line: QueueConnection | None = None
     current: Shard | None = None
 
     def let_go(self, shards: Sequence[Shard]) -> None:

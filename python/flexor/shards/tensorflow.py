@@ -69,7 +69,7 @@ def dispatch(
 
 
 class _Again:
-    """In place of a result: the shard must be dealt again."""
+    """In place of a result: the shard must be handed out again."""
 
     def __init__(self, failure: str | None) -> None:
         self.failure = failure
@@ -166,5 +166,5 @@ def _bear(error: Any) -> _Again:
 def _gist(error: Any) -> str:
     """An op's error comes between the stack of its definition and the path that it has taken."""
     lines = [line for line in error.message.splitlines() if line.strip()]
-    ends = next((place for place, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
+    ends = next((position for position, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
     return str(lines[max(ends - 1, 0)].strip()) if lines else type(error).__name__

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..runtime.group import lazy_connections
+from ..runtime.group import new_host_group
 from ._shards import Shard, Shards, _number
 
 _NONE = object()
@@ -57,8 +57,7 @@ class ShardedDataset(IterableDataset[Any]):
         if not (self._lockstep and dist.is_initialized() and dist.get_world_size() > 1):
             yield from own
             return
-        with lazy_connections():
-            self._group = self._group or dist.new_group(backend="gloo")
+        self._group = self._group or new_host_group()
         last = _NONE
         while True:
             batch = next(own, _NONE)

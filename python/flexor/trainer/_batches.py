@@ -1,4 +1,4 @@
-"""The Trainer's training data, dealt out as a Loop deals it."""
+"""The Trainer's training data, assigned to the ranks as in a Loop."""
 
 import functools
 import itertools
@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device  # type: ignore[import-untyped, unused-ignore]
-from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.utils.import_utils import is_datasets_available
 
-from ..runtime.data import Source, length_of
-from ..runtime.dataset_changes import Changes
-from ..runtime.plan import MicroBatch, Plan
+from ..runtime.data import MicroBatch, MicroBatchDataset, Plan, length_of
+from ..runtime.dataset_changes import ChangeDetector
 
 
 def plan_for(trainer: Trainer, global_batch: int) -> Plan:
@@ -63,22 +61,18 @@ class Batches:
         self._device = args.device
         self._non_blocking = trainer.accelerator.non_blocking
         self.dataset, collate = _without_unused_columns(trainer)
-        self._source = Source(self.dataset, collate, shares.plan.seed)
+        self._micro_batches = MicroBatchDataset(self.dataset, collate, shares.plan.seed)
         self._make_loader = functools.partial(
-            DataLoader,
-            self._source,
-            batch_size=None,
-            sampler=shares,
-            collate_fn=_unchanged,
+            self._micro_batches.loader,
+            shares,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
             prefetch_factor=args.dataloader_prefetch_factor,
-            generator=torch.Generator(),
         )
         self._loader = self._make_loader()
-        self._changes = Changes()
+        self._changes = ChangeDetector()
 
     def __len__(self) -> int:
         return self._shares.plan.steps_per_epoch * self._shares.per_step
@@ -87,7 +81,7 @@ class Batches:
         """On the device, as from Accelerate's loader: a subclass's `training_step` need not move them itself."""
         batches: Iterator[Any] | None = None
         for _ in self._shares.rest_of_epoch():
-            if self._loader.num_workers and self._changes.notice(self._source.appearance()):
+            if self._loader.num_workers and self._changes.has_changed(self._micro_batches.summary()):
                 self._loader = self._make_loader()
                 batches = None
             if batches is None:
@@ -116,7 +110,3 @@ def _without_unused_columns(trainer: Trainer) -> tuple[Any, Any]:
         if isinstance(dataset, datasets.Dataset):
             return trainer._remove_unused_columns(dataset, description="Training"), collate
     return dataset, trainer._get_collator_with_removed_columns(collate, description="Training")
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -1,4 +1,8 @@
-"""Carries the numbers that a script's own callbacks keep, such as a best loss and a patience, over a restart."""
+"""Carries the numbers that a script's own callbacks keep, such as a best loss and a patience, over a restart.
+
+The rules differ on purpose from those for a model's attributes in `runtime/attributes`. A callback keeps containers
+too, saves them as JSON, and all ranks get rank 0's. A module keeps only numbers and tensors, and each rank its own.
+"""
 
 import collections
 import itertools
@@ -14,8 +18,7 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from ..checkpoint import values
-from ..loop._user_state import filled
-from ..runtime.attributes.trackers import is_plain_tensor
+from ..runtime.attributes.mutation import MUTABLE, filled, is_plain_tensor, version_of
 from ._record import named_callbacks
 
 #: The most numbers in an attribute that is kept, unless it is a plain list.
@@ -24,17 +27,17 @@ _CONTAINERS = (list, tuple, set, collections.deque)
 _DICTS = (dict, collections.defaultdict, collections.Counter)
 
 
-class _Other(NamedTuple):
+class _Unsaved(NamedTuple):
     """An attribute that is not kept, with a count that changes when it is changed in place."""
 
     value: object
     changes: int
 
-    def is_same_as(self, earlier: "_Other | None") -> bool:
+    def is_same_as(self, earlier: "_Unsaved | None") -> bool:
         return earlier is not None and self.value is earlier.value and self.changes == earlier.changes
 
 
-class Counters:
+class CallbackState:
     """The numbers, small tensors and containers of those that have changed since the first step began.
 
     What a callback sets before that is its configuration, or belongs to the process. So do most flags. A callback
@@ -46,7 +49,7 @@ class Counters:
         #: By callback and attribute, as they were loaded.
         self._saved: dict[str, dict[str, Any]] = {}
         self._initial: dict[str, dict[str, Any]] | None = None
-        self._others: dict[str, dict[str, _Other]] = {}
+        self._unsaved: dict[str, dict[str, _Unsaved]] = {}
         self._warned: set[str] = set()
 
     def resume(self, text: str) -> None:
@@ -57,14 +60,14 @@ class Counters:
         if self._initial is not None:
             return
         self._initial = {name: _numbers_in(attributes) for name, attributes in self._callbacks()}
-        self._others = {name: _others_in(attributes) for name, attributes in self._callbacks()}
+        self._unsaved = {name: _unsaved_in(attributes) for name, attributes in self._callbacks()}
         for name, attributes in self._callbacks():
             uses = collections.Counter(map(id, attributes.values()))
             for key, value in self._saved.get(name, {}).items():
                 is_shared = uses[id(attributes.get(key))] > 1  # It could take only one's contents.
                 attributes[key] = filled(None if is_shared else attributes.get(key), self._decoded(value))
 
-    def text(self) -> str:
+    def to_json(self) -> str:
         self.begin()
         assert self._initial is not None
         changed: dict[str, dict[str, Any]] = {}
@@ -76,8 +79,8 @@ class Counters:
         return json.dumps(changed)
 
     def _has_only_numbers(self, name: str, attributes: dict[str, Any]) -> bool:
-        before = self._others.get(name, {})
-        keys = [key for key, it in _others_in(attributes).items() if not it.is_same_as(before.get(key))]
+        before = self._unsaved.get(name, {})
+        keys = [key for key, it in _unsaved_in(attributes).items() if not it.is_same_as(before.get(key))]
         if keys and name not in self._warned and self._trainer.args.process_index == 0:
             self._warned.add(name)
             warnings.warn(
@@ -105,7 +108,7 @@ def _is_scripts_own(callback: object) -> bool:
 
 
 def _numbers_in(attributes: dict[str, Any]) -> dict[str, Any]:
-    """In JSON's types, and so as copies."""
+    """Copies of the attributes that can be kept, in JSON's types."""
 
     def plain(tensor: Tensor) -> tuple[Any, ...]:
         return "tensor", tensor.tolist(), tensor.dtype, tensor.is_cpu
@@ -128,14 +131,14 @@ def _replaced(item: Any, is_wanted: Callable[[Any], bool], replace: Callable[[An
     return collections.deque(items, item.maxlen) if type(item) is collections.deque else type(item)(items)
 
 
-def _others_in(attributes: dict[str, Any]) -> dict[str, _Other]:
+def _unsaved_in(attributes: dict[str, Any]) -> dict[str, _Unsaved]:
     def changes(it: object) -> int:
         if isinstance(it, Tensor):
-            return 0 if it.is_inference() else it._version
-        return len(it) if isinstance(it, list | dict | set | collections.deque) else 0
+            return version_of(it)
+        return len(it) if isinstance(it, MUTABLE) else 0
 
-    others = {key: it for key, it in attributes.items() if not (_is_kept(it) or isinstance(it, bool | None))}
-    return {key: _Other(it, changes(it)) for key, it in others.items()}
+    unsaved = {key: it for key, it in attributes.items() if not (_is_kept(it) or isinstance(it, bool | None))}
+    return {key: _Unsaved(it, changes(it)) for key, it in unsaved.items()}
 
 
 def _is_kept(item: object) -> bool:

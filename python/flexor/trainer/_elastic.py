@@ -1,8 +1,7 @@
-"""The methods that `make_elastic` lays over a Trainer's. Its loop, and a subclass's loss, stay as they are."""
+"""`make_elastic`, and the Trainer's methods that it overrides. The Trainer's loop and a subclass's loss stay."""
 
 import contextlib
 import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,20 +11,19 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
-from ..checkpoint import Checkpointer
 from ..runtime.cadence import Cadence
-from ..runtime.data import length_of
+from ..runtime.data import MicroBatch, length_of, seed_micro_batch, seed_update
 from ..runtime.parallel.trainable import Trainable
-from ..runtime.plan import MicroBatch
 from ..runtime.runs import fingerprint
+from ..runtime.runs.placement import choose_path
 from ..runtime.runs.run import Run
-from ..runtime.runs.timestamps import undated
-from ..runtime.seeding import reseed
+from ..runtime.runs.timestamps import without_timestamps
+from ..runtime.session import Session
 from ..runtime.signals import Signal, poll
 from . import _record, _support
 from ._batches import Batches, emptied, plan_for
 from ._item_count import WatchedCount, is_overridden, probing
-from ._state import Progress
+from ._progress import CONVENTIONS, Progress
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -60,6 +58,7 @@ def make_elastic(
     if isinstance(trainer, Elastic):
         raise ValueError("this Trainer is elastic already: call `make_elastic` once")
     _support.check(trainer)
+    # These check the arguments now, and not only in `train`.
     Cadence(snapshot_every)
     if global_batch is None:
         length_of(trainer.train_dataset)
@@ -68,7 +67,7 @@ def make_elastic(
 
     kind = type(trainer)
     vars(trainer)["_flexor_settings"] = _Settings(global_batch, checkpoint, snapshot_every)
-    vars(trainer)["_flexor_is_told"] = is_overridden(trainer)
+    vars(trainer)["_flexor_has_loss_flag"] = is_overridden(trainer)
     trainer.__class__ = type(kind.__name__, (Elastic, kind), {"__module__": kind.__module__})
     return trainer
 
@@ -101,11 +100,11 @@ class Elastic(Trainer):
     _flexor_settings: _Settings
     _flexor: _Training
     #: Whether the script has set `model_accepts_loss_kwargs`.
-    _flexor_is_told: bool
+    _flexor_has_loss_flag: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model_accepts_loss_kwargs":
-            vars(self)["_flexor_is_told"] = True
+            vars(self)["_flexor_has_loss_flag"] = True
         super().__setattr__(name, value)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **more: Any) -> Any:  # type: ignore[override]
@@ -122,10 +121,10 @@ class Elastic(Trainer):
         with contextlib.ExitStack() as cleanup:
             run = _run_of(self, settings)
             cleanup.enter_context(run.training())
-            store, may_load = run.open(Checkpointer, "trainer")
-            cleanup.callback(store.close)
-            progress = Progress(self, run, store, may_load, Cadence(settings.snapshot_every), settings.global_batch)
-            cleanup.callback(progress.close)
+            session = Session(run, CONVENTIONS, settings.snapshot_every)
+            cleanup.callback(session.close)
+            session.open()
+            progress = Progress(self, session, settings.global_batch)
             self._flexor = _Training(progress, Batches(self, progress.shares), resume_from_checkpoint or None)
             cleanup.callback(delattr, self, "_flexor")
             cleanup.enter_context(_replaced(args, gradient_accumulation_steps=progress.shares.per_step))
@@ -133,8 +132,7 @@ class Elastic(Trainer):
             handler.callbacks.insert(0, corrections := _Corrections(self, progress))
             cleanup.callback(handler.pop_callback, corrections)
             output = super().train(**more)
-            run.finish(progress.is_stopped, functools.partial(fingerprint.of_data, self.train_dataset))
-            reseed(args.seed, *run.seed_position(), device=args.device)
+            session.hand_back(progress.is_stopped, self.train_dataset, args.seed, args.device)
             return output
 
     def get_train_dataloader(self) -> Any:
@@ -148,18 +146,18 @@ class Elastic(Trainer):
     def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
         """The Trainer asks where to begin before it makes the optimizer, but one load must decide both."""
         super()._init_training_state(max_steps, *rest)
-        run = self._flexor
+        training = self._flexor
         progress = self._flexor.progress
-        run.prepared = super()._prepare_for_training(max_steps, run.batches, None)  # type: ignore[no-untyped-call]
+        training.prepared = super()._prepare_for_training(max_steps, training.batches, None)  # type: ignore[no-untyped-call]
         progress.resume()
         if progress.record is not None:
             self.args.eval_on_start = False
-        if run.folder and progress.record is None:
+        if training.folder and progress.record is None:
             raise ValueError(
-                f"Flexor cannot resume from the Trainer's own {run.folder}, whose samples came in another order: "
+                f"Flexor cannot resume from the Trainer's own {training.folder}, whose samples came in another order: "
                 "leave `resume_from_checkpoint` out, and to start from those weights load them with `from_pretrained`"
             )
-        if run.folder and self.is_world_process_zero():
+        if training.folder and self.is_world_process_zero():
             step = self.state.global_step
             warnings.warn(f"`resume_from_checkpoint` has no effect: Flexor resumes from step {step}.", stacklevel=1)
         return self.state.num_train_epochs if progress.is_over else progress.shares.epoch, 0
@@ -177,14 +175,14 @@ class Elastic(Trainer):
             shares.position = steps.stop
 
     def get_batch_samples(self, *given: Any, **more: Any) -> Any:
-        run = self._flexor
+        training = self._flexor
         shares = self._flexor.progress.shares
-        run.progress.before_step()
-        run.pending = list(shares.of(shares.position))
+        training.progress.before_step()
+        training.pending = list(shares.of(shares.position))
         count = self._get_num_items_in_batch
 
         def count_without_padding(batches: list[Any], device: torch.device) -> Any:
-            pairs = zip(batches, run.pending, strict=True)
+            pairs = zip(batches, training.pending, strict=True)
             return count([emptied(batch) if micro_batch.is_padding else batch for batch, micro_batch in pairs], device)
 
         with (
@@ -194,29 +192,29 @@ class Elastic(Trainer):
             return super().get_batch_samples(*given, **more)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        run = self._flexor
+        training = self._flexor
         micro_batch = self._flexor.pending.pop(0)
-        run.is_padding = micro_batch.is_padding
-        if run.trainable is None:
-            run.trainable = Trainable(model)
-        run.trainable.follow()
+        training.is_padding = micro_batch.is_padding
+        if training.trainable is None:
+            training.trainable = Trainable(model)
+        training.trainable.follow()
         backward = self.accelerator.backward
         uses: list[str] = []
         weights: list[float] = []
-        is_told = self._flexor_is_told and self.compute_loss_func is None
-        if is_told:
-            run.progress.uses_count = self.model_accepts_loss_kwargs
-        is_probe = run.progress.uses_count is None and isinstance(num_items_in_batch, torch.Tensor)
+        has_loss_flag = self._flexor_has_loss_flag and self.compute_loss_func is None
+        if has_loss_flag:
+            training.progress.uses_count = self.model_accepts_loss_kwargs
+        is_probe = training.progress.uses_count is None and isinstance(num_items_in_batch, torch.Tensor)
         if is_probe:
             num_items_in_batch = WatchedCount.of(num_items_in_batch, uses)
 
         def weighted_backward(loss: torch.Tensor, **options: Any) -> None:
             if is_probe:
-                run.progress.uses_count = bool(uses)
+                training.progress.uses_count = bool(uses)
             weights.append(self._weight_of(micro_batch, num_items_in_batch))
             backward(loss * weights[-1], **options)
 
-        reseed(self.args.seed, "compute", micro_batch.step, micro_batch.index, device=self.args.device)
+        seed_micro_batch(self.args.seed, micro_batch, self.args.device)
         # The weight has the factor for the number of ranks, which a subclass's `compute_loss` may not apply.
         with (
             _replaced(self.args, average_tokens_across_devices=False),
@@ -227,9 +225,9 @@ class Elastic(Trainer):
         if not weights:
             raise RuntimeError("Flexor cannot weight this `training_step`: have it call `self.accelerator.backward`")
         loss = loss * weights[-1]
-        if not run.pending:
-            reseed(self.args.seed, "update", micro_batch.step, device=self.args.device)
-        run.progress.add_loss(loss)
+        if not training.pending:
+            seed_update(self.args.seed, micro_batch.step, self.args.device)
+        training.progress.add_loss(loss)
         return loss
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -251,7 +249,6 @@ class Elastic(Trainer):
 
     def _finalize_training(self, *given: Any) -> Any:
         self._flexor.progress.finish()  # Before `load_best_model_at_end` parts the weights from the optimizer.
-        self._flexor.progress.close()
         return super()._finalize_training(*given)  # type: ignore[no-untyped-call]
 
     def _weight_of(self, micro_batch: MicroBatch, num_items_in_batch: Any) -> float:
@@ -293,12 +290,12 @@ def _run_of(trainer: Trainer, settings: _Settings) -> Run:
     arguments = args.to_dict()  # type: ignore[no-untyped-call]
     others = {name: value for name, value in arguments.items() if name not in _NOT_SETTINGS}
     limit = args.max_steps if args.max_steps > 0 else args.num_train_epochs
-    label = fingerprint.label(trainer.train_dataset, undated(folder), args.seed, device=args.device)
+    label = fingerprint.label(trainer.train_dataset, without_timestamps(folder), args.seed, device=args.device)
     assert trainer.model is not None
     run = Run(trainer.model, trainer, plan, repr(others), limit, label, args.learning_rate)
     # The Trainer leaves names that begin with an underscore out of what it pushes to the Hub.
     fallback = os.path.join(folder, "_flexor")
-    run.choose_path(settings.checkpoint, fallback, functools.partial(fingerprint.of_data, trainer.train_dataset))
+    choose_path(run, settings.checkpoint, fallback, trainer.train_dataset)
     return run
 
 

@@ -60,7 +60,7 @@ def restore_loss(trainer: Trainer, record: Record) -> None:
 
 
 def named_callbacks(trainer: Trainer, is_wanted: Callable[[object], bool]) -> Iterator[tuple[str, Any]]:
-    """Each is named by its class and its place among the wanted ones of that class."""
+    """Each is named by its class and its number among the wanted ones of that class."""
     seen: collections.Counter[str] = collections.Counter()
     for callback in filter(is_wanted, trainer.callback_handler.callbacks):
         seen[kind := type(callback).__name__] += 1

@@ -1,4 +1,4 @@
-"""The Trainers that would go wrong under `make_elastic`, each with its cure."""
+"""Refuses the Trainers that would train wrongly under `make_elastic`, and says what to use instead."""
 
 import os
 from collections.abc import Iterator

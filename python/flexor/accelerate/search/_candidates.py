@@ -14,7 +14,7 @@ Sharding = Literal["none", "zero1", "fsdp", "hsdp"]
 
 
 @dataclass(frozen=True)
-class Form:
+class Candidate:
     """A strategy at any size: the data dimension takes the ranks that are left."""
 
     sharding: Sharding = "none"
@@ -28,7 +28,7 @@ class Form:
     def strategy(self, ranks: int) -> Strategy:
         return Strategy(self.mesh(ranks), self.sharding, activation_checkpointing=self.recomputes)
 
-    def covers(self, other: "Form") -> bool:
+    def covers(self, other: "Candidate") -> bool:
         """Whether it fits every round that `other` does."""
         return other.tensor % self.tensor == 0 and (other.tensor * other.expert) % (self.tensor * self.expert) == 0
 
@@ -37,29 +37,29 @@ class Form:
         return {"mesh": mesh, "sharding": self.sharding, "activationCheckpointing": self.recomputes}
 
 
-def forms(model: nn.Module, architecture: Architecture, ranks: int, per_pod: int) -> Iterator[Form]:
+def candidates(model: nn.Module, architecture: Architecture, ranks: int, per_pod: int) -> Iterator[Candidate]:
     """Those that the model and the round allow, from the one that communicates least. None recomputes."""
-    yield Form()
+    yield Candidate()
     if ranks > 1:
-        yield Form("zero1")
+        yield Candidate("zero1")
         if 1 < per_pod < ranks:
-            yield Form("hsdp")
-        yield Form("fsdp")
-    dealt = [Form(expert=it) for it in _divisors(ranks) if _can_split(model, architecture, Mesh(expert=it))]
-    split = [Form(tensor=it) for it in _divisors(per_pod) if _can_split(model, architecture, Mesh(tensor=it))]
-    for form in [*dealt[-1:], *split]:
-        yield form
-        if ranks > form.tensor:
-            yield Form("fsdp", form.tensor, form.expert)
+            yield Candidate("hsdp")
+        yield Candidate("fsdp")
+    by_expert = [Candidate(expert=it) for it in _divisors(ranks) if _can_split(model, architecture, Mesh(expert=it))]
+    by_tensor = [Candidate(tensor=it) for it in _divisors(per_pod) if _can_split(model, architecture, Mesh(tensor=it))]
+    for candidate in [*by_expert[-1:], *by_tensor]:
+        yield candidate
+        if ranks > candidate.tensor:
+            yield Candidate("fsdp", candidate.tensor, candidate.expert)
 
 
-def document(ranking: Sequence[Form]) -> Document:
-    """The first form, and as its alternatives those later ones that fit a round which no earlier one does."""
-    kept: list[Form] = []
-    for form in ranking:
-        if not any(earlier.covers(form) for earlier in kept):
-            kept.append(form)
-    first, *alternatives = (form.written() for form in kept)
+def document(ranking: Sequence[Candidate]) -> Document:
+    """The first candidate, and as its alternatives those later ones that fit a round which no earlier one does."""
+    kept: list[Candidate] = []
+    for candidate in ranking:
+        if not any(earlier.covers(candidate) for earlier in kept):
+            kept.append(candidate)
+    first, *alternatives = (candidate.written() for candidate in kept)
     return {"version": 1, **first, **({"alternatives": alternatives} if alternatives else {})}
 
 

@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ... import world
-from ...loop._step import LossOf
-from ...runtime.data import move
+from ...runtime.data import LossOf, move
 from ...strategy import Document, StrategyError
 from .. import _checks
 from .._architecture import architecture_of, layers_of
@@ -25,15 +24,15 @@ from .._grid import gather
 from .._sharding import MakeOptimizer
 from .._weights import InitWeights
 from . import _memory
-from ._candidates import Form, document, forms
+from ._candidates import Candidate, candidates, document
 from ._dry_run import DryRun
 from ._estimate import Estimator, optimizer_state
-from ._isolation import without_traces
-from ._model_copy import Twin
+from ._isolation import isolated
+from ._model_copy import ModelCopy
 from ._table import Row, size, table
-from ._trials import Fate, Outcome, Trials
+from ._trials import Outcome, Status, Trials
 
-#: A form must be this much faster than a simpler one to be preferred. Short runs cannot tell less from noise.
+#: A candidate must be this much faster than a simpler one to be preferred. Short runs cannot tell less from noise.
 LEAD = 1.03
 #: Without dry runs, the part of the memory that is kept for activations.
 FOR_ACTIVATIONS = 0.4
@@ -56,14 +55,14 @@ def choose(
     _check_sample(loss_of, sample_batch)
     here = world.init()
     architecture = architecture_of(model)
-    make_twin = functools.partial(Twin, model, make_optimizer, init_weights)
+    make_copy = functools.partial(ModelCopy, model, make_optimizer, init_weights)
     per_pod = math.gcd(here.size, *gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    candidates = list(forms(model, architecture, here.size, per_pod))
+    to_try = list(candidates(model, architecture, here.size, per_pod))
     can_recompute = bool(layers_of(model, architecture))
 
-    with without_traces(here.device):
-        estimator = Estimator(model, architecture, max(gather(optimizer_state(make_twin))), per_pod)
-        states = {form: estimator.bytes(form, here.size) for form in candidates}
+    with isolated(here.device):
+        estimator = Estimator(model, architecture, max(gather(optimizer_state(make_copy))), per_pod)
+        states = {candidate: estimator.bytes(candidate, here.size) for candidate in to_try}
         budget = _memory.budget(here.device)
         if loss_of is None:
             room = min(gather(budget + _bytes_on(here.device, model)))
@@ -73,7 +72,7 @@ def choose(
             batch = _of_rank_0(move(copy.deepcopy(sample_batch), torch.device("cpu")))
             room = min(gather(budget))
             samples = _samples_in(batch) or 1
-            dry_run = DryRun(model, make_twin, loss_of, batch, here.device, find_unused_parameters)
+            dry_run = DryRun(model, make_copy, loss_of, batch, here.device, find_unused_parameters)
             with contextlib.closing(Trials(dry_run, budget, bool(architecture.experts))) as trials:
                 rows = _by_dry_runs(states, room, can_recompute, trials)
 
@@ -82,54 +81,54 @@ def choose(
     report = f"strategies for {size(room)} a rank, {basis}:\n"
     report += table(rows, here.size, samples, next(iter(ranking), None))
     if not ranking:
-        raise StrategyError(f"no strategy works. These are the {report}\n{_cure(rows)}")
+        raise StrategyError(f"no strategy works. These are the {report}\n{_advice(rows)}")
     if here.rank == 0:
         print(f"flexor: {report}{_warning_of_shrinking(ranking[0], estimator, room, here.size)}", file=sys.stderr)
     return document(ranking)
 
 
-def _by_dry_runs(states: Mapping[Form, int], room: int, can_recompute: bool, trials: Trials) -> list[Row]:
+def _by_dry_runs(states: Mapping[Candidate, int], room: int, can_recompute: bool, trials: Trials) -> list[Row]:
     rows = []
-    for form, state in states.items():
-        rows.append(Row(form, state, trials.run(form) if state <= room else Outcome(Fate.TOO_LARGE)))
+    for candidate, state in states.items():
+        rows.append(Row(candidate, state, trials.run(candidate) if state <= room else Outcome(Status.TOO_LARGE)))
         # At a given micro-batch, recomputing can only be slower.
-        if can_recompute and rows[-1].outcome.fate is Fate.OUT_OF_MEMORY:
-            leaner = dataclasses.replace(form, recomputes=True)
+        if can_recompute and rows[-1].outcome.status is Status.OUT_OF_MEMORY:
+            leaner = dataclasses.replace(candidate, recomputes=True)
             rows.append(Row(leaner, state, trials.run(leaner)))
     return rows
 
 
-def _by_estimate(states: Mapping[Form, int], room: int, can_recompute: bool) -> list[Row]:
+def _by_estimate(states: Mapping[Candidate, int], room: int, can_recompute: bool) -> list[Row]:
     """Those that leave room for activations, then those that fit at all, which recompute to need less."""
     rows = []
-    for form, state in states.items():
+    for candidate, state in states.items():
         is_tight = (1 - FOR_ACTIVATIONS) * room < state <= room
-        fate = Fate.UNTRIED if state <= room else Fate.TOO_LARGE
-        rows.append(Row(dataclasses.replace(form, recomputes=is_tight and can_recompute), state, Outcome(fate)))
+        status = Status.UNTRIED if state <= room else Status.TOO_LARGE
+        rows.append(Row(dataclasses.replace(candidate, recomputes=is_tight and can_recompute), state, Outcome(status)))
     return sorted(rows, key=lambda row: max(row.state, (1 - FOR_ACTIVATIONS) * room))
 
 
-def _ranked(rows: list[Row]) -> list[Form]:
-    """The forms that work, from the best. Of two that are about as fast, that is the one listed first."""
-    rates = {row.form: row.outcome.rate for row in rows if row.outcome.fate in (Fate.TIMED, Fate.UNTRIED)}
+def _ranked(rows: list[Row]) -> list[Candidate]:
+    """The candidates that work, from the best. Of two that are about as fast, that is the one listed first."""
+    rates = {row.candidate: row.outcome.rate for row in rows if row.outcome.status in (Status.TIMED, Status.UNTRIED)}
     ranking = []
     while rates:
-        ranking.append(next(form for form, rate in rates.items() if rate * LEAD >= max(rates.values())))
+        ranking.append(next(candidate for candidate, rate in rates.items() if rate * LEAD >= max(rates.values())))
         del rates[ranking[-1]]
     return ranking
 
 
-def _cure(rows: list[Row]) -> str:
-    if failure := next((row.outcome for row in rows if row.outcome.fate is Fate.FAILED), None):
+def _advice(rows: list[Row]) -> str:
+    if failure := next((row.outcome for row in rows if row.outcome.status is Status.FAILED), None):
         return f"The first failure, on rank {failure.rank}:\n{failure.trace}"
-    if all(row.outcome.fate is Fate.TOO_LARGE for row in rows):
+    if all(row.outcome.status is Status.TOO_LARGE for row in rows):
         return "Use more ranks or more memory, or write a strategy with a pipeline."
     return "Use a smaller micro-batch or more ranks, or write a strategy with a lower precision or a pipeline."
 
 
-def _warning_of_shrinking(form: Form, estimator: Estimator, room: int, ranks: int) -> str:
-    stride = form.tensor * form.expert
-    least = next(it for it in range(stride, ranks + 1, stride) if estimator.bytes(form, it) <= room)
+def _warning_of_shrinking(candidate: Candidate, estimator: Estimator, room: int, ranks: int) -> str:
+    stride = candidate.tensor * candidate.expert
+    least = next(it for it in range(stride, ranks + 1, stride) if estimator.bytes(candidate, it) <= room)
     return f"\nOn fewer than {least} ranks its state alone is too large: set minReplicas." if least > stride else ""
 
 

@@ -1,4 +1,4 @@
-"""Times a few training steps of one form, on a copy of the model."""
+"""Times a few training steps of one candidate, on a copy of the model."""
 
 import contextlib
 import copy
@@ -14,18 +14,17 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from ...loop._step import LossOf
-from ...runtime.data import move
+from ...runtime.data import LossOf, move
 from ...runtime.parallel.fsdp import unreduced_in
 from ...runtime.seeding import reseed
 from .._apply import apply
 from .._grid import Grid
 from .._sharding import Sharder
-from ._candidates import Form
-from ._isolation import out_of_reach
-from ._model_copy import Twin
+from ._candidates import Candidate
+from ._isolation import protected
+from ._model_copy import ModelCopy
 
-#: A step has this many micro-batches for each rank of the round, under every form.
+#: A step has this many micro-batches for each rank of the round, under every candidate.
 MICRO_BATCHES = 2
 #: The first step makes the optimizer's state, and the second DDP's final buckets.
 WARM_UP_STEPS = 2
@@ -38,39 +37,39 @@ ENOUGH_SECONDS = 0.5
 @dataclass(frozen=True)
 class DryRun:
     model: nn.Module
-    make_twin: Callable[[], Twin]
+    make_copy: Callable[[], ModelCopy]
     loss_of: LossOf
     #: The same on all ranks, as the ranks of a tensor group need.
     batch: Any
     device: torch.device
     find_unused_parameters: bool
 
-    def make_groups(self, form: Form, has_experts: bool) -> None:
+    def make_groups(self, candidate: Candidate, has_experts: bool) -> None:
         """Make now those that `apply` would make on its way. A grid makes each at its first use."""
-        grid = self._grid(form)
-        if Sharder(form.strategy(dist.get_world_size()), grid).uses_fsdp:
+        grid = self._grid(candidate)
+        if Sharder(candidate.strategy(dist.get_world_size()), grid).uses_fsdp:
             _ = grid.fsdp, grid.data_group
         if grid.divides_model and has_experts:
             _ = grid.fsdp_of_experts
 
-    def rate(self, form: Form) -> float:
+    def rate(self, candidate: Candidate) -> float:
         """The micro-batches a second of the whole round. All ranks get the same number."""
         ranks = dist.get_world_size()
-        twin = self.make_twin()
-        strategy = form.strategy(ranks)
+        model_copy = self.make_copy()
+        strategy = candidate.strategy(ranks)
         model, optimizer = apply(
-            twin.model if twin.model.training else twin.model.train(),
-            twin.make_optimizer,
+            model_copy.model if model_copy.model.training else model_copy.model.train(),
+            model_copy.make_optimizer,
             strategy,
-            init_weights=twin.init_weights,
+            init_weights=model_copy.init_weights,
             find_unused_parameters=self.find_unused_parameters,
         )
         reseed("search", device=self.device)  # The ranks of a tensor group must draw alike.
-        reduces_once = Sharder(strategy, self._grid(form)).reduces_once
+        reduces_once = Sharder(strategy, self._grid(candidate)).reduces_once
 
         def step() -> float:
             began = time.perf_counter()
-            for left in reversed(range(MICRO_BATCHES * form.tensor)):
+            for left in reversed(range(MICRO_BATCHES * candidate.tensor)):
                 with _accumulating(model, is_last=not left, reduces_once=reduces_once):
                     result = self.loss_of(model, move(copy.deepcopy(self.batch), self.device))
                     torch.autograd.backward(result[0] if isinstance(result, tuple) else result)
@@ -82,7 +81,7 @@ class DryRun:
             return slowest.item()
 
         # DTensor has caches for each thread, and those of autograd's own threads could not be cleared.
-        with out_of_reach(self.model), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with protected(self.model), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for _ in range(WARM_UP_STEPS):
                 step()
             seconds = [step() for _ in range(FEWEST_STEPS)]
@@ -90,8 +89,8 @@ class DryRun:
                 seconds.append(step())
         return MICRO_BATCHES * ranks / statistics.median(seconds)
 
-    def _grid(self, form: Form) -> Grid:
-        return Grid(form.mesh(dist.get_world_size()), form.sharding, self.device)
+    def _grid(self, candidate: Candidate) -> Grid:
+        return Grid(candidate.mesh(dist.get_world_size()), candidate.sharding, self.device)
 
 
 def _accumulating(model: nn.Module, is_last: bool, reduces_once: bool) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The memory that a rank needs under a form before it has seen a sample. Dry runs find out about the activations."""
+"""Estimates a rank's memory under a candidate, without activations. Dry runs find out about those."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .. import _tensor
 from .._architecture import Architecture, find, layers_of, self_contained
-from ._candidates import Form
-from ._model_copy import Twin
+from ._candidates import Candidate
+from ._model_copy import ModelCopy
 
 #: The bytes of an optimizer's state for each byte that it trains, if it cannot be asked. This is Adam's.
 USUAL_STATE = 2.0
@@ -23,21 +23,21 @@ class Estimator:
     state: float
     per_pod: int
 
-    def bytes(self, form: Form, ranks: int) -> int:
+    def bytes(self, candidate: Candidate, ranks: int) -> int:
         """Weights, gradients, the optimizer's state, buffers, and what FSDP2 gathers at a time."""
-        data = ranks // form.tensor
+        data = ranks // candidate.tensor
         experts = self._experts()
         split = {
-            it for module in _tensor.plan(self.model, self.architecture, form.tensor) for it in module.parameters()
+            it for module in _tensor.plan(self.model, self.architecture, candidate.tensor) for it in module.parameters()
         }
-        shards = {"none": 1, "hsdp": min(self.per_pod, data)}.get(form.sharding, data)
-        is_full = form.sharding in ("fsdp", "hsdp")
+        shards = {"none": 1, "hsdp": min(self.per_pod, data)}.get(candidate.sharding, data)
+        is_full = candidate.sharding in ("fsdp", "hsdp")
 
         total = float(sum(each.nbytes for each in self.model.buffers()))
         gathered: dict[Tensor, float] = {}
         for each in self.model.parameters():
-            among = form.expert if each in experts else 1
-            part = each.nbytes / (form.tensor * among if each in split or each in experts else 1)
+            among = candidate.expert if each in experts else 1
+            part = each.nbytes / (candidate.tensor * among if each in split or each in experts else 1)
             shard = part / max(shards / among, 1)
             gathered[each] = part * (1 + each.requires_grad)
             total += (shard if is_full else part) * (1 + each.requires_grad) + shard * self.state * each.requires_grad
@@ -53,13 +53,13 @@ class Estimator:
         return sum(sizes.values()) - sum(units) + max(units, default=0)
 
 
-def optimizer_state(make_twin: Callable[[], Twin]) -> float:
+def optimizer_state(make_copy: Callable[[], ModelCopy]) -> float:
     """The bytes of state for each byte trained, from one step on the meta device."""
     try:
-        twin = make_twin()
-        parameters = list(twin.model.to("meta").parameters())
+        model_copy = make_copy()
+        parameters = list(model_copy.model.to("meta").parameters())
         trained = [each for each in parameters if each.requires_grad]
-        optimizer = twin.make_optimizer(parameters)
+        optimizer = model_copy.make_optimizer(parameters)
         for parameter in trained:
             parameter.grad = torch.empty_like(parameter)
         optimizer.step()

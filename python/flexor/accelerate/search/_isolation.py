@@ -1,4 +1,4 @@
-"""Keeps a search from leaving traces in the user's process."""
+"""Keeps a search from changing anything in the user's process."""
 
 import contextlib
 import importlib
@@ -14,7 +14,7 @@ from ...strategy import StrategyError
 
 
 @contextlib.contextmanager
-def without_traces(device: torch.device) -> Iterator[None]:
+def isolated(device: torch.device) -> Iterator[None]:
     """Put the global generators back afterwards, and hide optimizer steps from the agent, which counts them."""
     optimizers = importlib.import_module("torch.optim.optimizer")
     with contextlib.ExitStack() as undo:
@@ -29,7 +29,7 @@ def without_traces(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def out_of_reach(model: nn.Module) -> Iterator[None]:
+def protected(model: nn.Module) -> Iterator[None]:
     """Refuse a call of the user's own model, and drop the gradients that anything else gives it."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():

@@ -13,7 +13,7 @@ from .._sharding import MakeOptimizer
 from .._weights import InitWeights
 
 
-class Twin:
+class ModelCopy:
     """Its parameters are on the meta device, and `init_weights` gives them the original's values."""
 
     def __init__(self, original: nn.Module, make_optimizer: MakeOptimizer, init_weights: InitWeights | None) -> None:

@@ -1,21 +1,16 @@
-"""Process groups to throw away. A rank that fails inside a collective's sequence spoils these, and never the job's."""
+"""Throwaway process groups for dry runs. A rank that fails between two collectives breaks these, and not the job's."""
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from ...world import inherit_timeouts
+from ...runtime import group
 
-#: How often a rank looks whether another has failed. To wait for that would hold up the store's other users.
-_LOOK_EVERY_S = 0.1
+#: How often a rank checks whether another has failed. A blocking wait would hold up the store's other users.
+_POLL_SECONDS = 0.1
 _CULPRIT = "flexor/culprit"
 
 
@@ -23,20 +18,17 @@ class Sandbox:
     """Make, use and close it on all ranks. After an attempt that has failed on any, close it."""
 
     def __init__(self) -> None:
-        self._outside = set(_world.pg_map)
-        self._world: dist.ProcessGroup = dist.new_group()
-        inherit_timeouts(self._world)
+        self._outside = set(group.all_groups())
+        self._world = group.new_world_group()
         self._store = self._world.get_group_store()
 
     @contextlib.contextmanager
     def as_world(self) -> Iterator[None]:
         """Be the default group, so that all groups which the block makes are the sandbox's too."""
-        real = dist.group.WORLD
-        dist.group.WORLD = self._world
         try:
-            yield
+            with group.as_default(self._world):
+                yield
         finally:
-            dist.group.WORLD = real
             # Meshes of one shape are equal whatever their groups, so DTensor would hand ours to later tensors.
             _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
 
@@ -62,39 +54,17 @@ class Sandbox:
         return int(self._store.get(_CULPRIT))
 
     def close(self) -> None:
-        for group in self._groups():
-            _disconnect_gloo(group)  # Caches keep the group itself alive.
-            dist.destroy_process_group(group)
+        for each in self._groups():
+            group.destroy(each)
 
     def _groups(self) -> list[dist.ProcessGroup]:
-        return [group for group in list(_world.pg_map) if group not in self._outside]
+        return [each for each in group.all_groups() if each not in self._outside]
 
     def _watch(self, is_over: threading.Event) -> None:
-        is_last_look = False
-        while not is_last_look:
-            is_last_look = is_over.wait(_LOOK_EVERY_S)
+        is_last_poll = False
+        while not is_last_poll:
+            is_last_poll = is_over.wait(_POLL_SECONDS)
             if self._store.check([_CULPRIT]):
-                for group in self._groups():
-                    _abort(group)
+                for each in self._groups():
+                    group.abort(each)
                 return
-
-
-def _abort(group: dist.ProcessGroup) -> None:
-    """Make the group's pending and future collectives raise."""
-    _disconnect_gloo(group)
-    for backend in _backends(group):
-        if backend.name() != "gloo":
-            backend.abort()
-
-
-def _disconnect_gloo(group: dist.ProcessGroup) -> None:
-    """Gloo has no abort, but closes all its connections when a receive over one that is still open times out."""
-    peers = set(range(group.size())) - {group.rank()}
-    for backend, peer in itertools.product(_backends(group), peers):
-        if backend.name() == "gloo":
-            with contextlib.suppress(RuntimeError):
-                backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
-
-
-def _backends(group: dist.ProcessGroup) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]

@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._candidates import Form
-from ._trials import Fate, Outcome
+from ._candidates import Candidate
+from ._trials import Outcome, Status
 
 _HEADINGS = ("data", "tensor", "expert", "sharding", "recomputes", "state", "samples/s", "")
 _LONGEST_ERROR = 160
 
 
 class Row(NamedTuple):
-    form: Form
+    candidate: Candidate
     #: The estimate of its bytes on a rank.
     state: int
     outcome: Outcome
 
 
-def table(rows: Sequence[Row], ranks: int, samples: int, winner: Form | None) -> str:
+def table(rows: Sequence[Row], ranks: int, samples: int, winner: Candidate | None) -> str:
     """`samples` are those of a micro-batch."""
-    lines = [_HEADINGS, *(_cells(row, ranks, samples, row.form == winner) for row in rows)]
+    lines = [_HEADINGS, *(_cells(row, ranks, samples, row.candidate == winner) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(["", *map(str.rjust, line[:-1], widths), line[-1]]).rstrip() for line in lines)
 
@@ -32,17 +32,17 @@ def size(count: float) -> str:
 
 
 def _cells(row: Row, ranks: int, samples: int, has_won: bool) -> tuple[str, ...]:
-    form = row.form
+    candidate = row.candidate
     outcome = row.outcome
     remarks = {
-        Fate.TOO_LARGE: "too large",
-        Fate.OUT_OF_MEMORY: f"out of memory on rank {outcome.rank}",
-        Fate.FAILED: f"failed on rank {outcome.rank}: {outcome.error[:_LONGEST_ERROR]}",
+        Status.TOO_LARGE: "too large",
+        Status.OUT_OF_MEMORY: f"out of memory on rank {outcome.rank}",
+        Status.FAILED: f"failed on rank {outcome.rank}: {outcome.error[:_LONGEST_ERROR]}",
     }
     return (
-        *map(str, (ranks // form.tensor, form.tensor, form.expert, form.sharding)),
-        "yes" if form.recomputes else "no",
+        *map(str, (ranks // candidate.tensor, candidate.tensor, candidate.expert, candidate.sharding)),
+        "yes" if candidate.recomputes else "no",
         size(row.state),
-        f"{outcome.rate * samples:.1f}" if outcome.fate is Fate.TIMED else "-",
-        "chosen" if has_won else remarks.get(outcome.fate, ""),
+        f"{outcome.rate * samples:.1f}" if outcome.status is Status.TIMED else "-",
+        "chosen" if has_won else remarks.get(outcome.status, ""),
     )

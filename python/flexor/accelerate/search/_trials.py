@@ -1,4 +1,4 @@
-"""Tries forms one after another, so that all ranks learn the same of each, whatever goes wrong on any."""
+"""Tries candidates one after another, so that all ranks learn the same of each, whatever goes wrong on any."""
 
 import enum
 import traceback
@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from .._grid import gather
 from . import _memory
-from ._candidates import Form
+from ._candidates import Candidate
 from ._dry_run import DryRun
 from ._sandbox import Sandbox
 
 
-class Fate(enum.Enum):
+class Status(enum.Enum):
     TIMED = enum.auto()
     UNTRIED = enum.auto()
     TOO_LARGE = enum.auto()
@@ -23,7 +23,7 @@ class Fate(enum.Enum):
 
 @dataclass(frozen=True)
 class Outcome:
-    fate: Fate
+    status: Status
     #: Micro-batches a second, if it was timed.
     rate: float = 0.0
     #: Where it went wrong first, and how.
@@ -41,11 +41,11 @@ class Trials:
         self._has_experts = has_experts
         self._sandbox: Sandbox | None = None
 
-    def run(self, form: Form) -> Outcome:
+    def run(self, candidate: Candidate) -> Outcome:
         sandbox = self._sandbox = self._sandbox or Sandbox()
-        own = self._attempt(form, sandbox)
+        own = self._attempt(candidate, sandbox)
         outcomes: list[Outcome] = gather(own)
-        if any(each.fate is not Fate.TIMED for each in outcomes):
+        if any(each.status is not Status.TIMED for each in outcomes):
             own = outcomes[sandbox.culprit()]  # The others' errors follow from that one.
             self.close()
         _memory.release(self._dry_run.device)
@@ -56,15 +56,15 @@ class Trials:
             self._sandbox.close()
             self._sandbox = None
 
-    def _attempt(self, form: Form, sandbox: Sandbox) -> Outcome:
+    def _attempt(self, candidate: Candidate, sandbox: Sandbox) -> Outcome:
         with sandbox.as_world():
-            self._dry_run.make_groups(form, self._has_experts)
+            self._dry_run.make_groups(candidate, self._has_experts)
         gather(None)  # No rank is to abort a group that another is still joining.
         with sandbox.as_world():
             try:
                 with sandbox.attempt(), _memory.capped(self._dry_run.device, self._budget):
-                    return Outcome(Fate.TIMED, self._dry_run.rate(form))
+                    return Outcome(Status.TIMED, self._dry_run.rate(candidate))
             except Exception as error:
-                fate = Fate.OUT_OF_MEMORY if _memory.ran_out(error) else Fate.FAILED
+                status = Status.OUT_OF_MEMORY if _memory.ran_out(error) else Status.FAILED
                 summary = f"{type(error).__name__}: {error}".splitlines()[0]
-                return Outcome(fate, rank=dist.get_rank(), error=summary, trace=traceback.format_exc())
+                return Outcome(status, rank=dist.get_rank(), error=summary, trace=traceback.format_exc())

@@ -1,4 +1,4 @@
-"""Keeps what training changes beside any `state_dict`: a model's counters and unsaved buffers, and plain schedulers."""
+"""Saves and restores what training changes outside any `state_dict`, in a model's modules and in plain schedulers."""
 
 import collections
 from collections.abc import Collection, Sequence
@@ -10,28 +10,33 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...checkpoint import Checkpointer, boxes, checksums
-from ...checkpoint.checkpointer import Found
+from ...checkpoint.contents import Found
 from ...checkpoint.state import module_key, unwrapped
-from ...loop._unsaved import two_of_a_kind
-from .trackers import Watch
+from .trackers import ModuleTracker, SchedulerTracker, Tracker
 
-#: Their entry in a checkpoint. A tensor's name there is `<owner>.<attribute>:<how to restore it>`.
+#: The attributes' entry in a checkpoint. A tensor's name there is `<owner>.<attribute>:<how to restore it>`.
 KEY = "loop's attributes"
 
+#: A scheduler's name, the scheduler, and the names of the attributes to track in it.
+PlainScheduler = tuple[str, object, Collection[str]]
 
-class Attributes:
-    """They are saved as buffers: a rank gets its own back, and at another size the first rank's."""
+
+class SavedAttributes:
+    """Attributes are saved as buffers: a rank gets its own back, and at another size the first rank's."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, Tensor] = {}
         self._loaded_step = 0
-        #: By the owner's name and a dot.
-        self._watches: dict[str, Watch] | None = None
-        #: That of all tensors which were read at the last snapshot.
-        self._digest = b""
+        self._has_begun = False
         self._has_stepped = False
-        #: The schedulers that a restart could not tell apart, which may stay as long as they have no state.
-        self._twins: list[tuple[object, Watch]] = []
+        #: By the owner's name and a dot.
+        self._modules: dict[str, ModuleTracker] = {}
+        #: The same, and the schedulers' too.
+        self._trackers: dict[str, Tracker] = {}
+        #: Schedulers that a restart could not tell apart. They are allowed as long as they have no state.
+        self._ambiguous: list[tuple[object, SchedulerTracker]] = []
+        #: The checksum of all tensors that were read at the last snapshot.
+        self._digest = b""
 
     def load(self, store: Checkpointer, found: Found | None) -> None:
         """It is collective. A tensor whose shape differed between ranks starts again at another size."""
@@ -49,59 +54,72 @@ class Attributes:
         self._loaded = {unquote(key.partition("/")[2]): tensor for key, tensor in targets.items()}
         self._loaded_step = found.step
 
-    def begin(self, model: nn.Module, schedulers: Sequence[tuple[str, object, Collection[str]]] = ()) -> set[str]:
-        """Note how things stand and put back what was loaded, unless that is done. It returns whose they were.
-
-        Each of the `schedulers` comes with a name, and with the attributes that matter.
-        """
-        if self._watches is not None:
+    def begin(self, model: nn.Module, schedulers: Sequence[PlainScheduler] = ()) -> set[str]:
+        """Start tracking, restore what was loaded, and return the names of its owners. Only the first call acts."""
+        if self._has_begun:
             return set()
+        self._has_begun = True
         modules = (it for it in unwrapped(model).named_modules() if not isinstance(it[1], DistributedDataParallel))
-        # The dot makes the name of a wrapper's inner module that of the wrapper.
-        self._watches = {unquote(module_key("", f"{name}.")): Watch(module) for name, module in modules}
+        # The dot gives a wrapper's inner module the wrapper's name.
+        self._modules = {unquote(module_key("", f"{name}.")): ModuleTracker(module) for name, module in modules}
+        self._trackers = dict(self._modules)
         counts = collections.Counter(name for name, *_ in schedulers)
         for name, scheduler, names in schedulers:
             if counts[name] == 1:
-                self._watches[f"{name}."] = Watch(scheduler, names)
+                self._trackers[f"{name}."] = SchedulerTracker(scheduler, names)
             else:
-                self._twins.append((scheduler, Watch(scheduler, names)))
+                self._ambiguous.append((scheduler, SchedulerTracker(scheduler, names)))
+        return self._restore()
+
+    def end_step(self) -> None:
+        if self._has_begun and not self._has_stepped:
+            self._has_stepped = True
+            self._compare_tensors()
+            for tracker in self._modules.values():
+                tracker.end_first_step()
+
+    def entry(self) -> dict[str, nn.Module]:
+        """What to add to a snapshot's state.
+
+        A module that has a cache in it adds nothing: its numbers, such as a length, would not fit the lost cache.
+        """
+        self._compare_tensors()
+        if scheduler := next((owner for owner, tracker in self._ambiguous if tracker.changes()), None):
+            raise ambiguous_schedulers(scheduler)
+        changes = {owner: tensors for owner, tracker in self._trackers.items() if (tensors := tracker.changes())}
+        for name, module in self._modules.items() if changes else ():
+            if (holders := changes.keys() & _holders_of(name)) and module.has_cache():
+                changes = {owner: tensors for owner, tensors in changes.items() if owner not in holders}
+        kept = {owner + name: it for owner, tensors in changes.items() for name, it in tensors.items()}
+        return {KEY: _Buffers(kept)} if kept else {}
+
+    def _restore(self) -> set[str]:
         saved: dict[str, dict[tuple[str, str], Tensor]] = {}
         for key, tensor in self._loaded.items():
             name, _, how = key.rpartition(":")
             owner, _, attribute = name.rpartition(".")
             saved.setdefault(owner, {})[attribute, how] = tensor
         for owner, tensors in saved.items():
-            if watch := self._watches.get(f"{owner}."):
-                watch.restore(tensors, self._loaded_step)
+            if tracker := self._trackers.get(f"{owner}."):
+                tracker.restore(tensors, self._loaded_step)
         self._loaded = {}
         return set(saved)
 
-    def end_step(self) -> None:
-        if self._watches is not None and not self._has_stepped:
-            self._has_stepped = True
-            self._compare_tensors(self._watches)
-            for watch in self._watches.values():
-                watch.end_first_step()
-
-    def entry(self) -> dict[str, nn.Module]:
-        """What to add to a snapshot's state. A module with a cache in it adds nothing, since a length must fit that."""
-        watches = self._watches or {}
-        self._compare_tensors(watches)
-        if twin := next((owner for owner, watch in self._twins if watch.changes()), None):
-            raise two_of_a_kind(twin)
-        changes = {owner: tensors for owner, watch in watches.items() if (tensors := watch.changes())}
-        for name, watch in watches.items() if changes else ():
-            if (holders := changes.keys() & _holders_of(name)) and watch.has_cache():
-                changes = {owner: tensors for owner, tensors in changes.items() if owner not in holders}
-        kept = {owner + name: it for owner, tensors in changes.items() for name, it in tensors.items()}
-        return {KEY: _Buffers(kept)} if kept else {}
-
-    def _compare_tensors(self, watches: dict[str, Watch]) -> None:
-        suspects = [(watch, name, it) for watch in watches.values() if watch.tensors for name, it in watch.suspects()]
-        if suspects and (digest := checksums.of_tensors(it.detach() for *_, it in suspects)) != self._digest:
+    def _compare_tensors(self) -> None:
+        """One checksum over all of them spares a checksum for each, while none changes."""
+        trackers = (each for each in self._trackers.values() if each.tensors)
+        tensors = [(tracker, name, it) for tracker in trackers for name, it in tracker.tensors_to_compare()]
+        if tensors and (digest := checksums.of_tensors(it.detach() for *_, it in tensors)) != self._digest:
             self._digest = digest
-            for watch, name, tensor in suspects:
-                watch.compare(name, tensor)
+            for tracker, name, tensor in tensors:
+                tracker.compare(name, tensor)
+
+
+def ambiguous_schedulers(scheduler: object) -> ValueError:
+    return ValueError(
+        f"two {type(scheduler).__name__} schedulers are not in `state`, and a restart could not tell them apart: "
+        'pass them to Loop, as in `state={"schedulers": [first, second]}`. Each needs a `state_dict`'
+    )
 
 
 class _Buffers(nn.Module):
@@ -114,5 +132,5 @@ class _Buffers(nn.Module):
 
 
 def _holders_of(name: str) -> list[str]:
-    """The module itself, and all that it is inside of."""
+    """The names of a module and of all modules that contain it."""
     return [".", *(name[: at + 1] for at, letter in enumerate(name) if letter == ".")]

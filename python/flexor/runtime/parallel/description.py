@@ -17,7 +17,7 @@ Forward = Callable[[], Backward]
 #: Surrounds a backward pass, given whether it is the step's last.
 Accumulating = Callable[[bool], AbstractContextManager[None]]
 
-_ATTRIBUTE = "_flexor_spread"
+_ATTRIBUTE = "_flexor_parallelism"
 
 
 class Pipeline(Protocol):
@@ -29,15 +29,15 @@ class Pipeline(Protocol):
 
 
 @dataclass(frozen=True)
-class Division:
+class Partition:
     """How a model is divided by tensor, pipeline or expert parallelism."""
 
     #: The ranks that get different samples, and otherwise do as this one does.
     data_group: dist.ProcessGroup
-    #: Whether this rank speaks for all those that work on its samples.
+    #: Whether this rank reports the loss for all ranks that work on its samples.
     reports_loss: bool
-    #: The place of each of this rank's parameters among the whole model's `parameter_count`.
-    places: Mapping[Tensor, int]
+    #: The index of each of this rank's parameters among the whole model's `parameter_count`.
+    indices: Mapping[Tensor, int]
     parameter_count: int
     #: Whether FSDP2 is to keep parameters gathered, and gradients unreduced, until a step's last backward pass.
     reduces_once: bool
@@ -45,19 +45,21 @@ class Division:
 
 
 @dataclass(frozen=True)
-class Spread:
-    division: Division | None = None
+class Parallelism:
+    """`auto_accelerate` attaches one to the model that it returns."""
+
+    partition: Partition | None = None
     loss_scale: LossScale | None = None
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
 
     @staticmethod
-    def of(model: nn.Module) -> "Spread":
-        if not (spreads := Spread.all_in(model)):
+    def of(model: nn.Module) -> "Parallelism":
+        if not (descriptions := Parallelism.all_in(model)):
             raise ValueError("`model` has no strategy: pass the one that `auto_accelerate` returned")
-        return spreads[0]
+        return descriptions[0]
 
     @staticmethod
-    def all_in(model: nn.Module) -> list["Spread"]:
+    def all_in(model: nn.Module) -> list["Parallelism"]:
         return [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]

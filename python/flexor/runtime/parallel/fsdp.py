@@ -1,8 +1,4 @@
-"""Lets the ranks of an FSDP2 model use different parameters.
-
-FSDP2 reduces whichever of a unit's gradients exist, end to end in one buffer. If those differ between ranks, it
-crashes or, where the sizes happen to agree, adds up the gradients of different parameters.
-"""
+"""Adds to FSDP2 what a training loop needs: unused parameters, evaluation, and accumulation with no reduction."""
 
 import contextlib
 import functools
@@ -15,8 +11,12 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import RemovableHandle
 
 
-class GapFiller:
-    """Gives zeros to the parameters of a unit that a backward pass leaves out, and remembers which those are."""
+class UnusedParameters:
+    """Gives zeros to the parameters of a unit that a backward pass leaves out, and remembers which those are.
+
+    FSDP2 reduces whichever of a unit's gradients exist, end to end in one buffer. If those differ between ranks, it
+    crashes or, where the sizes happen to agree, adds up the gradients of different parameters.
+    """
 
     def __init__(self, units: list[nn.Module]) -> None:
         self._filled: set[Tensor] = set()

@@ -23,7 +23,7 @@ class Trainable:
         self._flags: list[bool] = []
 
     def follow(self) -> bool:
-        """Return whether anything has changed since the last call."""
+        """Update the wrappers, and return whether any `requires_grad` has changed since the last call."""
         flags = [each.requires_grad for each in self._parameters]
         if flags == self._flags:
             return False

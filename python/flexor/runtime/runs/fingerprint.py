@@ -1,4 +1,4 @@
-"""Short digests that tell two runs of a script apart."""
+"""Short digests that tell two runs of a script apart. Checkpoints hold them, so their values must not change."""
 
 import hashlib
 import itertools
@@ -16,9 +16,9 @@ from .. import collectives
 from ..seeding import derive, reseed
 
 #: How many parameters or samples are looked at, and how many elements of each parameter.
-_PROBES = 32
+_SAMPLES = 32
 _ELEMENTS = 16
-#: How deep a look into a data set's attributes goes.
+#: How deep a data set's attributes are inspected.
 _DEPTH = 5
 #: The longest list of names that is read whole, so that its order makes no difference.
 _NAMES = 1_000_000
@@ -27,14 +27,14 @@ _NAMES = 1_000_000
 @torch.no_grad()
 def of_weights(model: nn.Module) -> str:
     parameters = [each for each in model.parameters() if not (is_lazy(each) or each.is_meta) and each.requires_grad]
-    parts = [local(parameters[place]).detach() for place in _spread(len(parameters))]
+    parts = [local(parameters[index]).detach() for index in _sample_indices(len(parameters))]
     return _digest([part.reshape(-1)[:_ELEMENTS] for part in parts])
 
 
 def of_data(dataset: Any) -> str:
-    """It seeds the global generators, so that augmentation makes no difference."""
+    """A digest of some samples. It seeds the global generators, so that augmentation makes no difference."""
     reseed("fingerprint")
-    indices = _spread(len(dataset))
+    indices = _sample_indices(len(dataset))
     fetch_all = getattr(dataset, "__getitems__", None)
     return _digest(fetch_all(indices) if fetch_all else [dataset[index] for index in indices])
 
@@ -52,19 +52,19 @@ def label(dataset: object, *settings: object, device: torch.device) -> int:
 
 def _contents(item: Any, depth: int) -> list[str]:
     if type(item) is Tensor and not item.is_meta:
-        return [_digest(item[_spread(len(item))] if item.ndim and item.layout == torch.strided else item.shape)]
+        return [_digest(item[_sample_indices(len(item))] if item.ndim and item.layout == torch.strided else item.shape)]
     if type(item).__name__ == "ndarray" and item.ndim and not item.dtype.hasobject:
-        return [hashlib.blake2b(item[_spread(len(item))].tobytes(), digest_size=8).hexdigest()]
+        return [hashlib.blake2b(item[_sample_indices(len(item))].tobytes(), digest_size=8).hexdigest()]
     if not depth or isinstance(item, type | nn.Module) or callable(item):
         return []
     if isinstance(item, list | tuple | range):
-        parts = [item[place] for place in _spread(len(item))]
+        parts = [item[index] for index in _sample_indices(len(item))]
         if 0 < len(item) <= _NAMES and all(isinstance(each, str | os.PathLike) for each in parts):
             return [str(sum(zlib.crc32(_name_of(each).encode(errors="replace")) for each in item))]
         plain = [_name_of(each) for each in parts if isinstance(each, int | float | str | os.PathLike)]
     else:
         attributes = item if isinstance(item, dict) else getattr(item, "__dict__", {})
-        parts = list(itertools.islice(attributes.values(), _PROBES))
+        parts = list(itertools.islice(attributes.values(), _SAMPLES))
         plain = []
     return sorted(plain + [digest for each in parts for digest in _contents(each, depth - 1)])
 
@@ -73,9 +73,9 @@ def _name_of(item: object) -> str:
     return str(item)[-255:].rpartition("/")[2]
 
 
-def _spread(length: int) -> list[int]:
-    """Some of so many places, with the first and the last."""
-    return sorted({place * (length - 1) // (_PROBES - 1) for place in range(_PROBES)}) if length else []
+def _sample_indices(length: int) -> list[int]:
+    """Evenly spaced indices below `length`, including the first and the last."""
+    return sorted({index * (length - 1) // (_SAMPLES - 1) for index in range(_SAMPLES)}) if length else []
 
 
 def _digest(value: Any) -> str:

@@ -8,29 +8,35 @@ import time
 _DATE = r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T ]?\d\d(?:[-_:.]?\d\d){1,2}(?:\.\d+)?)?"
 _CLOCK = r"\d\d[-_:]\d\d[-_:]\d\d"
 _SECONDS = r"[12]\d{9}(?:\.?\d+)?"
-_TIME = rf"(?<!\d)(?:{_DATE}|{_CLOCK}|{_SECONDS})(?!\d)"
+#: A whole date, time of day or Unix time. It is strict, since a false match would resume from a wrong folder.
+_TIMESTAMP = rf"(?<!\d)(?:{_DATE}|{_CLOCK}|{_SECONDS})(?!\d)"
+#: Any digits that may be part of a time. It is loose, since an omitted one would make a run look new at each start.
+#: Checkpoints hold digests of the text that it leaves, so it can be neither changed nor replaced by `_TIMESTAMP`.
+_TIME_LIKE_DIGITS = r"\d{4,}|\d\d(?:[-_:]\d\d)+"
 #: A script's clock may be in any zone.
 _DAY = 86400
-#: Each takes a look into storage, and a job's own are among the newest.
-_MOST = 32
+#: Each folder costs a read from storage, and a job's own are among the newest.
+_MOST_FOLDERS = 32
 
 
 def earlier_folders(path: str) -> list[str]:
-    """Those that `path` was at earlier starts, oldest first. None if it exists, or lacks the present time."""
+    """The folders that `path` named at earlier starts, oldest first. Empty if it exists, or lacks the present time."""
     parts = parts_around_now(path)
     if "://" in path or len(parts) == 1 or os.path.exists(path):
         return []
     folders = glob.glob("*".join(map(glob.escape, parts)))
-    return sorted(each for each in folders if re.fullmatch(_TIME.join(map(re.escape, parts)), each))[-_MOST:]
+    return sorted(each for each in folders if re.fullmatch(_TIMESTAMP.join(map(re.escape, parts)), each))[
+        -_MOST_FOLDERS:
+    ]
 
 
 def parts_around_now(path: str) -> list[str]:
-    return re.sub(_TIME, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
+    """`path`, split at each timestamp that could be the present time."""
+    return re.sub(_TIMESTAMP, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
 
 
-def undated(text: str) -> str:
-    """Without dates and times, which change at each start."""
-    return re.sub(r"\d{4,}|\d\d(?:[-_:]\d\d)+", "", text)
+def without_timestamps(text: str) -> str:
+    return re.sub(_TIME_LIKE_DIGITS, "", text)
 
 
 def _is_now(text: str) -> bool:

@@ -1,7 +1,8 @@
 """What tells the trials of a sweep apart when they have the same data and learning rate.
 
-A mark is a digest under a name. One that differs may show another trial, or only a value that changes at each start,
-so after a restart only `TRIAL` leaves an unfinished run behind for a new one.
+A trait is a named digest of something in the script, such as a loop variable or a dropout rate. One that differs may
+show another trial, or only a value that changes at each start. So after a restart, only a difference in `TRIAL` makes
+a run pass over an unfinished one. Checkpoints hold the names and digests under the key "marks", so neither may change.
 """
 
 import argparse
@@ -22,41 +23,41 @@ from torch import nn
 
 from ...checkpoint.state import module_key, unwrapped
 from .. import script
-from .timestamps import undated
+from .timestamps import without_timestamps
 
-Marks = dict[str, int]
+Traits = dict[str, int]
 
-#: How the names of the firm marks begin. With another value of one, the script is taken to be at another trial.
+#: How the names of strong traits begin. If one of them differs, the script is assumed to be at another trial.
 VARIABLE = "the variable "
 SETTING = "the model's "
-#: With another value of this one it certainly is.
+#: If this one differs, it certainly is at another trial.
 TRIAL = "the trial's parameters"
-FIRM = (VARIABLE, SETTING, TRIAL)
-#: It differs at each start of a script that sets no seed.
+STRONG = (VARIABLE, SETTING, TRIAL)
+#: The initial weights differ at each start of a script that sets no seed.
 WEIGHTS = "weights"
 
 _MOST_SETTINGS = 48
-#: How deep a look into a variable goes, and how many items of a container it takes.
+#: How deep a variable is inspected, and how many items of a container are.
 _DEPTH = 3
 _ITEMS = 64
 #: A text of this length in a configuration may be a random name for the run.
 _NAME_LENGTH = 8
 
 
-def take(model: nn.Module, weights: str) -> Marks:
+def collect(model: nn.Module, weights: str) -> Traits:
     texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MOST_SETTINGS))}
     if optuna := sys.modules.get("optuna"):
         texts[TRIAL] = _trial_in(optuna)
     stack = [(frame, script.nodes_around(frame)) for frame in script.frames()]
     assigned = _assigned_fields(nodes for _, nodes in stack)
     for frame, nodes in stack:
-        for name, text in _marks_of(frame, nodes, assigned):
+        for name, text in _traits_of(frame, nodes, assigned):
             texts[name] = texts.get(name, "") + text
     return {name: zlib.crc32(text.encode(errors="replace")) for name, text in texts.items()}
 
 
-def differences(mine: Marks, theirs: Marks) -> set[str]:
-    """A mark that one side lacks says nothing: the script may have been edited, or the model divided otherwise."""
+def differences(mine: Traits, theirs: Traits) -> set[str]:
+    """The names of those that differ. One that a side lacks is ignored: the script or strategy may have changed."""
     return {name for name in mine.keys() & theirs.keys() if mine[name] != theirs[name]}
 
 
@@ -91,26 +92,26 @@ def _assigned_fields(stack: Iterable[list[ast.AST]]) -> set[object]:
     return {*keys, *(it.attr for it in stores if isinstance(it, ast.Attribute))}
 
 
-def _marks_of(frame: FrameType, nodes: list[ast.AST], assigned: set[object]) -> Iterator[tuple[str, str]]:
+def _traits_of(frame: FrameType, nodes: list[ast.AST], assigned: set[object]) -> Iterator[tuple[str, str]]:
     """The statement that is running, and the variables of the `for` loops around it."""
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
-    is_firm = dict(pair for loop in loops if not script.is_retry(loop, nodes) for pair in _targets_of(loop))
-    variables = script.variables(frame) if is_firm else {}
-    for name in is_firm.keys() & variables.keys():
+    is_strong = dict(pair for loop in loops if not script.is_retry(loop, nodes) for pair in _targets_of(loop))
+    variables = script.variables(frame) if is_strong else {}
+    for name in is_strong.keys() & variables.keys():
         value = variables[name]
         yield f"exactly {name}", _text_of(value, _DEPTH, assigned, is_exact=True)
-        if is_firm[name]:
+        if is_strong[name]:
             yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, assigned, is_exact=False)
 
 
 def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]:
-    """Its variables, and whether each is firm. A script that drops finished trials enumerates the others anew."""
+    """Its variables, and whether each is strong. An index is not: a script may drop finished trials from the list."""
     is_enumerated = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "enumerate"
-    for place, name in enumerate(each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)):
+    for index, name in enumerate(each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)):
         if name != "_":
-            yield name, not (is_enumerated and place == 0)
+            yield name, not (is_enumerated and index == 0)
 
 
 def _text_of(value: object, depth: int, assigned: set[object], is_exact: bool) -> str:
@@ -119,7 +120,7 @@ def _text_of(value: object, depth: int, assigned: set[object], is_exact: bool) -
     if isinstance(value, str | os.PathLike):
         if is_exact:
             return str(value)
-        return undated(os.path.basename(value)) if depth == _DEPTH or len(str(value)) < _NAME_LENGTH else ""
+        return without_timestamps(os.path.basename(value)) if depth == _DEPTH or len(str(value)) < _NAME_LENGTH else ""
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(getattr(value, "__name__", ""))
     if isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):

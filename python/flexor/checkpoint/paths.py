@@ -1,0 +1,18 @@
+"""Where checkpoints are kept."""
+
+import os
+
+from .errors import CheckpointError
+
+
+def default_path() -> str | None:
+    """The job's `spec.checkpoint.path`."""
+    return os.environ.get("FLEXOR_CHECKPOINT_PATH") or None
+
+
+def resolved_path(path: str | os.PathLike[str] | None) -> str:
+    """One spelling for each place: an absolute folder, or an address with no slash at its end."""
+    if not path:
+        raise CheckpointError("there is nowhere to keep checkpoints: give a path, or set the job's checkpoint.path")
+    text = os.fspath(path)
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
