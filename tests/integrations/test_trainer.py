@@ -145,6 +145,12 @@ class TestInOneProcess:
         restart()
         assert trained(elastic(tmp_path, max_steps=5, callbacks=[At(4)]))["steps"] == 5
 
+    def test_a_finished_run_is_not_the_result_of_one_with_another_rate(self, tmp_path, restart):
+        elastic(tmp_path, max_steps=2).train()
+        restart()
+        with pytest.raises(ValueError, match=r"learning rate of 0\.01 has finished .* with 0\.02"):
+            elastic(tmp_path, max_steps=2, learning_rate=0.02).train()
+
     def test_early_stopping_keeps_its_count_and_its_verdict_and_the_best_model(self, tmp_path, monkeypatch, restart):
         def trainer():
             strategies = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}

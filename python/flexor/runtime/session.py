@@ -137,6 +137,7 @@ class Session:
 
         `saved` returns what snapshots hold. A running average of the weights that is not in there is refused.
         """
+        self.run.check_may_train()  # An adapter may have resumed only after it entered `Run.training`.
         self._channel = LoopChannel(self.finished_steps, total_steps)
         if self.can_save:
             self._averages = AverageGuard(model, optimizer, saved, self._conventions.average_advice)

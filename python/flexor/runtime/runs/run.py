@@ -135,11 +135,14 @@ class Run:
                 self.identity.rate,
             )
 
+    def check_may_train(self) -> None:
+        if self.refusal:
+            raise ValueError(self.refusal)
+
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """Surround training, so that the script's later runs know how this one ended."""
-        if self.refusal:
-            raise ValueError(self.refusal)
+        self.check_may_train()
         self.phase = Phase.TRAINING
         try:
             yield
