@@ -93,7 +93,7 @@ def _swap_in_kernels(model: nn.Module, strategy: Strategy) -> None:
 def _divide(
     unit: nn.Module, styles: dict[nn.Module, str], experts: set[nn.Module], grid: Grid, sharder: Sharder
 ) -> None:
-    """Split those of `styles` and `experts` that are in `unit`, and strike them off."""
+    """Split those of `styles` and `experts` that are in `unit`, and remove them from both."""
     if own := {module: styles.pop(module) for module in unit.modules() if module in styles}:
         _tensor.split(own, grid.tensor)
     for module in filter(experts.__contains__, unit.modules()):
@@ -106,7 +106,7 @@ def _divide(
 
 
 def _speed_up(model: nn.Module, layers: Collection[nn.Module], strategy: Strategy, is_cut: bool) -> None:
-    """Like layers share their compiled code, and FSDP2's hooks stay outside it. A lone Linear has nothing to fuse."""
+    """Compile layer by layer, so that layers share code and FSDP2's hooks stay outside. A lone Linear is skipped."""
     if strategy.compile or strategy.activation_checkpointing:
         _transformers.train_without_cache(model)
     if strategy.compile and strategy.activation_checkpointing:

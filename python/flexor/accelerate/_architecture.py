@@ -34,7 +34,7 @@ class Architecture:
 
 
 def architecture_of(model: nn.Module) -> Architecture:
-    """What the model says of itself, over what transformers and our own layers say of it."""
+    """The model's own description, with defaults from transformers and from Flexor's layers."""
     own = getattr(model, ATTRIBUTE, {})
     known = [each.name for each in dataclasses.fields(Architecture)]
     if not isinstance(own, Mapping):

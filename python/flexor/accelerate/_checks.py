@@ -1,4 +1,4 @@
-"""What a strategy asks of the round, and of any model."""
+"""Checks that a strategy fits the round, the model and the optimizer."""
 
 import torch.distributed as dist
 from torch import nn

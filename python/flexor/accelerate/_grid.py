@@ -83,7 +83,7 @@ def data_rank(model: nn.Module) -> tuple[int, int]:
 
 
 def gather(mine: Any) -> list[Any]:
-    """What each rank gives."""
+    """Each rank's value, in rank order."""
     everyones = [mine] * dist.get_world_size()
     dist.all_gather_object(everyones, mine)
     return everyones

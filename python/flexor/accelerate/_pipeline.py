@@ -18,7 +18,7 @@ from ._stage import Stage
 
 
 class Pipeline:
-    """What Loop drives."""
+    """This rank's stage, with the methods that Loop calls."""
 
     def __init__(self, stage: Stage, model: nn.Module) -> None:
         self._stage = stage

@@ -111,11 +111,11 @@ class _Replicated(DistributedDataParallel):
         hooks = [each.register_post_accumulate_grad_hook(_refuse_bypass) for each in trained]
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def stand_down(*_: object) -> None:
+        def remove_hooks(*_: object) -> None:
             while hooks and torch.is_grad_enabled():
                 hooks.pop().remove()
 
-        hooks.append(self.register_forward_pre_hook(stand_down))
+        hooks.append(self.register_forward_pre_hook(remove_hooks))
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""What the models of the transformers library say of themselves, and what they need."""
+"""Reads the architecture of a transformers model, and adapts such a model to a strategy."""
 
 import sys
 from collections.abc import Callable

@@ -20,7 +20,7 @@ from .state import Flat, is_per_rank
 
 
 class Holding(NamedTuple):
-    """What one rank has of each of some tensors."""
+    """The boxes that one rank has of some tensors, which all have the same dtype and shape."""
 
     keys: Common[list[str]]
     dtype: torch.dtype
@@ -29,7 +29,7 @@ class Holding(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """What one rank has."""
+    """One rank's description of its state."""
 
     rank: int
     tensors: list[Holding]
@@ -52,7 +52,7 @@ class Placement(NamedTuple):
 
 
 class Inventory:
-    """What all ranks have. Making one checks it."""
+    """Which ranks have each entry of the state. Making one checks that the ranks' shards cover each tensor."""
 
     def __init__(self, offers: list[Offer]) -> None:
         self.tensors = _placements(offers)

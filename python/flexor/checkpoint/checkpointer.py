@@ -33,7 +33,7 @@ _WAIT_PATIENCE_MS = 500
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """A few objects for each tensor would set off full collections, which take 0.1 s and more in a large script."""
+    """The objects made for each tensor would set off full collections, of 0.1 s or more in a large script."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -259,7 +259,7 @@ class Checkpointer:
             report_end(writing.stream(self._keeper, header, values, sources, patience))
 
     def _restore(self, state: MutableMapping[str, Any], flat: Flat, found: Found) -> int | None:
-        """Returns the size of this rank's next part, if that can be told without a plan. All ranks agree on whether."""
+        """Fill `state`. Return the size of this rank's next part, or on all ranks None if only a Plan can tell."""
         ranks = self._ranks
         replay = self._history.changes.replay(flat, found.contents)
         restoration = restoring.Restoration(state, flat, found.contents, replay, ranks.rank)

@@ -24,7 +24,7 @@ Targets = list[tuple[str, torch.Tensor]]
 
 
 class Kind(NamedTuple):
-    """What like pieces have in common."""
+    """The dtype, whole shape and box that several pieces have in common."""
 
     dtype: torch.dtype
     whole: Index
@@ -33,7 +33,7 @@ class Kind(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Some of what one part holds."""
+    """What one part holds: either its entries for all ranks, or those for its own rank alone."""
 
     rank: int
     #: The size of the whole part.
@@ -65,6 +65,8 @@ class Overlap(NamedTuple):
 
 
 class Contents:
+    """The keys, shapes and plain values of a snapshot, and where each tensor's pieces are."""
+
     def __init__(self, summaries: Iterable[Summary], rank: int = 0, size: int = 1) -> None:
         """As `rank` sees it, in a job of `size` ranks."""
         #: For each tied tensor, the key that its elements are under.
@@ -125,7 +127,7 @@ class Contents:
                 yield Overlap(part.rank, part.starts[first + position], piece, wanted)
 
     def is_loadable(self, key: str, held: Iterable[Box] = ()) -> bool:
-        """What differed between ranks fits only the same rank of as many, with the same boxes of a tensor."""
+        """An entry that differed between ranks loads only on the same rank, at the same size, into the same boxes."""
         if self.differing.get(key, True):
             return True
         places = self._own_places.get(key) or self._places.get(key, [])

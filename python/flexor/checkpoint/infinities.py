@@ -28,13 +28,13 @@ class Infinities:
         self._seen |= {key for key, it in flat.parameters.items() if is_counted or it.requires_grad}
 
     def admit(self, flat: Flat, pieces: Pieces, ranks: Ranks) -> None:
-        """Count them in parameters that are new. It is collective."""
+        """Count the infinities in parameters that have not been seen before. It is collective."""
         new = flat.parameters.keys() - self._seen
         self._seen |= new
         self.counts = _count(pieces(new), ranks) | self.counts
 
     def tolerated(self, pieces: Pieces, ranks: Ranks) -> set[str]:
-        """The parameters that have no more than they began with. It is collective."""
+        """The parameters that have no more infinities than they began with. It is collective."""
         if not self.counts:
             return set()
         counts = _count(pieces(set(self.counts)), ranks)

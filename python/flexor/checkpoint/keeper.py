@@ -47,7 +47,7 @@ class Slot:
         reserved.madvise(mmap.MADV_DONTFORK)  # Or each fork of a data loader would keep it mapped.
         self.memory = memoryview(reserved)[offset : offset + size]
         self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
-        #: Whatever its user has derived from it.
+        #: What the code that fills the slot has derived from it, such as views and whether it is pinned.
         self.cache: dict[str, Any] = {}
         self._is_populated = False
 
@@ -68,7 +68,7 @@ class Keeper:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(timeout)
         self._unread = 0
-        with self._speaking():
+        with self._closing_on_error():
             self._socket.connect(os.environ.get("FLEXOR_KEEPER") or _start_own_keeper(os.getpid()))
 
     def ask(self, request: str, **fields: Any) -> Message:
@@ -81,7 +81,7 @@ class Keeper:
         self.send(struct.pack("<I", len(text)) + text)
 
     def send(self, data: bytes | memoryview) -> None:
-        with self._speaking():
+        with self._closing_on_error():
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def reply(self) -> Message:
@@ -109,7 +109,7 @@ class Keeper:
         self._socket.close()
 
     def _map(self, number: int, capacity: int) -> Slot:
-        with self._speaking():
+        with self._closing_on_error():
             _, [fd], _, _ = socket.recv_fds(self._socket, 1, 1)
         try:
             if number not in self._slots:
@@ -120,7 +120,7 @@ class Keeper:
 
     def _fill(self, target: memoryview) -> memoryview:
         rest = target
-        with self._speaking():
+        with self._closing_on_error():
             while rest:
                 if not (count := self._socket.recv_into(rest)):
                     raise ConnectionResetError("it has gone")
@@ -128,7 +128,7 @@ class Keeper:
         return target
 
     @contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:

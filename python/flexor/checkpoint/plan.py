@@ -101,7 +101,7 @@ class Plan:
 
 
 def signature(flat: Flat) -> object:
-    """All that a plan depends on."""
+    """A value that changes whenever the state needs a new Plan."""
     layouts = [
         (key, it.dtype, it.shape, role, (it.device_mesh, it.placements) if isinstance(it, DTensor) else None)
         for key, (it, role) in flat.tensors.items()
@@ -162,7 +162,7 @@ def _elements(flat: Flat, share: _Share) -> torch.Tensor:
 
 
 def _stateless(flat: Flat, inventory: Inventory) -> Iterator[str]:
-    """As in an optimizer in which one rank owns each parameter's momentum."""
+    """The optimizer state that only other ranks have, as when one rank owns each parameter's momentum."""
     for key, optimizer in flat.optimizers.items():
         for name in flat.parameters_of(optimizer):
             if (state := f"{key}/state/{name}") in inventory.values and state not in flat.values:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Common(Generic[T]):
-    """A value that many ranks may give alike. Equal ones are one object, and travel once. Nobody may change it."""
+    """An immutable value that many ranks may have. Equal values are interned, so a message carries each once."""
 
     _known: ClassVar["weakref.WeakValueDictionary[bytes, Common[Any]]"] = weakref.WeakValueDictionary()
 
@@ -47,6 +47,8 @@ class Common(Generic[T]):
 
 
 class Ranks:
+    """Collectives over Python objects. Making one is collective."""
+
     def __init__(self, timeout: float) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
@@ -58,7 +60,7 @@ class Ranks:
             raise CheckpointError("this Checkpointer is older than the process group: make it after `flexor.init()`")
 
     def combine(self, mine: T, merge: Callable[[T, T], T]) -> T:
-        """What all ranks give, merged in their order."""
+        """All ranks' values, reduced with `merge` in rank order."""
         if self.size == 1:
             return mine
         below = children(self.rank, self.size)
@@ -74,11 +76,11 @@ class Ranks:
         return pickle.loads(message) if self.rank else mine
 
     def gather(self, mine: T) -> list[T]:
-        """What each rank gives."""
+        """Each rank's value, in rank order."""
         return self.combine([mine], operator.add)
 
     def greatest(self, numbers: list[int]) -> list[int]:
-        """The greatest that any rank gives in each place."""
+        """The elementwise maximum over the ranks."""
         if self.size == 1:
             return numbers
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -39,7 +39,7 @@ class Leaf(NamedTuple):
 
 
 class Flat:
-    """One rank's state."""
+    """One rank's state, as tensors and plain values by key."""
 
     def __init__(self, state: Mapping[str, Any], rank: int) -> None:
         if not isinstance(state, Mapping):
@@ -55,7 +55,7 @@ class Flat:
         self.parameters: dict[str, torch.Tensor] = {}
         #: For each optimizer, the names of the parameters in each group.
         self.groups: dict[str, list[list[str]]] = {}
-        #: All that is loaded in place, but for tensors and containers.
+        #: The objects that are loaded in place, such as modules and schedulers.
         self.objects: dict[str, Any] = {}
         #: The keys of those that are inside another's `state_dict()`.
         self.nested: list[str] = []

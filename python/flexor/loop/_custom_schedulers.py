@@ -12,7 +12,7 @@ _known: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDicti
 
 
 def attributes_behind_rates(item: object) -> frozenset[str]:
-    """The names that its methods which write to a group use, also by way of its other methods. Empty if none does."""
+    """The names used by those of its methods that write to a parameter group, and by the methods that they call."""
     if (kind := type(item)) not in _known:
         _known[kind] = _of_class(kind)
     return _known[kind]

@@ -62,7 +62,7 @@ def repeatable_kernels() -> Iterator[None]:
 
 
 class FirstUpdate:
-    """One step's buffers. Each micro-batch finds them as the step did, and only the first one's changes last."""
+    """One step's buffers. Each micro-batch starts from the step's initial values, and only the first's changes stay."""
 
     def __init__(self, layout: Layout, assignment: Assignment) -> None:
         self._layout = layout

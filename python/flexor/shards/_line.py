@@ -59,7 +59,7 @@ class QueueConnection:
                 return spare.ask(request, **fields)
         self._is_busy = True
         try:
-            return self._insist({"request": request, **fields})
+            return self._exchange_with_retries({"request": request, **fields})
         finally:
             self._is_busy = False
 
@@ -71,7 +71,7 @@ class QueueConnection:
             self._socket.close()
         self._socket = None
 
-    def _insist(self, message: Message) -> Message:
+    def _exchange_with_retries(self, message: Message) -> Message:
         give_up = None
         while True:
             try:

@@ -57,7 +57,7 @@ def dispatch(
                 return
             with contextlib.suppress(queue.Empty):
                 shard, outcome = dispatcher.next_outcome()
-                if isinstance(outcome, _Again):
+                if isinstance(outcome, _Retry):
                     shards.put_back(shard, outcome.failure)
                 else:
                     shards.finish(shard)
@@ -68,7 +68,7 @@ def dispatch(
         raise
 
 
-class _Again:
+class _Retry:
     """In place of a result: the shard must be handed out again."""
 
     def __init__(self, failure: str | None) -> None:
@@ -104,8 +104,8 @@ class _Dispatcher:
         try:
             result = self._coordinator.schedule(self._once, args=tensors)
         except tf.errors.OpError as error:  # It is an earlier call's, and has cancelled this one.
-            _bear(error)
-            self._outcomes.put((slot, shard, _Again(None)))
+            _retry_or_raise(error)
+            self._outcomes.put((slot, shard, _Retry(None)))
         else:
             threading.Thread(target=self._await, args=(slot, shard, result), daemon=True).start()
 
@@ -113,12 +113,12 @@ class _Dispatcher:
         slot, shard, outcome = self._outcomes.get(timeout=_RETRY_S)
         self._free.append(slot)
         if isinstance(outcome, tf.errors.OpError):
-            again = _bear(outcome)
+            retry = _retry_or_raise(outcome)
             try:
                 self._coordinator.join()  # It takes no more calls until it has raised the first error itself.
             except tf.errors.OpError as error:
-                _bear(error)
-            return shard, again
+                _retry_or_raise(error)
+            return shard, retry
         if isinstance(outcome, BaseException):
             raise outcome
         return shard, outcome
@@ -126,7 +126,7 @@ class _Dispatcher:
     def _await(self, slot: int, shard: Shard, result: Any) -> None:
         try:
             is_first, value = result.fetch()
-            outcome = value if is_first else _Again("the worker that trained on them was lost")
+            outcome = value if is_first else _Retry("the worker that trained on them was lost")
         except Exception as error:
             outcome = error
         self._outcomes.put((slot, shard, outcome))
@@ -146,7 +146,7 @@ class _Dispatcher:
         return is_first, tf.cond(is_first, train, pass_over)
 
 
-def _bear(error: Any) -> _Again:
+def _retry_or_raise(error: Any) -> _Retry:
     """Raise `error`, unless it is the data's, or comes of the cancelling of other calls that follows one of those.
 
     While it cancels, a ClusterCoordinator passes on the loss of a worker, which it otherwise keeps to itself.
@@ -157,13 +157,13 @@ def _bear(error: Any) -> _Again:
     if isinstance(error, tf.errors.CancelledError) or (
         is_a_loss and "/job:worker" in text and _FROM_A_SERVER not in text
     ):
-        return _Again(None)
+        return _Retry(None)
     if isinstance(error, _BAD_DATA) and not is_a_loss:
-        return _Again(_gist(error))
+        return _Retry(_summary_of(error))
     raise error
 
 
-def _gist(error: Any) -> str:
+def _summary_of(error: Any) -> str:
     """An op's error comes between the stack of its definition and the path that it has taken."""
     lines = [line for line in error.message.splitlines() if line.strip()]
     ends = next((position for position, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
