@@ -104,7 +104,8 @@ def count_calls(world, **options):
 
 def norms(world):
     """Of so many gradients that any rounding which depends on the size shows."""
-    parameter, draws = torch.zeros(5), torch.randn(100, 5, generator=torch.Generator().manual_seed(0))
+    parameter = torch.zeros(5)
+    draws = torch.randn(100, 5, generator=torch.Generator().manual_seed(0))
     found = []
     for parameter.grad in draws:
         found.append(flexor.clip_grad_norm_(parameter, CLIP).item())
@@ -119,7 +120,7 @@ def pause(world, checkpoint):
     """The last rank alone hears of a resize, in the third step."""
     calls = []
 
-    class Line:
+    class Channel:
         asked = 0
 
         def __init__(self, first_step, total_steps):
@@ -141,7 +142,10 @@ def pause(world, checkpoint):
             calls.append("flush")
             super().flush()
 
-    with mock.patch("flexor.loop._loop.Line", Line), mock.patch("flexor.loop._progress.Checkpointer", Checkpointer):
+    with (
+        mock.patch("flexor.runtime.session.LoopChannel", Channel),
+        mock.patch("flexor.runtime.runs.lookup.Checkpointer", Checkpointer),
+    ):
         train(world, "plain", checkpoint=checkpoint, snapshot_every=5)
     return {"calls": calls}
 
@@ -156,7 +160,8 @@ def thaw(world, style, stop=None, **options):
         optimizer = ZeroRedundancyOptimizer(early, torch.optim.AdamW, **ADAMW)
     else:
         optimizer = torch.optim.AdamW(early, **ADAMW)
-    data, samples = Sentences(), []
+    data = Sentences()
+    samples = []
     loop = flexor.Loop(model, optimizer, data, global_batch=10, micro_batch=3, steps=7, collate_fn=collate, **options)
     for step in loop:
         with torch.no_grad():
@@ -180,7 +185,7 @@ def leave(world, how, ranks, checkpoint, ring=8):
         return model, optimizer, flexor.Loop(model, optimizer, Sentences(), checkpoint=checkpoint, **options)
 
     model, optimizer, loop = make()
-    with mock.patch("flexor.loop._poll.RING_RANKS", ring):
+    with mock.patch("flexor.runtime.signals.RING_RANKS", ring):
         for step in loop:
             is_due = step.index == 2 and world.rank in ranks
             if is_due and how == "break first":
@@ -210,7 +215,8 @@ def misuse(world, how):
 
 
 def main(cases, folder):
-    world, results = flexor.init(), {}
+    world = flexor.init()
+    results = {}
     for name, case in json.loads(cases.read_text()).items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -6,9 +6,8 @@ import random
 import numpy
 import pytest
 import torch
-from flexor.loop._data import move
-from flexor.loop._plan import Plan
-from flexor.loop._random import Permutation
+from flexor.runtime.data import Plan, move
+from flexor.runtime.seeding import Permutation
 
 from .toy import Toy
 
@@ -83,7 +82,8 @@ def test_what_a_script_changes_in_its_data_set_reaches_the_loader_workers():
         def __getitem__(self, index):
             return torch.tensor([self.epoch, self.level], dtype=torch.float32)
 
-    inner, seen = Curriculum(), []
+    inner = Curriculum()
+    seen = []
     toy = Toy(dataset=torch.utils.data.Subset(inner, range(12)), workers=1, steps=5)
     for step in toy.loop:
         Curriculum.epoch = step.epoch
@@ -115,7 +115,8 @@ def test_breaking_out_ends_the_loader_workers():
 
 
 def test_tensors_are_moved_inside_any_container():
-    pair, box = collections.namedtuple("Pair", "x name"), dataclasses.make_dataclass("Box", ["x"], frozen=True)
+    pair = collections.namedtuple("Pair", "x name")
+    box = dataclasses.make_dataclass("Box", ["x"], frozen=True)
     x = torch.ones(1)
     batch = move({"list": [x, (x,)], "pair": pair(x, "a"), "box": box(x)}, torch.device("meta"))
     assert all(each.is_meta for each in (batch["list"][0], batch["list"][1][0], batch["pair"].x, batch["box"].x))

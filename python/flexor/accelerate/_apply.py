@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from .. import world
-from ..loop._spread import Division, Spread
+from ..runtime.parallel.description import Parallelism, Partition
 from ..strategy import Strategy, StrategyError
 from . import _checks, _cut, _experts, _precision, _tensor, _transformers, _weights
 from ._architecture import architecture_of, layers_of, self_contained
@@ -35,7 +35,8 @@ def apply(
     """Change `model` in place, and return the module to call and its optimizer. Call it on all ranks."""
     device = world.init().device
     _checks.check_arguments(model, make_optimizer)
-    mesh, architecture = _checks.checked_mesh(strategy), architecture_of(model)
+    mesh = _checks.checked_mesh(strategy)
+    architecture = architecture_of(model)
     layers = layers_of(model, architecture)
     _checks.check_layers(model, strategy, len(layers))
     _cut.check(model, architecture, layers, strategy)
@@ -45,7 +46,8 @@ def apply(
     _precision.lower_experts(model, strategy.precision)
 
     grid = Grid(mesh, strategy.sharding, device)
-    sharder, materializer = Sharder(strategy, grid), Materializer(model, init_weights)
+    sharder = Sharder(strategy, grid)
+    materializer = Materializer(model, init_weights)
     names = [name for name, _ in model.named_parameters()]
     units = [layers[name] for name in self_contained(model, layers)]
     _weights.take_from_rank_0(model, device)
@@ -73,8 +75,8 @@ def apply(
         optimizer = shard_optimizer(optimizer)
     if mesh.tensor > 1:
         _tensor.share_gradients(model, optimizer, grid.tensor)
-    division = _join_parts(model, names, grid, stage, sharder.reduces_once) if grid.divides_model else None
-    Spread(division, _precision.loss_scale_for(strategy.precision, optimizer, device)).attach(model)
+    partition = _join_parts(model, names, grid, stage, sharder.reduces_once) if grid.divides_model else None
+    Parallelism(partition, _precision.loss_scale_for(strategy.precision, optimizer, device)).attach(model)
     return model, optimizer
 
 
@@ -91,7 +93,7 @@ def _swap_in_kernels(model: nn.Module, strategy: Strategy) -> None:
 def _divide(
     unit: nn.Module, styles: dict[nn.Module, str], experts: set[nn.Module], grid: Grid, sharder: Sharder
 ) -> None:
-    """Split those of `styles` and `experts` that are in `unit`, and strike them off."""
+    """Split those of `styles` and `experts` that are in `unit`, and remove them from both."""
     if own := {module: styles.pop(module) for module in unit.modules() if module in styles}:
         _tensor.split(own, grid.tensor)
     for module in filter(experts.__contains__, unit.modules()):
@@ -104,7 +106,7 @@ def _divide(
 
 
 def _speed_up(model: nn.Module, layers: Collection[nn.Module], strategy: Strategy, is_cut: bool) -> None:
-    """Like layers share their compiled code, and FSDP2's hooks stay outside it. A lone Linear has nothing to fuse."""
+    """Compile layer by layer, so that layers share code and FSDP2's hooks stay outside. A lone Linear is skipped."""
     if strategy.compile or strategy.activation_checkpointing:
         _transformers.train_without_cache(model)
     if strategy.compile and strategy.activation_checkpointing:
@@ -118,7 +120,7 @@ def _speed_up(model: nn.Module, layers: Collection[nn.Module], strategy: Strateg
             surround(layer, functools.partial(checkpoint, use_reentrant=False))
 
 
-def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Division:
+def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Partition:
     """Make the ranks' parts work as one model, whose parameters had these `names`."""
     pipeline = None
     if stage:
@@ -129,11 +131,11 @@ def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | N
     if grid.mesh.tensor > 1:
         _tensor.share_random_state(grid.tensor, grid.device)
         _tensor.check_first_pass(model, grid.tensor, grid.device)
-    places = {name: place for place, name in enumerate(names)}
-    return Division(
+    indices = {name: index for index, name in enumerate(names)}
+    return Partition(
         data_group=grid.data_group,
         reports_loss=grid.stage == grid.mesh.pipeline - 1 and grid.tensor.get_local_rank() == 0,
-        places={parameter: places[name] for name, parameter in model.named_parameters()},
+        indices={parameter: indices[name] for name, parameter in model.named_parameters()},
         parameter_count=len(names),
         reduces_once=reduces_once,
         pipeline=pipeline,

@@ -34,7 +34,7 @@ class Architecture:
 
 
 def architecture_of(model: nn.Module) -> Architecture:
-    """What the model says of itself, over what transformers and our own layers say of it."""
+    """The model's own description, with defaults from transformers and from Flexor's layers."""
     own = getattr(model, ATTRIBUTE, {})
     known = [each.name for each in dataclasses.fields(Architecture)]
     if not isinstance(own, Mapping):
@@ -68,7 +68,8 @@ def find(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
 def matches(name: str, pattern: str) -> bool:
     if not name:  # the model itself
         return not pattern
-    parts, wanted = name.split("."), pattern.split(".")
+    parts = name.split(".")
+    wanted = pattern.split(".")
     return len(parts) == len(wanted) and all(it in ("*", part) for part, it in zip(parts, wanted, strict=True))
 
 

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 
 def check(model: nn.Module, architecture: Architecture, layers: Mapping[str, nn.Module], strategy: Strategy) -> None:
-    stages, kind = strategy.mesh.pipeline if strategy.mesh else 1, type(model).__name__
+    stages = strategy.mesh.pipeline if strategy.mesh else 1
+    kind = type(model).__name__
     if (split := strategy.layer_split) and (len(split) != stages or min(split) < 1):
         raise StrategyError(f"layerSplit is {list(split)}, and must give each of the {stages} stages a layer or more")
     if stages == 1:
@@ -47,21 +48,22 @@ class Ends:
     """
 
     def __init__(self, model: nn.Module, architecture: Architecture, stages: int) -> None:
-        first, last = find(model, architecture.first), find(model, architecture.last)
+        first = find(model, architecture.first)
+        last = find(model, architecture.last)
         needs = {name: {0} for name in first} | {name: {stages - 1} for name in last}
         inside = tuple(f"{name}." for name in (*needs, architecture.layers))
         outside = {it for name, it in model.named_parameters(remove_duplicate=False) if not name.startswith(inside)}
         owns = {name: set(module.parameters()) for name, module in (first | last).items()}
 
-        needed_on = self._spread(needs, owns, outside, stages)
+        needed_on = self._stages_of_parameters(needs, owns, outside, stages)
         #: The stages that keep each module of `first` and `last`.
-        self.keepers = {name: needs[name].union(*(needed_on[each] for each in owns[name])) for name in needs}
-        holders = self._spread(self.keepers, owns, outside, stages)
+        self.stages_of = {name: needs[name].union(*(needed_on[each] for each in owns[name])) for name in needs}
+        holders = self._stages_of_parameters(self.stages_of, owns, outside, stages)
         #: The stages that hold each parameter that several do.
         self.shared = {name: sorted(holders[it]) for name, it in model.named_parameters() if len(holders[it]) > 1}
 
     @staticmethod
-    def _spread(
+    def _stages_of_parameters(
         places: Mapping[str, set[int]], owns: Mapping[str, set[T]], everywhere: set[T], stages: int
     ) -> dict[T, set[int]]:
         """The stages of each parameter, given those of each module."""

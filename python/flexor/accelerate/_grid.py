@@ -1,6 +1,5 @@
 """Arranges the ranks in device meshes."""
 
-import functools
 import itertools
 import math
 import os
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from ..loop._spread import Spread
+from ..runtime.group import device_mesh, pipeline_host_group
+from ..runtime.parallel.description import Parallelism
 from ..strategy import Mesh
-from ..world import inherit_timeouts
 
 
 class Grid:
@@ -23,7 +22,8 @@ class Grid:
     """
 
     def __init__(self, mesh: Mesh, sharding: str, device: torch.device) -> None:
-        self.mesh, self.device = mesh, device
+        self.mesh = mesh
+        self.device = device
         self.stage = dist.get_rank() // (mesh.data * mesh.tensor)
         #: Whether a rank runs only part of the model for its samples.
         self.divides_model = max(mesh.tensor, mesh.pipeline, mesh.expert) > 1
@@ -41,7 +41,7 @@ class Grid:
     @property
     def pipeline_host_group(self) -> dist.ProcessGroup:
         """The same ranks, for messages that must not queue behind the device's work."""
-        return _host_group(dist.group.WORLD, self.mesh.pipeline)
+        return pipeline_host_group(self.mesh.pipeline)
 
     @property
     def tensor(self) -> DeviceMesh:
@@ -49,7 +49,7 @@ class Grid:
 
     @property
     def experts(self) -> DeviceMesh:
-        """The ranks among which a layer's experts are dealt: the expert dimension by the tensor dimension."""
+        """The ranks among which a layer's experts are split: the expert dimension by the tensor dimension."""
         return self._sparse["experts"]
 
     @property
@@ -66,45 +66,27 @@ class Grid:
 
     @property
     def _sparse(self) -> DeviceMesh:
-        data, expert = self.mesh.data, self.mesh.expert
+        data = self.mesh.data
+        expert = self.mesh.expert
         shards = self._shards // math.gcd(self._shards, expert)
         return self._divided(replicate=data // expert // shards, shard=shards, experts=expert * self.mesh.tensor)
 
     def _divided(self, **stage: int) -> DeviceMesh:
-        return _device_mesh(dist.group.WORLD, self.device.type, pipeline=self.mesh.pipeline, **stage)
+        return device_mesh(self.device.type, pipeline=self.mesh.pipeline, **stage)
 
 
 def data_rank(model: nn.Module) -> tuple[int, int]:
-    """This rank's place along the data dimension, and that dimension's size: what to give a sampler of your own."""
-    division = Spread.of(model).division
-    group = division.data_group if division else None
+    """This rank's index along the data dimension, and that dimension's size: what to give a sampler of your own."""
+    partition = Parallelism.of(model).partition
+    group = partition.data_group if partition else None
     return dist.get_rank(group), dist.get_world_size(group)
 
 
 def gather(mine: Any) -> list[Any]:
-    """What each rank gives."""
+    """Each rank's value, in rank order."""
     everyones = [mine] * dist.get_world_size()
     dist.all_gather_object(everyones, mine)
     return everyones
-
-
-@functools.cache
-def _device_mesh(_world: dist.ProcessGroup, device_type: str, **sizes: int) -> DeviceMesh:
-    """Process groups are never freed, so a process makes those of each shape once."""
-    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():
-        inherit_timeouts(group)
-    return mesh
-
-
-@functools.cache
-def _host_group(world: dist.ProcessGroup, stages: int) -> dist.ProcessGroup:
-    width = world.size() // stages
-    pipelines = [list(range(first, world.size(), width)) for first in range(width)]
-    groups: list[dist.ProcessGroup] = [dist.new_group(ranks, backend="gloo") for ranks in pipelines]
-    ours = groups[world.rank() % width]
-    inherit_timeouts(ours)
-    return ours
 
 
 def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:

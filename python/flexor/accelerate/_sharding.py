@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..loop._fsdp import reshard_after_evaluation
-from ..loop._trainable import Trainable
+from ..runtime.parallel.fsdp import reshard_after_evaluation
+from ..runtime.parallel.trainable import Trainable
 from ..strategy import Strategy, StrategyError
 from ._grid import Grid
 from ._precision import DTYPES
@@ -111,11 +111,11 @@ class _Replicated(DistributedDataParallel):
         hooks = [each.register_post_accumulate_grad_hook(_refuse_bypass) for each in trained]
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def stand_down(*_: object) -> None:
+        def remove_hooks(*_: object) -> None:
             while hooks and torch.is_grad_enabled():
                 hooks.pop().remove()
 
-        hooks.append(self.register_forward_pre_hook(stand_down))
+        hooks.append(self.register_forward_pre_hook(remove_hooks))
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from ..loop._collectives import take_from_rank_0
+from ..runtime.collectives import take_from_rank_0
 from ..strategy import StrategyError
 from ._architecture import ATTRIBUTE, Architecture, find, matches
 from ._forward import parameters_as, surround_within_layer
@@ -111,7 +111,7 @@ def check_first_pass(model: nn.Module, mesh: DeviceMesh, device: torch.device) -
         if bounds.sum():
             raise StrategyError(
                 "the ranks of a tensor group got different inputs, and each has only a part of the model: "
-                "deal the samples out by `flexor.accelerate.data_rank(model)`, and seed those ranks alike"
+                "divide the samples by `flexor.accelerate.data_rank(model)`, and seed those ranks alike"
             )
 
     hook = model.register_forward_pre_hook(check, with_kwargs=True)
@@ -146,9 +146,9 @@ def _with_summed_gradients(module: nn.Module, mesh: DeviceMesh, forward: Any, /,
 
 
 def _take_own_columns(parts: int, mesh: DeviceMesh, _: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    """The weight is sharded as one matrix, so that it loads into any layout, and only its output is dealt by part."""
-    dealt = torch.unflatten(fanned_out(output, mesh), -1, (parts, mesh.size(), -1))
-    return dealt.select(-2, mesh.get_local_rank()).flatten(-2)
+    """The weight is sharded as one matrix, so that it loads into any layout, and only its output is split by part."""
+    by_rank = torch.unflatten(fanned_out(output, mesh), -1, (parts, mesh.size(), -1))
+    return by_rank.select(-2, mesh.get_local_rank()).flatten(-2)
 
 
 def _check_module(name: str, module: nn.Module, style: str, ranks: int) -> None:
@@ -165,7 +165,8 @@ def _check_module(name: str, module: nn.Module, style: str, ranks: int) -> None:
             f"`{name}` is a {type(module).__name__}, which cannot be split as {style!r}: "
             "that takes an nn.Linear or, for 'columns_gathered', an nn.Embedding"
         )
-    features, parts = module.weight.shape[_axis(module, style)], int(packed[1]) if packed else 1
+    features = module.weight.shape[_axis(module, style)]
+    parts = int(packed[1]) if packed else 1
     if features % (parts * ranks) and style != "columns_gathered":
         each = f"{parts} parts of the " if packed else ""
         side = "input" if style.startswith("rows") else "output"

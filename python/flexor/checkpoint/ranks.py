@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._gloo import lazy_connections
+from ..runtime.group import new_host_group
 from .errors import CheckpointError, DamagedError
 
 T = TypeVar("T")
 
 
 class Common(Generic[T]):
-    """A value that many ranks may give alike. Equal ones are one object, and travel once. Nobody may change it."""
+    """An immutable value that many ranks may have. Equal values are interned, so a message carries each once."""
 
     _known: ClassVar["weakref.WeakValueDictionary[bytes, Common[Any]]"] = weakref.WeakValueDictionary()
 
@@ -47,19 +47,20 @@ class Common(Generic[T]):
 
 
 class Ranks:
+    """Collectives over Python objects. Making one is collective."""
+
     def __init__(self, timeout: float) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
         self.size = dist.get_world_size() if is_distributed else 1
-        with lazy_connections():
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if self.size > 1 else None
+        self._group = new_host_group(timedelta(seconds=timeout)) if self.size > 1 else None
 
     def check_world(self) -> None:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() != self.size:
             raise CheckpointError("this Checkpointer is older than the process group: make it after `flexor.init()`")
 
     def combine(self, mine: T, merge: Callable[[T, T], T]) -> T:
-        """What all ranks give, merged in their order."""
+        """All ranks' values, reduced with `merge` in rank order."""
         if self.size == 1:
             return mine
         below = children(self.rank, self.size)
@@ -75,11 +76,11 @@ class Ranks:
         return pickle.loads(message) if self.rank else mine
 
     def gather(self, mine: T) -> list[T]:
-        """What each rank gives."""
+        """Each rank's value, in rank order."""
         return self.combine([mine], operator.add)
 
     def greatest(self, numbers: list[int]) -> list[int]:
-        """The greatest that any rank gives in each place."""
+        """The elementwise maximum over the ranks."""
         if self.size == 1:
             return numbers
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._collectives import buckets, take_from, unflatten
-from ._deal import Deal
+from ..runtime.collectives import buckets, take_from, unflatten
+from ._assignment import Assignment
 from ._layout import Layout
 
 
 def check(layout: Layout) -> None:
-    if layout.division:
+    if layout.partition:
         raise ValueError(
             "`exact=True` cannot work with tensor, pipeline or expert parallelism, whose sums follow the mesh: "
             "use a mesh of `data` alone, or leave `exact` out"
@@ -62,11 +62,11 @@ def repeatable_kernels() -> Iterator[None]:
 
 
 class FirstUpdate:
-    """One step's buffers. Each micro-batch finds them as the step did, and only the first one's changes last."""
+    """One step's buffers. Each micro-batch starts from the step's initial values, and only the first's changes stay."""
 
-    def __init__(self, layout: Layout, deal: Deal) -> None:
+    def __init__(self, layout: Layout, assignment: Assignment) -> None:
         self._layout = layout
-        self._source = next(rank for rank, count in enumerate(deal.turns[0]) if count)
+        self._source = next(rank for rank, count in enumerate(assignment.turns[0]) if count)
         self._before = [each.clone() for each in self._buffers()]
         self._after = self._before
 
@@ -94,8 +94,9 @@ class OrderedSum:
     The collectives only move data, so their algorithms do not matter.
     """
 
-    def __init__(self, parameters: list[Tensor], deal: Deal, rank: int) -> None:
-        self._rank, self._size = rank, len(deal.shares)
+    def __init__(self, parameters: list[Tensor], assignment: Assignment, rank: int) -> None:
+        self._rank = rank
+        self._size = len(assignment.shares)
         self._buckets = list(buckets(each for each in parameters if each.requires_grad))
         self._frozen = [each for each in parameters if not each.requires_grad]
         self._slices = [
@@ -105,7 +106,7 @@ class OrderedSum:
             )
             for bucket in self._buckets
         ]
-        self._turns = deque(deal.turns)
+        self._turns = deque(assignment.turns)
         #: The gradients of this rank's micro-batches in the current turn.
         self._held: list[dict[Tensor, Tensor]] = []
         #: The parameters to which this rank has given a gradient.
@@ -140,7 +141,8 @@ class OrderedSum:
                         part.copy_(gradients.pop(parameter))
             rows = own.view(len(own), self._size, len(total)).transpose(0, 1).flatten(0, 1)
             if self._size > 1:
-                sent, rows = rows.contiguous(), rows.new_empty(sum(turn), len(total))
+                sent = rows.contiguous()
+                rows = rows.new_empty(sum(turn), len(total))
                 dist.all_to_all_single(rows, sent, list(turn), [len(own)] * self._size)
             for gradient in rows:
                 total += gradient
@@ -151,7 +153,8 @@ class OrderedSum:
         for bucket, total in zip(self._buckets, self._slices, strict=True):
             flat = total.mul_(factor).to(bucket[0].dtype)
             if self._size > 1:
-                own, flat = flat, flat.new_empty(self._size * len(flat))
+                own = flat
+                flat = flat.new_empty(self._size * len(flat))
                 dist.all_gather_into_tensor(flat, own)
             for parameter, part in zip(bucket, _parts(flat, bucket), strict=True):
                 parameter.grad = torch.empty_like(parameter).copy_(part)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..checkpoint.state import module_key, unwrapped
-from ._poll import gather
+from ..runtime.signals import gather
 
 
 class Modes:
-    """It looks only between steps, so an evaluation that ends in `train()` leaves no trace."""
+    """It compares only between steps, so an evaluation that ends in `train()` is not recorded."""
 
     def __init__(self, model: nn.Module) -> None:
         # The dot makes the name of a wrapper's inner module that of the wrapper.

@@ -10,7 +10,7 @@ import subprocess
 import time
 from typing import Any
 
-from .. import _executable
+from ..runtime.executable import find_executable
 
 PROTOCOL = 1
 _SILENCE_S = 10
@@ -28,7 +28,7 @@ class PoisonedShardError(ShardError):
 
 
 def seat() -> Message | None:
-    """This worker's place in an all-reduce job, whose workers all start and end together."""
+    """This worker's round and rank in an all-reduce job, whose workers all start and end together."""
     if os.environ.get("FLEXOR_SHARDS") and "FLEXOR_ROUND" in os.environ:
         return {"round": int(os.environ["FLEXOR_ROUND"]), "rank": int(os.environ["RANK"])}
     return None
@@ -40,24 +40,26 @@ def task_type() -> str | None:
     return role
 
 
-class Line:
+class QueueConnection:
     """One holder of shards. When its connection ends, the queue takes them back.
 
     The workers of a parameter-server job outlive the chief's queue, so there it connects again, and repeats `opening`.
     """
 
     def __init__(self, opening: list[Message], timeout: float) -> None:
-        self._opening, self._timeout, self._seat = opening, timeout, seat()
+        self._opening = opening
+        self._timeout = timeout
+        self._seat = seat()
         self._socket: socket.socket | None = None
         self._is_busy = False
 
     def ask(self, request: str, **fields: Any) -> Message:
         if self._is_busy:  # A signal's handler has interrupted a request, perhaps in order to save.
-            with contextlib.closing(Line(self._opening, self._timeout)) as spare:
+            with contextlib.closing(QueueConnection(self._opening, self._timeout)) as spare:
                 return spare.ask(request, **fields)
         self._is_busy = True
         try:
-            return self._insist({"request": request, **fields})
+            return self._exchange_with_retries({"request": request, **fields})
         finally:
             self._is_busy = False
 
@@ -69,7 +71,7 @@ class Line:
             self._socket.close()
         self._socket = None
 
-    def _insist(self, message: Message) -> Message:
+    def _exchange_with_retries(self, message: Message) -> Message:
         give_up = None
         while True:
             try:
@@ -81,8 +83,8 @@ class Line:
                 if self._seat is not None:
                     raise ShardError(f"the queue of shards has gone with the pod of rank 0: {error}") from None
                 if time.monotonic() > give_up:
-                    cure = "see whether the chief runs, or raise `timeout`"
-                    raise ShardError(f"the queue of shards is out of reach ({error}): {cure}") from None
+                    advice = "see whether the chief runs, or raise `timeout`"
+                    raise ShardError(f"the queue of shards is out of reach ({error}): {advice}") from None
                 time.sleep(_RETRY_S)
 
     def _connect(self) -> None:
@@ -137,9 +139,10 @@ def _find_queue() -> tuple[str, int, str]:
 @functools.cache
 def _start_own_queue() -> tuple[str, int, str, "subprocess.Popen[bytes]"]:
     """It lives until its standard input closes, which is when this process ends."""
-    if (executable := _executable.find()) is None:
+    if (executable := find_executable()) is None:
         raise ShardError("shards need the `flexor` executable: put it on PATH, or start with `flexor run`")
-    key, pipe = secrets.token_hex(16), subprocess.PIPE
+    key = secrets.token_hex(16)
+    pipe = subprocess.PIPE
     variables = {**os.environ, "FLEXOR_SHARDS_KEY": key}
     process = subprocess.Popen([executable, "shards"], stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
     if process.stdin is None or process.stdout is None or not (port := process.stdout.readline()):

@@ -57,7 +57,7 @@ def dispatch(
                 return
             with contextlib.suppress(queue.Empty):
                 shard, outcome = dispatcher.next_outcome()
-                if isinstance(outcome, _Again):
+                if isinstance(outcome, _Retry):
                     shards.put_back(shard, outcome.failure)
                 else:
                     shards.finish(shard)
@@ -68,8 +68,8 @@ def dispatch(
         raise
 
 
-class _Again:
-    """In place of a result: the shard must be dealt again."""
+class _Retry:
+    """In place of a result: the shard must be handed out again."""
 
     def __init__(self, failure: str | None) -> None:
         self.failure = failure
@@ -80,8 +80,11 @@ class _Dispatcher:
     its ticket on a server, and one that finds it there returns at once. The queue then decides."""
 
     def __init__(self, coordinator: Any, train: Callable[..., Any], slots: int) -> None:
-        self._coordinator, self._train = coordinator, tf.function(train)
-        self._free, self._slots, self._tickets = list(range(slots)), slots, 0
+        self._coordinator = coordinator
+        self._train = tf.function(train)
+        self._free = list(range(slots))
+        self._slots = slots
+        self._tickets = 0
         self._outcomes: queue.Queue[tuple[int, Shard, Any]] = queue.Queue()
         with tf.device("/job:ps/task:0"):
             self._begun = tf.Variable(tf.zeros(slots, tf.int64), trainable=False)
@@ -94,14 +97,15 @@ class _Dispatcher:
         return len(self._free) == self._slots
 
     def start(self, shard: Shard, arguments: Sequence[Any]) -> None:
-        slot, self._tickets = self._free.pop(), self._tickets + 1
+        slot = self._free.pop()
+        self._tickets = self._tickets + 1
         values = (slot, self._tickets, *arguments)
         tensors = [tf.convert_to_tensor(it, tf.int64 if type(it) is int else None) for it in values]
         try:
             result = self._coordinator.schedule(self._once, args=tensors)
         except tf.errors.OpError as error:  # It is an earlier call's, and has cancelled this one.
-            _bear(error)
-            self._outcomes.put((slot, shard, _Again(None)))
+            _retry_or_raise(error)
+            self._outcomes.put((slot, shard, _Retry(None)))
         else:
             threading.Thread(target=self._await, args=(slot, shard, result), daemon=True).start()
 
@@ -109,12 +113,12 @@ class _Dispatcher:
         slot, shard, outcome = self._outcomes.get(timeout=_RETRY_S)
         self._free.append(slot)
         if isinstance(outcome, tf.errors.OpError):
-            again = _bear(outcome)
+            retry = _retry_or_raise(outcome)
             try:
                 self._coordinator.join()  # It takes no more calls until it has raised the first error itself.
             except tf.errors.OpError as error:
-                _bear(error)
-            return shard, again
+                _retry_or_raise(error)
+            return shard, retry
         if isinstance(outcome, BaseException):
             raise outcome
         return shard, outcome
@@ -122,7 +126,7 @@ class _Dispatcher:
     def _await(self, slot: int, shard: Shard, result: Any) -> None:
         try:
             is_first, value = result.fetch()
-            outcome = value if is_first else _Again("the worker that trained on them was lost")
+            outcome = value if is_first else _Retry("the worker that trained on them was lost")
         except Exception as error:
             outcome = error
         self._outcomes.put((slot, shard, outcome))
@@ -142,7 +146,7 @@ class _Dispatcher:
         return is_first, tf.cond(is_first, train, pass_over)
 
 
-def _bear(error: Any) -> _Again:
+def _retry_or_raise(error: Any) -> _Retry:
     """Raise `error`, unless it is the data's, or comes of the cancelling of other calls that follows one of those.
 
     While it cancels, a ClusterCoordinator passes on the loss of a worker, which it otherwise keeps to itself.
@@ -153,14 +157,14 @@ def _bear(error: Any) -> _Again:
     if isinstance(error, tf.errors.CancelledError) or (
         is_a_loss and "/job:worker" in text and _FROM_A_SERVER not in text
     ):
-        return _Again(None)
+        return _Retry(None)
     if isinstance(error, _BAD_DATA) and not is_a_loss:
-        return _Again(_gist(error))
+        return _Retry(_summary_of(error))
     raise error
 
 
-def _gist(error: Any) -> str:
+def _summary_of(error: Any) -> str:
     """An op's error comes between the stack of its definition and the path that it has taken."""
     lines = [line for line in error.message.splitlines() if line.strip()]
-    ends = next((place for place, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
+    ends = next((position for position, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
     return str(lines[max(ends - 1, 0)].strip()) if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""The Trainer's training data, dealt out as a Loop deals it."""
+"""The Trainer's training data, assigned to the ranks as in a Loop."""
 
 import functools
 import itertools
@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device  # type: ignore[import-untyped, unused-ignore]
-from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.utils.import_utils import is_datasets_available
 
-from ..loop._appearance import Changes
-from ..loop._data import Source, length_of
-from ..loop._plan import MicroBatch, Plan
+from ..runtime.data import MicroBatch, MicroBatchDataset, Plan, length_of
+from ..runtime.dataset_changes import ChangeDetector
 
 
 def plan_for(trainer: Trainer, global_batch: int) -> Plan:
@@ -33,7 +31,9 @@ class Shares:
     """This rank's micro-batches. The Trainer runs equally many on each rank in each step, so some may be padding."""
 
     def __init__(self, plan: Plan, rank: int, size: int) -> None:
-        self.plan, self._rank, self._size = plan, rank, size
+        self.plan = plan
+        self._rank = rank
+        self._size = size
         self.per_step = math.ceil(plan.micro_batches(0) / size)
         #: The plan's next step. It is ahead of the Trainer's count once a callback has cut an epoch short.
         self.position = 0
@@ -56,25 +56,23 @@ class Batches:
     """Stands in for the Trainer's DataLoader. It has the length of a whole epoch, and yields what is left of one."""
 
     def __init__(self, trainer: Trainer, shares: Shares) -> None:
-        args, self._shares = trainer.args, shares
-        self._device, self._non_blocking = args.device, trainer.accelerator.non_blocking
+        args = trainer.args
+        self._shares = shares
+        self._device = args.device
+        self._non_blocking = trainer.accelerator.non_blocking
         self.dataset, collate = _without_unused_columns(trainer)
-        self._source = Source(self.dataset, collate, shares.plan.seed)
+        self._micro_batches = MicroBatchDataset(self.dataset, collate, shares.plan.seed)
         self._make_loader = functools.partial(
-            DataLoader,
-            self._source,
-            batch_size=None,
-            sampler=shares,
-            collate_fn=_unchanged,
+            self._micro_batches.loader,
+            shares,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
             prefetch_factor=args.dataloader_prefetch_factor,
-            generator=torch.Generator(),
         )
         self._loader = self._make_loader()
-        self._changes = Changes()
+        self._changes = ChangeDetector()
 
     def __len__(self) -> int:
         return self._shares.plan.steps_per_epoch * self._shares.per_step
@@ -83,7 +81,7 @@ class Batches:
         """On the device, as from Accelerate's loader: a subclass's `training_step` need not move them itself."""
         batches: Iterator[Any] | None = None
         for _ in self._shares.rest_of_epoch():
-            if self._loader.num_workers and self._changes.notice(self._source.appearance()):
+            if self._loader.num_workers and self._changes.has_changed(self._micro_batches.summary()):
                 self._loader = self._make_loader()
                 batches = None
             if batches is None:
@@ -104,14 +102,11 @@ def emptied(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_unused_columns(trainer: Trainer) -> tuple[Any, Any]:
     """The data set and the collator, as the Trainer would use them."""
-    dataset, collate = trainer.train_dataset, trainer.data_collator
+    dataset = trainer.train_dataset
+    collate = trainer.data_collator
     if is_datasets_available():
         import datasets  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
         if isinstance(dataset, datasets.Dataset):
             return trainer._remove_unused_columns(dataset, description="Training"), collate
     return dataset, trainer._get_collator_with_removed_columns(collate, description="Training")
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

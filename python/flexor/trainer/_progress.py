@@ -1,68 +1,46 @@
-"""Resumes a Trainer, and between its steps takes snapshots and pauses."""
+"""What a Trainer saves in a snapshot, how it puts that back, and what it does between two steps."""
 
 import dataclasses
+import functools
 import logging
-import math
 import os
-import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers import Trainer
 
-from ..checkpoint import Checkpointer, values
-from ..loop import _collectives as collectives
-from ..loop._attributes import Attributes
-from ..loop._averages import AverageGuard
-from ..loop._cadence import Cadence
-from ..loop._divergence import Divergence
-from ..loop._poll import Signal, poll
-from ..loop._runs import Run
-from ..runtime.agent import LoopChannel, round_layout
+from ..checkpoint import values
+from ..runtime import collectives
+from ..runtime.agent import round_layout
+from ..runtime.session import Conventions, Session, State, Vote
 from . import _record
 from ._batches import Shares, plan_for
-from ._counters import Counters
+from ._callback_state import CallbackState
+
+CONVENTIONS = Conventions(
+    key="trainer",
+    first_step_number=1,
+    new_path_advice="give `make_elastic` a new `checkpoint` path",
+    divergence_advice="Lower the learning rate, or check that step's samples",
+    average_advice="make it a frozen submodule of the model, as in `model.average = copy.requires_grad_(False)`",
+)
+#: Steps keep their samples with another size of micro-batch.
+_MAY_CHANGE = ("micro_batch",)
+#: The attribute of a Trainer that holds its `_Carryover`.
+_CARRYOVER = "_flexor_carryover"
 
 _log = logging.getLogger("flexor")
-_CURE_OF_AVERAGE = "make it a frozen submodule of the model, as in `model.average = copy.requires_grad_(False)`"
-
-
-class _Totals(NamedTuple):
-    """Sums over the ranks, but for the losses, which are their means."""
-
-    pause: float
-    skip_snapshot: float
-    step_loss: float
-    unlogged_loss: float
-    unlogged_flos: float
-
-
-class _Ending(NamedTuple):
-    """What a Trainer forgets between two calls of `train`. It keeps its model, its optimizer and its scaler."""
-
-    record: _record.Record
-    scheduler: dict[str, Any]
-    rates: list[Any]
 
 
 class Progress:
-    """One call of `train`. All but `add_loss` and `close` is collective."""
+    """Drives the session of one call of `train`. All methods but `add_loss` are collective."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        run: Run,
-        store: Checkpointer,
-        may_load: bool,
-        cadence: Cadence,
-        global_batch: int | None,
-    ) -> None:
+    def __init__(self, trainer: Trainer, session: Session, global_batch: int | None) -> None:
         args = trainer.args
-        self._trainer, self._store, self._cadence = trainer, store, cadence
-        self._run = run
-        self._may_load = may_load
-        self._earlier: _Ending | None = vars(trainer)["_flexor_ending"] if run.is_continuation else None
+        self._trainer = trainer
+        self._session = session
+        self._earlier: _Carryover | None = vars(trainer)[_CARRYOVER] if session.run.continued else None
         self._per_worker = args.per_device_train_batch_size * args.gradient_accumulation_steps
         plan = plan_for(trainer, self._default_global_batch() if global_batch is None else global_batch)
         self.shares = Shares(plan, args.process_index, args.world_size)
@@ -70,15 +48,11 @@ class Progress:
         self.record: _record.Record | None = None
         #: Whether the loss divides by `num_items_in_batch`, once a micro-batch has shown that.
         self.uses_count: bool | None = None
-        self._line: LoopChannel | None = None
-        self._averages: AverageGuard | None = None
-        self._counters = Counters(trainer)
-        self._attributes = Attributes()
+        #: Whether training had ended before a restart. A callback's stop holds for the rest of its job.
+        self.is_over = False
+        self._callbacks = CallbackState(trainer)
         self._first_step = 0
         self._step_loss = torch.zeros((), device=args.device)
-        self._divergence = Divergence("Lower the learning rate, or check that step's samples")
-        #: Whether training had ended before a restart. A callback's stop holds for the job in which it came.
-        self.is_over = False
 
     @property
     def is_stopped(self) -> bool:
@@ -86,81 +60,67 @@ class Progress:
         return self._trainer.state.global_step < self._trainer.state.max_steps
 
     def resume(self) -> None:
+        """Go on from the latest checkpoint, else from this Trainer's last call of `train`, and begin the session."""
+        session = self._session
         state = self._state(None)
-        if self._may_load and (step := self._store.load(state)) is not None:
-            self._restore(state["trainer"])
-            self._run.resume(state["trainer"], step)
-            self._resume_attributes(step)
-        elif self._earlier:
+        if session.resume(state, self.shares.plan, _MAY_CHANGE):
+            record = state[CONVENTIONS.key]
+            self._restore(record)
+            self.uses_count = record.get("uses_count")
+            if counters := self._saved_value("counters"):
+                self._callbacks.resume(counters)
+        elif self._earlier:  # `uses_count` is found out again, since the script may have changed the loss.
+            session.check_plan(self.shares.plan, self._earlier.record["plan"], _MAY_CHANGE)
             self._restore(self._earlier.record)
             state["scheduler"].load_state_dict(self._earlier.scheduler)
             for group, rate in zip(state["optimizer"].param_groups, self._earlier.rates, strict=False):
                 group["lr"] = rate
         if self.record is not None:
-            self.is_over = not self.is_stopped or bool(poll(Signal.STOP.when(self._run.was_stopped)))
-        self._line = LoopChannel(self._first_step, self._trainer.state.max_steps)
-        self._averages = AverageGuard(state["model"], state["optimizer"], lambda: state["model"], _CURE_OF_AVERAGE)
+            self.is_over = not self.is_stopped or session.is_stopped()
+        session.begin(self._trainer.state.max_steps, state["model"], state["optimizer"], lambda: state["model"])
 
     def add_loss(self, loss: torch.Tensor) -> None:
         self._step_loss += loss.sum()
 
     def before_step(self) -> None:
         """By now the last step's logging, evaluation and end of epoch are done, so a restart skips none of them."""
-        self._begin()
-        if self._line is None or (step := self._trainer.state.global_step) == self._first_step:
+        self._begin_tracking()
+        if (step := self._trainer.state.global_step) == self._first_step:
             return
-        self._attributes.end_step()
-        if self._averages:
-            self._averages.observe()
-        is_due = self._cadence.is_due(step, time.monotonic(), self._store.is_busy)
-        totals = self._add_up(self._line.wants_pause(), not is_due)
-        if (totals.pause or not totals.skip_snapshot) and not self._divergence.is_suspected:
-            self._snapshot(totals)
-        if totals.pause:
-            self._store.flush()
-            self._line.pause()
+        totals = self._commit(self._session.vote(step))
+        vote = Vote(pause=bool(totals.pause), skip_snapshot=bool(totals.skip_snapshot))
+        self._session.between_steps(vote, functools.partial(self._capture, totals))
 
     def finish(self) -> None:
-        totals = self._add_up()
-        self._divergence.check_result(self._trainer.state.global_step, self._parameters())
-        record = self._snapshot(totals, is_final=True)
-        state = self._state(record)
+        trainer = self._trainer
+        self._begin_tracking()
+        totals = self._commit(Vote(pause=False, skip_snapshot=False))
+        self._session.finish(functools.partial(self._capture, totals), self._model.parameters(), self.is_stopped)
+        state = self._state(None)
         rates = [group["lr"] for group in state["optimizer"].param_groups]
-        vars(self._trainer)["_flexor_ending"] = _Ending(record, state["scheduler"].state_dict(), rates)
-        self._store.wait(timeout=math.inf)  # The pods may hold the only copy.
-        self._trainer._tr_loss.fill_(totals.unlogged_loss)  # Or `train_loss` would end with this rank's alone.
+        vars(trainer)[_CARRYOVER] = _Carryover(self._take_record(totals), state["scheduler"].state_dict(), rates)
+        trainer._tr_loss.fill_(totals.unlogged_loss)  # Otherwise `train_loss` would end with this rank's alone.
 
-    def close(self) -> None:
-        if self._line is not None:
-            self._line.close()
+    @property
+    def _model(self) -> nn.Module:
+        assert self._trainer.model is not None
+        return self._trainer.model
 
     def _restore(self, record: _record.Record) -> None:
-        self._check_continues(record["plan"])
         _record.restore(self._trainer, record)
         self.record = record
         self.shares.position = record["position"]
         self._first_step = self._trainer.state.global_step
-        if not self._earlier or record is not self._earlier.record:  # The script may have changed the loss between.
-            self.uses_count = record.get("uses_count")
 
-    def _resume_attributes(self, step: int) -> None:
-        found = self._run.found_at(self._store, step)
-        if found and (saved := found.contents.values.get("counters")):
-            self._counters.resume(values.decode(saved))
-        self._attributes.load(self._store, found)
-
-    def _begin(self) -> None:
-        """It acts once, after the callbacks have set themselves and the model up."""
-        assert self._trainer.model is not None
-        self._counters.begin()
-        self._attributes.begin(self._trainer.model)
+    def _begin_tracking(self) -> None:
+        """Only the first call acts. It comes after the callbacks have set up themselves and the model."""
+        self._callbacks.begin()
+        self._session.track_attributes(self._model)
 
     def _default_global_batch(self) -> int:
         """What the Trainer would use at the job's full size when training began."""
-        if self._may_load and (found := self._run.found) and (saved := found.contents.values.get("batch")):
-            batch = values.decode(saved)
-            if batch["per_worker"] == self._per_worker:
-                return int(batch["global"])
+        if (batch := self._saved_value("batch")) and batch["per_worker"] == self._per_worker:
+            return int(batch["global"])
         if self._earlier:
             return int(self._earlier.record["plan"]["global_batch"])
         args = self._trainer.args
@@ -169,41 +129,46 @@ class Progress:
             _log.warning("flexor: the global batch is %d, as for all %d workers", self._per_worker * workers, workers)
         return int(self._per_worker * workers)
 
-    def _add_up(self, pause: bool = False, skip_snapshot: bool = False) -> _Totals:
+    def _saved_value(self, key: str) -> Any:
+        """A plain value in the session's checkpoint, or None."""
+        checkpoint = self._session.checkpoint
+        return values.decode(checkpoint.contents.values.get(key)) if checkpoint else None
+
+    def _commit(self, vote: Vote) -> "_Totals":
+        """Add up the ranks' votes and losses, and commit the latest step unless that is done."""
         trainer = self._trainer
         size = trainer.args.world_size
-        step = trainer.state.global_step
-        losses = float(self._step_loss) / size, float(trainer._tr_loss) / size
-        mine = _Totals(pause, skip_snapshot, *losses, trainer.current_flos)
-        collectives.add_up([row := torch.tensor(mine, dtype=torch.float32, device=trainer.args.device)])
+        mine = _Totals(
+            pause=vote.pause,
+            skip_snapshot=vote.skip_snapshot,
+            step_loss=float(self._step_loss) / size,
+            unlogged_loss=float(trainer._tr_loss) / size,
+            unlogged_flos=trainer.current_flos,
+        )
+        row = torch.tensor(mine, dtype=torch.float32, device=trainer.args.device)
+        collectives.add_up([row])
         totals = _Totals(*row.tolist())
         self._step_loss.zero_()
-        if step > self._run.finished_steps:
-            self._divergence.observe(step, math.isfinite(totals.step_loss), self._parameters())
-            self._run.advance(step, totals.step_loss)
+        if (step := trainer.state.global_step) > self._session.finished_steps:
+            self._session.commit(step, totals.step_loss, self._model.parameters())
         return totals
 
-    def _parameters(self) -> Iterator[torch.Tensor]:
-        assert self._trainer.model is not None
-        return self._trainer.model.parameters()
-
-    def _snapshot(self, totals: _Totals, is_final: bool = False) -> _record.Record:
-        trainer, began = self._trainer, time.monotonic()
-        record = _record.take(trainer, totals.unlogged_loss, totals.unlogged_flos)
-        record.update(
-            plan=dataclasses.asdict(self.shares.plan), position=self.shares.position, uses_count=self.uses_count
-        )
-        record.update(self._run.record(is_final, is_stopped=is_final and self.is_stopped))
-        self._begin()
-        state = self._state(record) | self._attributes.entry()
-        counters = self._counters.text()
-        if trainer.args.process_index == 0:  # The first rank's stand for all, at any size.
+    def _capture(self, totals: "_Totals", run_record: dict[str, Any]) -> State:
+        state = self._state(self._take_record(totals) | run_record)
+        counters = self._callbacks.to_json()
+        if self._trainer.args.process_index == 0:  # The first rank's stand for all, at any size.
             state["counters"] = counters
-        self._store.save(trainer.state.global_step, state, persist=is_final)
-        self._cadence.record(began, time.monotonic())
-        return record
+        return state
 
-    def _state(self, record: _record.Record | None) -> dict[str, Any]:
+    def _take_record(self, totals: "_Totals") -> _record.Record:
+        return {
+            **_record.take(self._trainer, totals.unlogged_loss, totals.unlogged_flos),
+            "plan": dataclasses.asdict(self.shares.plan),
+            "position": self.shares.position,
+            "uses_count": self.uses_count,
+        }
+
+    def _state(self, record: _record.Record | None) -> State:
         trainer = self._trainer
         state = {
             "model": trainer.model,
@@ -211,24 +176,30 @@ class Progress:
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "batch": {"global": self.shares.plan.global_batch, "per_worker": self._per_worker},
-            "trainer": record,
         }
-        return {key: item for key, item in state.items() if item is not None or key == "trainer"}
+        return {key: item for key, item in state.items() if item is not None} | {CONVENTIONS.key: record}
 
-    def _check_continues(self, saved: dict[str, Any]) -> None:
-        """The size of a micro-batch is free to change: steps keep their samples."""
-        plan = dataclasses.asdict(self.shares.plan)
-        changed = [name for name in plan if name != "micro_batch" and saved[name] != plan[name]]
-        if changed:
-            changes = "; ".join(f"{name} was {saved[name]} and is now {plan[name]}" for name in changed)
-            raise ValueError(
-                f"the checkpoint at {self._store.path} is of another training run: {changes}. "
-                "Restore these values to continue it, or give `make_elastic` a new `checkpoint` path"
-            )
+
+class _Totals(NamedTuple):
+    """Sums over the ranks. The losses are means."""
+
+    pause: float
+    skip_snapshot: float
+    step_loss: float
+    unlogged_loss: float
+    unlogged_flos: float
+
+
+class _Carryover(NamedTuple):
+    """What a Trainer forgets between two calls of `train`. It keeps its model, its optimizer and its scaler."""
+
+    record: _record.Record
+    scheduler: dict[str, Any]
+    rates: list[Any]
 
 
 def _most_workers() -> int:
-    """How many the job asks for, however many have come to this round."""
+    """How many workers the job asks for, however many have come to this round."""
     sizes = round_layout().get("sizes", {"pools": [], "unit": 1})
     pods: list[int] = []
     for pool in sizes["pools"]:

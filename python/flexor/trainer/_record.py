@@ -54,12 +54,13 @@ def restore(trainer: Trainer, record: Record) -> None:
 def restore_loss(trainer: Trainer, record: Record) -> None:
     """This comes later than `restore`, because the Trainer clears these just before it begins."""
     loss = record["loss"]
-    trainer._total_loss_scalar, trainer._globalstep_last_logged = loss["logged"], loss["logged_at"]
+    trainer._total_loss_scalar = loss["logged"]
+    trainer._globalstep_last_logged = loss["logged_at"]
     trainer._tr_loss.fill_(loss["unlogged"])
 
 
 def named_callbacks(trainer: Trainer, is_wanted: Callable[[object], bool]) -> Iterator[tuple[str, Any]]:
-    """Each is named by its class and its place among the wanted ones of that class."""
+    """Each is named by its class and its number among the wanted ones of that class."""
     seen: collections.Counter[str] = collections.Counter()
     for callback in filter(is_wanted, trainer.callback_handler.callbacks):
         seen[kind := type(callback).__name__] += 1

@@ -1,4 +1,4 @@
-"""The Trainers that would go wrong under `make_elastic`, each with its cure."""
+"""Refuses the Trainers that would train wrongly under `make_elastic`, and says what to use instead."""
 
 import os
 from collections.abc import Iterator
@@ -35,7 +35,8 @@ def check(trainer: Trainer) -> None:
 
 
 def _in_the_layout(trainer: Trainer) -> Iterator[str]:
-    args, state = trainer.args, trainer.accelerator.state
+    args = trainer.args
+    state = trainer.accelerator.state
     if trainer.is_deepspeed_enabled:
         yield "DeepSpeed keeps the optimizer's state to itself: use `fsdp=True` in its place."
     elif trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
