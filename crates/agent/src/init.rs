@@ -27,7 +27,7 @@ use crate::{
     Error,
     error::Context,
     process::{self, Pid, Reaper, Signal, Signals},
-    shim::{self, Scratch, prepended},
+    scratch::{self, Scratch, prepended},
 };
 
 /// The exit code of a pod that was told to stop. It is no failure of the script's.
@@ -54,8 +54,8 @@ pub fn install(folder: &Path) -> Result<(), Error> {
         .and_then(|_| fs::rename(&staged, &target))
         .context(format!("copy the agent to {}", target.display()))?;
 
-    let Some(kernels) = shim::kernels() else { return Ok(()) };
-    let target = folder.join(shim::KERNELS);
+    let Some(kernels) = scratch::kernels() else { return Ok(()) };
+    let target = folder.join(scratch::KERNELS);
     let copy = |file: io::Result<fs::DirEntry>| file.and_then(|it| fs::copy(it.path(), target.join(it.file_name())));
     let copied =
         fs::create_dir_all(&target).and_then(|()| fs::read_dir(kernels)?.try_for_each(|it| copy(it).map(drop)));

@@ -4,37 +4,35 @@
 //! rendezvous and supervises one attempt's workers after another. Off Kubernetes there is only [`run`].
 //! A pod of a parameter-server job has [`parameter_server`] in place of both.
 
-mod attempt;
-mod cold_imports;
+mod checkpoint_volume;
 mod config;
-mod contract;
 mod error;
 mod failure;
 mod health_check;
+mod heartbeat;
 pub mod init;
 mod leftovers;
-mod link;
-mod load;
 mod network;
-mod output;
 pub mod parameter_server;
-mod preloader;
 pub mod process;
 mod progress;
 mod python;
+mod round;
 mod round_layout;
+mod scratch;
 mod shards;
-mod shim;
 mod snapshots;
 mod spawner;
 mod stacks;
 mod standby;
+mod straggler;
 mod strategy;
 mod supervisor;
 mod usage;
-mod volume;
 mod watchdog;
 mod worker_channel;
+mod worker_env;
+mod worker_logs;
 mod xid;
 
 pub use config::{Config, Logs, Meeting, Rendezvous, Streams};

@@ -12,7 +12,7 @@ use flexor_api::{
 use flexor_rendezvous::{Rank, RoundLayout};
 use serde_json::json;
 
-use crate::contract::Variables;
+use crate::worker_env::Variables;
 
 /// The names of what [`publish`] may set.
 pub fn varying() -> impl Iterator<Item = &'static str> {

@@ -13,7 +13,7 @@ use flexor_checkpoint::{Config, Keeper, News, Resumed};
 use flexor_rendezvous::{Checkpoints, Destination, Directive, Donor, Order, Persisted, Release, Restored, Round, Work};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use crate::{Error, error::Context, network, volume};
+use crate::{Error, checkpoint_volume, error::Context, network};
 
 /// How long a new pod may put its offer off to fetch ahead. The others train meanwhile.
 const PREFETCH_LIMIT: Duration = Duration::from_secs(30);
@@ -266,7 +266,7 @@ impl Snapshots {
     fn check_the_path(&mut self) {
         let Some((_, path)) = self.keeper.donor().filter(|_| self.path_check.is_empty()) else { return };
         if self.path.replace(path.clone()).as_ref() != Some(&path) {
-            self.path_check.spawn_blocking(move || volume::problem(&path));
+            self.path_check.spawn_blocking(move || checkpoint_volume::problem(&path));
         }
     }
 }

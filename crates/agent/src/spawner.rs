@@ -17,13 +17,12 @@ use flexor_api::{
 use flexor_rendezvous::ColdImport;
 
 use crate::{
-    Config, Error,
-    contract::{self, Variables},
-    init,
-    preloader::{Origin, Preloader},
+    Config, Error, init,
     process::{self, Pid},
+    standby::preloader::{Origin, Preloader},
     standby::{Fork, Import, Standby, Warmth},
     worker_channel::Difference,
+    worker_env::{self, Variables},
 };
 
 #[derive(Debug)]
@@ -46,7 +45,7 @@ impl Spawner {
             command: config.command.clone(),
             constant,
             python_path,
-            varying: contract::varying(config),
+            varying: worker_env::varying(config),
             visible_devices: config.virtual_local_rank,
             can_be_warm: false,
             preloader: Preloader::default(),
@@ -80,7 +79,7 @@ impl Spawner {
     }
 
     pub fn serves_store(&self) -> bool {
-        self.warmth().is_some_and(|warmth| warmth.store) && !contract::store_is_opted_out()
+        self.warmth().is_some_and(|warmth| warmth.store) && !worker_env::store_is_opted_out()
     }
 
     pub async fn start_worker(

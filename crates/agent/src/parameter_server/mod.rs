@@ -1,7 +1,7 @@
 //! PID 1 of a pod of a parameter-server job. It runs the pod's command as the task that it is given, again and again.
 
 mod liveness;
-mod running;
+mod task;
 
 use std::{
     env,
@@ -18,15 +18,15 @@ use flexor_api::{
 use flexor_rendezvous::{Addresses, Directive, Flags, Identity, Order, Report, Stage, Task, TaskReport};
 use serde_json::json;
 
-use self::running::Running;
+use self::task::Running;
 use crate::{
     Error,
     error::Context,
+    heartbeat::{self, Event, Link, Locator},
     init::STOPPED,
-    link::{self, Event, Link, Locator},
     process::{self, Reaper, Signal, Signals},
+    scratch::Scratch,
     shards::Shards,
-    shim::Scratch,
 };
 
 /// Runs until the job ends or the pod is told to stop, and returns the pod's exit code: 0 only if the job succeeded.
@@ -41,7 +41,7 @@ pub async fn run(command: &[String]) -> Result<u8, Error> {
         command,
         address,
         grace,
-        token: link::token()?,
+        token: heartbeat::token()?,
         scratch: Scratch::new()?,
         directive: None,
         is_connected: true,

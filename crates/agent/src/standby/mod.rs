@@ -1,5 +1,8 @@
 //! The agent's handle on one standby process. The other end is `flexor_shim/standby.py`.
 
+pub mod cold_imports;
+pub mod preloader;
+
 use std::{
     collections::BTreeMap,
     io::{self, IoSlice},
@@ -24,9 +27,9 @@ use tokio::{net::UnixDatagram, time::timeout};
 
 use crate::{
     Error,
-    contract::Variables,
     error::Context,
     process::{self, Pid, Signal},
+    worker_env::Variables,
 };
 
 /// A standby forks in milliseconds. One that takes this long is taken for broken.

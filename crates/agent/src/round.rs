@@ -13,10 +13,10 @@ use flexor_rendezvous::{Assignment, Failure, FailureKind, Outcome, Rank, RoundLa
 use crate::{
     Error, failure,
     leftovers::Leftovers,
-    load::Loads,
     network::Ports,
     process::{self, Pid, Signal},
     progress::{Patience, Tracker},
+    straggler::Loads,
     usage::Meter,
     watchdog::Vigil,
     worker_channel::{Event, WorkerEvent},

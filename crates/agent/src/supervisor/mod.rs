@@ -20,23 +20,23 @@ use tokio::{
 
 use crate::{
     Config, Error, Rendezvous,
-    attempt::{Attempt, Terms},
-    contract,
     error::Context,
     health_check::Checkup,
+    heartbeat::{self, Link, Locator},
     init::{CheckIn, LastWord},
-    link::{self, Link, Locator},
     network::{self, Ports},
-    output::Output,
     process::{self, Pid, Reaper, Signal, Signals},
+    round::{Attempt, Terms},
     round_layout,
+    scratch::Scratch,
     shards::Shards,
-    shim::Scratch,
     snapshots::Snapshots,
     spawner::Spawner,
     stacks,
     strategy::Knowledge,
     worker_channel::{self, Event, Responder, WorkerEvent},
+    worker_env,
+    worker_logs::Output,
 };
 
 const PROBE_SOCKET: &str = "probe.sock";
@@ -118,10 +118,10 @@ async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
     worker_channel::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
     let mut inquiries = stacks::listen(scratch.path()).context("listen for inquiries")?;
     let keeper_socket = scratch.path().join("keeper.sock");
-    let token = matches!(config.rendezvous, Rendezvous::Pod).then(link::token).transpose()?;
+    let token = matches!(config.rendezvous, Rendezvous::Pod).then(heartbeat::token).transpose()?;
     let shards = Shards::start(address, 0, token.as_ref().unwrap_or(&config.run_id)).await?;
     let gloo_interface = network::interface_for_gloo(address).await;
-    let mut constant = contract::constant(&config, gloo_interface, &keeper_socket, &shards.key);
+    let mut constant = worker_env::constant(&config, gloo_interface, &keeper_socket, &shards.key);
     constant.insert(flexor_api::env::LAUNCH, launch.to_string());
 
     let mut supervisor = Supervisor {
@@ -385,10 +385,10 @@ impl Supervisor {
         }
     }
 
-    fn handle_link(&mut self, event: link::Event) {
+    fn handle_link(&mut self, event: heartbeat::Event) {
         let (was_down, now) = (self.member.down().is_some(), Instant::now());
         match event {
-            link::Event::Directed(directive) => {
+            heartbeat::Event::Directed(directive) => {
                 if was_down && self.member.directive().is_some() {
                     tracing::info!("connected to the coordinator again");
                 }
@@ -403,7 +403,7 @@ impl Supervisor {
                 let duties = self.member.handle_directive(*directive, self.has_no_processes(), now);
                 self.carry_out(duties, now);
             }
-            link::Event::Down(why) => {
+            heartbeat::Event::Down(why) => {
                 if !was_down && !self.has_verdict() {
                     tracing::info!("waiting for the coordinator: {why}");
                 }
@@ -500,7 +500,7 @@ impl Supervisor {
             let sinks = self.output.open(&self.config, Rank(first_rank.0 + local_rank), local_rank, drained);
             let sinks = sinks.context("open a worker's logs")?;
             let socket = self.scratch.join(PROBE_SOCKET);
-            let mut env = contract::for_worker(&self.config, &given, local_rank, &sinks.error_file, &socket);
+            let mut env = worker_env::for_worker(&self.config, &given, local_rank, &sinks.error_file, &socket);
             env.extend(of_round.clone());
             attempt.add_worker(self.spawner.start_worker(&env, local_rank, sinks.streams).await?);
         }
@@ -518,7 +518,7 @@ impl Supervisor {
             return checkup.fail("the standby that was to serve the store has gone");
         }
         for local_rank in 0..self.config.processes {
-            let env = contract::for_worker(&self.config, &given, local_rank, nowhere, nowhere);
+            let env = worker_env::for_worker(&self.config, &given, local_rank, nowhere, nowhere);
             let started = async { self.spawner.start_check(&env, checkup.streams().context("open a file")?).await };
             match started.await {
                 Ok(pid) => checkup.add_worker(pid),

@@ -13,10 +13,11 @@ use flexor_rendezvous::{Failure, Outcome, Rank, Task, TaskReport};
 use super::liveness::Liveness;
 use crate::{
     Error,
-    attempt::{DRAIN_TIMEOUT, KILL_TIMEOUT},
     error::Context,
-    failure, output,
+    failure,
     process::{self, Pid, Signal},
+    round::{DRAIN_TIMEOUT, KILL_TIMEOUT},
+    worker_logs,
 };
 
 /// What a shell gives for a command that it cannot run.
@@ -62,7 +63,7 @@ impl Running {
     /// `address` is where the task will listen, if it does.
     pub fn start(task: Task, command: &mut Command, address: SocketAddr, now: Instant) -> Result<Self, Error> {
         let (drained, stderr) = mpsc::channel();
-        command.stderr(output::watched_stderr(move |tail| _ = drained.send(tail)).context("open a pipe")?);
+        command.stderr(worker_logs::watched_stderr(move |tail| _ = drained.send(tail)).context("open a pipe")?);
         let mut running = Self { report: TaskReport::new(task), processes: None };
         match process::spawn(command) {
             Ok(leader) => {

@@ -9,8 +9,8 @@ use std::{
 use flexor_rendezvous::ColdImport;
 
 use crate::{
-    cold_imports::ColdImports,
     process::Pid,
+    standby::cold_imports::ColdImports,
     standby::{Fork, Import, Rejection, Standby, State, Warmth},
     worker_channel::Difference,
 };
