@@ -1,4 +1,4 @@
-"""The way into every Python process of a pod. The agent puts this folder on PYTHONPATH.
+"""Loads the shim into every Python process of a pod. The agent puts this folder on PYTHONPATH.
 
 Any interpreter in the image may load this file, so it keeps to the syntax of all of them.
 """

@@ -129,7 +129,7 @@ def test_only_an_xid_of_broken_hardware_costs_a_pod_and_it_does_so_at_once(local
 def test_events_are_queried_on_the_workers_own_gpu_and_apart_from_any_capture(driver):
     source = """if True:
         import ctypes, sys, types
-        from flexor_shim.recorder import Reader
+        from flexor_shim.flight_recorder import FlightRecorder
 
         def dump(includeCollectives=True):
             if includeCollectives:
@@ -140,23 +140,24 @@ def test_events_are_queried_on_the_workers_own_gpu_and_apart_from_any_capture(dr
         sys.modules["torch.cuda"] = Module(is_initialized=lambda: True)
         sys.modules["torch._C._distributed_c10d"] = Module(_dump_nccl_trace_json=dump)
         sys.modules["torch.distributed.distributed_c10d"] = Module(_world=Module(pg_map=[]))
-        reader = Reader()
-        reader.look(""), reader.look("")
+        reader = FlightRecorder()
+        reader.sample("")
+        reader.sample("")
     """
     result = python(source, driver)
     assert result.stdout == "1\n", result.stderr
 
 
 def test_a_worker_that_moves_has_no_event_queried(shim, nccl):
-    reader = shim("recorder").Reader()
+    reader = shim("flight_recorder").FlightRecorder()
     nccl.counts = lambda: (4, 4)
     for line in range(3):
-        reader.look(f"train.py:{line} in capture")
+        reader.sample(f"train.py:{line} in capture")
     assert nccl.queries == 0
 
 
 def test_a_receive_is_a_wait_and_what_was_batched_or_captured_is_none(shim, nccl):
-    reader = shim("recorder").Reader()
+    reader = shim("flight_recorder").FlightRecorder()
     nccl.counts = lambda: (1, 2)
     nccl.entries = [
         entry(0, "all_gather_into_tensor_coalesced", 1),
@@ -165,31 +166,31 @@ def test_a_receive_is_a_wait_and_what_was_batched_or_captured_is_none(shim, nccl
         {**entry(3, "coalesced", 2, p2p=1, retired=True), "is_p2p": False},
         entry(4, "recv 0<-1", 2, p2p=2),
     ]
-    reader.look("")
-    [wait] = reader.look("")[1]
+    reader.sample("")
+    [wait] = reader.sample("")[1]
     assert (wait["is_p2p"], wait["number"], wait["operations"][0]) == (True, 2, "recv 0<-1")
 
     nccl.entries = []
-    assert reader.look("torch/distributed/distributed_c10d.py:2610 in recv")[1][0]["is_p2p"]
+    assert reader.sample("torch/distributed/distributed_c10d.py:2610 in recv")[1][0]["is_p2p"]
 
 
-def test_a_slow_rank_shows_though_steps_are_shorter_than_the_watchdogs_period(shim, nccl, monkeypatch):
+def test_a_slow_rank_shows_though_steps_are_shorter_than_the_period_of_nccls_watchdog(shim, nccl, monkeypatch):
     """A step takes 47 ms. One rank begins its all-reduce after 2 ms, and the other after 45."""
     clock = types.SimpleNamespace(now=1.0)
-    monkeypatch.setattr(shim("load").time, "sleep", lambda seconds: setattr(clock, "now", clock.now + seconds))
-    monkeypatch.setattr(shim("load").os, "urandom", random.Random(0).randbytes)
+    monkeypatch.setattr(shim("straggler").time, "sleep", lambda seconds: setattr(clock, "now", clock.now + seconds))
+    monkeypatch.setattr(shim("straggler").os, "urandom", random.Random(0).randbytes)
 
-    def load(work):
+    def busy_time(work):
         nccl.counts = lambda: (int(clock.now // 0.1 * 0.1 / 0.047), int((clock.now - work) / 0.047) + 1)
-        meter = shim("load").Meter(lambda: int(clock.now / 0.047))
+        sampler = shim("straggler").BusyTimeSampler(lambda: int(clock.now / 0.047))
         windows = []
         while len(windows) < 3:
-            clock.now += meter.pause()
-            if (percent := meter.sample()) is not None:
+            clock.now += sampler.next_interval()
+            if (percent := sampler.sample()) is not None:
                 windows.append(percent)
         return windows
 
-    assert min(load(0.045)) >= max(load(0.002)) + 20, "the coordinator's margin"
+    assert min(busy_time(0.045)) >= max(busy_time(0.002)) + 20, "the coordinator's margin"
     assert nccl.queries == 0
 
 
@@ -197,25 +198,25 @@ def test_a_pod_whose_gpu_is_missing_does_not_pass_its_health_check_on_the_cpu():
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     pod = {"FLEXOR_JOB_UID": "1", "FLEXOR_VENDOR": "nvidia", "FLEXOR_DEVICE": "cuda", "FLEXOR_BACKEND": "nccl"}
     env = {**alone, **pod, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = python("from flexor_shim import checkup; checkup.run()", env)
+    result = python("from flexor_shim import health_check; health_check.run()", env)
     assert result.returncode == 1 and "asks for cuda devices, and PyTorch finds none" in result.stderr
 
 
 @pytest.mark.parametrize(
     ("env", "passes"), [({}, False), ({"CUDA_VISIBLE_DEVICES": ""}, True), ({"FLEXOR_JOB_UID": "1"}, True)]
 )
-def test_nor_does_a_node_that_runs_the_driver_unless_it_is_to_train_on_cpus(driver, env, passes):
+def test_a_node_with_the_driver_and_no_gpu_fails_its_health_check_unless_it_is_to_train_on_cpus(driver, env, passes):
     source = """if True:
         from types import SimpleNamespace as Module
-        from flexor_shim import checkup
-        print(checkup._choose_device(Module(cuda=Module(is_available=lambda: False), version=Module(cuda="13.0"))))
+        from flexor_shim import health_check
+        print(health_check._choose_device(Module(cuda=Module(is_available=lambda: False), version=Module(cuda="13.0"))))
     """
     result = python(source, {**driver, **env})
     assert ("cpu" in result.stdout, "finds no GPU" in result.stderr) == (passes, not passes)
 
 
 @pytest.mark.parametrize(("env", "expected"), [({}, "500\n"), ({"TORCH_FR_DUMP_TEMP_FILE": "dump"}, "")])
-def test_the_watchdog_sleeps_only_briefly_after_an_error_unless_dumps_are_wanted(env, expected):
+def test_nccls_watchdog_sleeps_only_briefly_after_an_error_unless_dumps_are_wanted(env, expected):
     assert flexor("run", "--no-python", "printenv", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", env=env).stdout == expected
 
 

@@ -1,3 +1,5 @@
+//! The agent's settings, as the command line gives them.
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
@@ -8,7 +10,7 @@ use std::{
 use flexor_rendezvous::{Flags, Settings};
 use nix::sys::signal::Signal;
 
-/// All that an agent is told.
+/// An agent's settings.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The worker's command line. `${local_rank}` in it is replaced.
@@ -17,7 +19,7 @@ pub struct Config {
     pub processes: u32,
     /// Where the coordinator is.
     pub rendezvous: Rendezvous,
-    /// What to ask of it.
+    /// What to ask of the coordinator.
     pub flags: Flags,
     /// A sentence for each flag that has no effect.
     pub notes: Vec<String>,
@@ -25,7 +27,7 @@ pub struct Config {
     pub run_id: String,
     /// `ROLE_NAME`.
     pub role: String,
-    /// If each worker is to see one accelerator and have `LOCAL_RANK` 0: the variable that lists them.
+    /// The variable that lists the visible accelerators, if each worker is to see only one and have `LOCAL_RANK` 0.
     pub virtual_local_rank: Option<&'static str>,
     /// The file with the job's strategy.
     pub strategy: Option<PathBuf>,
@@ -57,7 +59,7 @@ pub struct Meeting {
     pub port: u16,
     /// Whether this agent may host it.
     pub may_host: bool,
-    /// Its policies, if this agent does.
+    /// The coordinator's settings, if this agent hosts it.
     pub settings: Settings,
     /// The host name or address at which peers reach this agent. Default: the one that faces the coordinator.
     pub local_address: Option<String>,
@@ -92,7 +94,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// Whether it has `stream` (0 is stdout, 1 stderr) of this worker.
+    /// Whether `stream` (0 is stdout, 1 stderr) of this worker is selected.
     pub(crate) fn has(&self, local_rank: u32, stream: usize) -> bool {
         self.by_rank.get(&local_rank).unwrap_or(&self.all) >> stream & 1 == 1
     }

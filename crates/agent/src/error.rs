@@ -1,9 +1,11 @@
+//! The errors that end an agent.
+
 use std::{io, time::Duration};
 
 /// Why an agent gave up.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The job has failed, or will not have this agent.
+    /// The job has failed, or refuses this agent.
     #[error("{0}")]
     Job(String),
     /// A command could not be started.
@@ -14,10 +16,10 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
-    /// There is nothing to start one worker for each of.
+    /// One worker for each device was asked for, and there is no such device.
     #[error("PyTorch finds no `{0}` device here: give --nproc-per-node a number, or auto, cpu, gpu or xpu")]
     NoDevices(String),
-    /// A strategy cannot be read, or is flawed.
+    /// A strategy cannot be read, or is invalid.
     #[error("cannot use {0}")]
     Strategy(String),
     /// No round started in time.
@@ -42,7 +44,7 @@ pub enum Error {
     },
 }
 
-/// Names the step that failed.
+/// Turns an I/O error into [`Error::System`], with the action that failed.
 pub(crate) trait Context<T> {
     fn context(self, action: impl Into<String>) -> Result<T, Error>;
 }

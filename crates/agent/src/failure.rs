@@ -1,6 +1,8 @@
-//! Makes a worker's last words into a [`Failure`].
+//! Classifies a worker's failure by its traceback, or by the end of its standard error.
 
 use flexor_rendezvous::{Failure, FailureKind, Rank};
+
+use crate::process::KILLED;
 
 const MAX_LINES: usize = 12;
 const MAX_BYTES: usize = 2000;
@@ -26,7 +28,7 @@ const DEVICE_MISSING: [&str; 8] = [
     "CUDA-capable devices are busy or unavailable",
     "check the node's driver and device plugin",
 ];
-/// The kernel's words for a link that is down. They count only from gloo or NCCL, since downloads fail so too.
+/// The kernel's errors for a link that is down. They count only from gloo or NCCL, since a download can get them too.
 const LINK_DOWN: [&str; 3] = ["No route to host", "Network is unreachable", "Connection timed out"];
 /// A program or a dying peer can cause the last of these too, so it is left to a health check to blame a node.
 const NETWORK: [&str; 4] = [
@@ -35,14 +37,14 @@ const NETWORK: [&str; 4] = [
     "ncclSystemError",
     "Invalid access of peer GPU memory over nvlink",
 ];
-/// NCCL's and gloo's words for a collective that has waited for too long.
+/// NCCL's and gloo's errors for a collective that has waited for too long.
 const TIMEOUTS: [&str; 3] = [
     "Watchdog caught collective operation timeout",
     "ms for recv operation to complete",
     "ms for send operation to complete",
 ];
 /// What gloo, NCCL, the TCPStore and `flexor.Shards` say when a peer has gone.
-const ECHOES: [&str; 10] = [
+const PEER_GONE: [&str; 10] = [
     "the queue of shards has gone",
     "Connection closed by peer",
     "Connection reset by peer",
@@ -56,29 +58,29 @@ const ECHOES: [&str; 10] = [
 ];
 
 /// `ending` says how the worker ended, and `text` is its traceback or the end of its standard error.
-pub fn of(rank: Rank, ending: String, text: &str) -> Failure {
+pub fn classify(rank: Rank, ending: String, text: &str) -> Failure {
     // A progress bar redraws its line after a carriage return.
     let lines = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.trim().is_empty()));
     let lines: Vec<_> = lines.filter(|line| !is_native_frame(line)).collect();
-    let last_lines = end_of(&lines[lines.len().saturating_sub(MAX_LINES)..].join("\n"), MAX_BYTES).to_owned();
+    let last_lines = tail(&lines[lines.len().saturating_sub(MAX_LINES)..].join("\n"), MAX_BYTES).to_owned();
 
-    let says = |signs: &[&str]| signs.iter().any(|sign| last_lines.contains(sign));
-    let kind = if HARDWARE.iter().any(|sign| text.contains(sign)) {
+    let mentions = |patterns: &[&str]| patterns.iter().any(|pattern| last_lines.contains(pattern));
+    let kind = if HARDWARE.iter().any(|pattern| text.contains(pattern)) {
         FailureKind::Hardware
-    } else if says(&DEVICE_MEMORY) {
+    } else if mentions(&DEVICE_MEMORY) {
         FailureKind::DeviceMemory
-    } else if says(&DEVICE_MISSING) {
+    } else if mentions(&DEVICE_MISSING) {
         FailureKind::DeviceMissing
-    } else if says(&NETWORK) || is_link_down(&last_lines) {
+    } else if mentions(&NETWORK) || is_link_down(&last_lines) {
         FailureKind::Network
-    } else if says(&TIMEOUTS) {
+    } else if mentions(&TIMEOUTS) {
         FailureKind::Timeout
-    } else if says(&ECHOES) {
+    } else if mentions(&PEER_GONE) {
         FailureKind::Echo
     } else {
         FailureKind::Script
     };
-    // What it says of the shard's failures may look like any of those.
+    // This error quotes the shard's earlier failures, which may match any of the patterns above.
     let is_poison = last_lines.contains("PoisonedShardError: ");
     Failure {
         rank,
@@ -90,25 +92,25 @@ pub fn of(rank: Rank, ending: String, text: &str) -> Failure {
     }
 }
 
-/// Adds what is known once the worker is gone. The kernel's killer leaves no word but a count in the cgroup.
-pub fn complete(failure: &mut Failure, exit_code: u8, stderr: &str, has_memory_kills: bool) {
-    let was_killed = exit_code == crate::init::KILLED || failure.last_lines.contains("killed by signal: Killed");
-    if was_killed && has_memory_kills {
+/// Adds what is known once the worker is gone. The OOM killer's only trace is a count in the cgroup.
+pub fn add_exit(failure: &mut Failure, exit_code: u8, stderr: &str, has_oom_kills: bool) {
+    let was_killed = exit_code == KILLED || failure.last_lines.contains("killed by signal: Killed");
+    if was_killed && has_oom_kills {
         failure.kind = failure.kind.min(FailureKind::HostMemory);
     }
     if failure.kind != FailureKind::Echo {
-        failure.log = end_of(stderr, MAX_LOG_BYTES).into();
+        failure.log = tail(stderr, MAX_LOG_BYTES).into();
     }
     failure.exit_code = Some(exit_code);
 }
 
 /// The failure of a worker that a signal has stopped.
 pub fn stopped(rank: Rank) -> Failure {
-    Failure { is_hang: true, ..of(rank, "was stopped by a signal, and not continued".into(), "") }
+    Failure { is_hang: true, ..classify(rank, "was stopped by a signal, and not continued".into(), "") }
 }
 
 /// The last whole characters of `text` that fit in `bytes`.
-pub fn end_of(text: &str, bytes: usize) -> &str {
+pub fn tail(text: &str, bytes: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
 }
 
@@ -124,7 +126,7 @@ fn is_native_frame(line: &str) -> bool {
 fn is_link_down(last_lines: &str) -> bool {
     let from_nccl = last_lines.split_once("ncclRemoteError").map(|(_, rest)| rest);
     let from_gloo = last_lines.lines().filter(|line| line.contains("gloo"));
-    from_gloo.chain(from_nccl).any(|words| LINK_DOWN.iter().any(|sign| words.contains(sign)))
+    from_gloo.chain(from_nccl).any(|words| LINK_DOWN.iter().any(|pattern| words.contains(pattern)))
 }
 
 #[cfg(test)]
@@ -132,19 +134,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn last_words_are_cut_to_their_end_and_classed() {
+    fn a_workers_output_is_cut_to_its_end_and_classified() {
         let text = format!("{}10%\r20%\r\nValueError: {}\n", "noise\n".repeat(100), "é".repeat(900));
-        let failure = of(Rank(0), String::new(), &text);
+        let failure = classify(Rank(0), String::new(), &text);
         assert!(failure.last_lines.len() <= MAX_BYTES && failure.last_lines.contains("noise\n20%\nValueError"));
         assert_eq!(failure.kind, FailureKind::Script);
 
-        let kind = |text| of(Rank(0), String::new(), text).kind;
+        let kind = |text| classify(Rank(0), String::new(), text).kind;
         assert_eq!(kind("RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4"), FailureKind::Echo);
         assert_eq!(kind("CUDA error: uncorrectable ECC error encountered"), FailureKind::Hardware);
         assert_eq!(kind("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate"), FailureKind::DeviceMemory);
         assert_eq!(kind("RuntimeError: [gloo/pair.cc:537] Read error [::1]:4: No route to host"), FailureKind::Network);
         assert_eq!(kind("URLError: <urlopen error [Errno 113] No route to host>"), FailureKind::Script);
-        assert_eq!(of(Rank(0), String::new(), &"é".repeat(MAX_BYTES)).last_lines.len(), MAX_BYTES);
+        assert_eq!(classify(Rank(0), String::new(), &"é".repeat(MAX_BYTES)).last_lines.len(), MAX_BYTES);
     }
 
     /// How a process ends when NCCL's watchdog throws `message`.
@@ -157,7 +159,7 @@ mod tests {
             "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  [PG ID 0 Rank 1] \
              Process group watchdog thread terminated with exception: {message}\n{trace}\n{trace}\n"
         );
-        of(Rank(1), String::new(), &text)
+        classify(Rank(1), String::new(), &text)
     }
 
     #[test]
@@ -184,8 +186,11 @@ mod tests {
     #[test]
     fn a_device_that_does_not_open_is_no_bug_of_the_scripts() {
         for text in ["No CUDA GPUs are available", "CUDA error: CUDA-capable device(s) is/are busy or unavailable"] {
-            assert_eq!(of(Rank(0), String::new(), text).kind, FailureKind::DeviceMissing);
+            assert_eq!(classify(Rank(0), String::new(), text).kind, FailureKind::DeviceMissing);
         }
-        assert_eq!(of(Rank(0), String::new(), "OSError: the server is busy or unavailable").kind, FailureKind::Script);
+        assert_eq!(
+            classify(Rank(0), String::new(), "OSError: the server is busy or unavailable").kind,
+            FailureKind::Script
+        );
     }
 }

@@ -1,10 +1,10 @@
-//! One pod's part in a health check. Its workers run `flexor_shim/checkup.py`, and answer in files.
+//! One pod's part in a health check. Its workers run `flexor_shim/health_check.py`, and write their results to files.
 
 use std::{
     fs::{self, File},
     io,
     os::fd::OwnedFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitStatus,
     time::{Duration, Instant},
 };
@@ -12,33 +12,40 @@ use std::{
 use flexor_rendezvous::{Assignment, Checked};
 
 use crate::{
+    config::Config,
+    error::Context,
     failure,
     network::Ports,
     process::{self, Pid},
+    spawner::{STORE_HAS_NO_STANDBY, Spawner},
+    worker_env,
 };
 
 /// Twice what the workers wait for each other, so that this runs out only for a device that hangs.
 const TIMEOUT: Duration = Duration::from_secs(120);
-const MOST_CHARACTERS: usize = 500;
+const MAX_MESSAGE_CHARS: usize = 500;
 
 #[derive(Debug)]
-pub struct Checkup {
-    pub assignment: Assignment,
-    pub ports: Option<Ports>,
+pub struct HealthCheck {
+    assignment: Assignment,
+    ports: Option<Ports>,
+    /// Where the workers' output goes.
     folder: PathBuf,
     deadline: Instant,
-    /// Each worker, and once it has passed its time.
+    /// Each worker, with its time in microseconds once it has passed.
     workers: Vec<(Pid, Option<u32>)>,
+    /// The slowest worker's time, or why the check failed.
     result: Option<Result<u32, String>>,
     has_ended: bool,
 }
 
-impl Checkup {
+impl HealthCheck {
     pub fn new(assignment: Assignment, ports: Option<Ports>, folder: PathBuf, now: Instant) -> Self {
         Self { assignment, ports, folder, deadline: now + TIMEOUT, workers: Vec::new(), result: None, has_ended: false }
     }
 
-    pub fn is_unstarted(&self) -> bool {
+    /// Whether it waits for [`Self::start`].
+    pub fn is_starting(&self) -> bool {
         self.workers.is_empty() && self.result.is_none()
     }
 
@@ -46,37 +53,47 @@ impl Checkup {
         self.has_ended
     }
 
-    /// The standard output and error of the next worker.
-    pub fn streams(&self) -> io::Result<[OwnedFd; 2]> {
-        let [output, error] = self.files(self.workers.len()).map(File::create);
-        Ok([output?.into(), error?.into()])
-    }
-
-    pub fn add_worker(&mut self, pid: Pid) {
-        self.workers.push((pid, None));
+    /// Starts the store and the workers. Whatever keeps them from starting fails the check.
+    pub async fn start(&mut self, config: &Config, spawner: &mut Spawner) {
+        let listener = self.ports.take().and_then(|mut ports| ports.take_store_listener(&self.assignment));
+        if let Some(listener) = listener
+            && spawner.start_store(listener).await.is_none()
+        {
+            return self.fail(STORE_HAS_NO_STANDBY);
+        }
+        for local_rank in 0..config.processes {
+            let env = worker_env::for_worker(config, &self.assignment, local_rank, Path::new("/dev/null"));
+            let started = match self.create_output(local_rank as usize).context("open a file") {
+                Ok(streams) => spawner.start_health_check(&env, streams).await,
+                Err(error) => Err(error),
+            };
+            match started {
+                Ok(pid) => self.workers.push((pid, None)),
+                Err(error) => return self.fail(&error.to_string()),
+            }
+        }
     }
 
     /// The first result stands.
     pub fn fail(&mut self, why: &str) {
-        self.result.get_or_insert_with(|| Err(format!("{why:.MOST_CHARACTERS$}")));
+        self.result.get_or_insert_with(|| Err(format!("{why:.MAX_MESSAGE_CHARS$}")));
     }
 
     pub fn handle_exit(&mut self, pid: Pid, status: ExitStatus) {
         let Some(index) = self.workers.iter().position(|worker| *worker == (pid, None)) else { return };
-        let [output, error] = self.files(index).map(|file| fs::read_to_string(file).unwrap_or_default());
-        let time = output.lines().last().and_then(|line| line.parse().ok()).filter(|_| status.success());
+        let [stdout, stderr] = self.output_files(index).map(|file| fs::read_to_string(file).unwrap_or_default());
+        let time = stdout.lines().last().and_then(|line| line.parse().ok()).filter(|_| status.success());
         self.workers[index].1 = time;
         if time.is_none() {
-            let said = failure::end_of(&error, MOST_CHARACTERS - 100);
-            self.fail(
-                format!("worker {index} {}: {said}", process::describe(status)).trim_end_matches([':', ' ', '\n']),
-            );
+            let tail = failure::tail(&stderr, MAX_MESSAGE_CHARS - 100);
+            let why = format!("worker {index} {}: {tail}", process::describe(status));
+            self.fail(why.trim_end_matches([':', ' ', '\n']));
         } else if self.workers.iter().all(|(_, time)| time.is_some()) {
             self.result.get_or_insert(Ok(self.workers.iter().filter_map(|(_, time)| *time).max().unwrap_or(0)));
         }
     }
 
-    /// Clears its processes away once there is a result, and until then returns its deadline.
+    /// Kills its processes once there is a result. Until they are gone, it returns its deadline.
     pub fn advance(&mut self, spared: &[Pid], now: Instant) -> Option<Instant> {
         if now >= self.deadline {
             self.fail(&format!("it took over {TIMEOUT:?}"));
@@ -97,7 +114,12 @@ impl Checkup {
         self.result.clone().map(|result| Checked { assignment: self.assignment, result })
     }
 
-    fn files(&self, worker: usize) -> [PathBuf; 2] {
+    fn create_output(&self, worker: usize) -> io::Result<[OwnedFd; 2]> {
+        let [stdout, stderr] = self.output_files(worker).map(File::create);
+        Ok([stdout?.into(), stderr?.into()])
+    }
+
+    fn output_files(&self, worker: usize) -> [PathBuf; 2] {
         ["out", "err"].map(|stream| self.folder.join(format!("check-{worker}.{stream}")))
     }
 }

@@ -1,7 +1,8 @@
 //! PID 1 of a pod: runs its command, reaps orphans, passes signals on, and exits with a code that can be trusted.
 //!
 //! A launcher's own exit code cannot be: `torchrun ...; echo done` hides a failure, and a shell dies of SIGTERM
-//! while the workers below it still need their grace period. So each agent that the command starts checks in here.
+//! while the workers below it still need their grace period. So each agent that the command starts connects to
+//! this process, and reports how it ends.
 
 use std::{
     collections::BTreeSet,
@@ -24,32 +25,28 @@ use tokio::{
 };
 
 use crate::{
-    Error,
-    error::Context,
-    process::{self, Pid, Reaper, Signal, Signals},
+    error::{Context, Error},
+    process::{self, KILLED, Pid, Reaper, STOPPED, Signal, Signals},
     scratch::{self, Scratch, prepended},
 };
 
-/// The exit code of a pod that was told to stop. It is no failure of the script's.
-pub const STOPPED: u8 = 128 + Signal::SIGTERM as u8;
-/// The exit code of a pod whose agent was killed.
-pub const KILLED: u8 = 128 + Signal::SIGKILL as u8;
-/// The names by which a launcher reaches this executable.
+/// The commands that run this executable when a launcher calls them.
 pub const STAND_INS: [&str; 3] = ["flexor", "torchrun", "dlrover-run"];
 
 const SOCKET: &str = "init.sock";
-const STOPPING: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
-const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+const STOP_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
+const FORWARDED_SIGNALS: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
 const NEVER_JOINED: &str = "the command ended without calling torchrun, dlrover-run or flexor run. If it is the \
     worker itself, set `launch: worker`. If it replaces PYTHONPATH, add to it instead";
 
-/// Set once the agent has said its last word, after which PID 1 hangs up.
-static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
+/// Set once the agent has reported its exit, after which PID 1 closes the connection.
+static HAS_REPORTED_EXIT: AtomicBool = AtomicBool::new(false);
 
 /// Copies this executable into `folder`, for a container that has none, and the kernels if they lie beside it.
 pub fn install(folder: &Path) -> Result<(), Error> {
     // A restarted sandbox runs the init container again, and a running executable cannot be overwritten.
-    let (staged, target) = (folder.join(".flexor"), folder.join("flexor"));
+    let staged = folder.join(".flexor");
+    let target = folder.join("flexor");
     fs::copy("/proc/self/exe", &staged)
         .and_then(|_| fs::rename(&staged, &target))
         .context(format!("copy the agent to {}", target.display()))?;
@@ -65,18 +62,21 @@ pub fn install(folder: &Path) -> Result<(), Error> {
 /// Runs a pod's `command`, and returns the pod's exit code: 0 only if it, and the training in it, succeeded.
 pub async fn run(command: &[String], is_worker: bool) -> Result<u8, Error> {
     let scratch = Scratch::new()?;
-    let listener = furnish(scratch.path()).context(format!("write to {}", scratch.path().display()))?;
-    let mut signals = Signals::new(&[&STOPPING[..], &PASSED_ON].concat()).context("handle signals")?;
+    let listener = prepare_folder(scratch.path()).context(format!("write to {}", scratch.path().display()))?;
+    let mut signals = Signals::new(&[&STOP_SIGNALS[..], &FORWARDED_SIGNALS].concat()).context("handle signals")?;
     let mut reaper = Reaper::new().context("adopt orphans")?;
     let child = process::spawn(&mut launcher(command, is_worker, &scratch))?;
 
-    let (mut agent, mut last_word, mut finished) = (None::<(Pid, UnixStream)>, None, 0);
-    let (mut status, mut stopped) = (None, false);
+    let mut agent: Option<(Pid, UnixStream)> = None;
+    let mut agent_exit = None;
+    let mut finished_launches = 0;
+    let mut status = None;
+    let mut stopped = false;
     while status.is_none() || agent.is_some() {
         tokio::select! {
             biased;
             signal = signals.next() => {
-                let stopping = STOPPING.contains(&signal);
+                let stopping = STOP_SIGNALS.contains(&signal);
                 stopped |= stopping;
                 if stopping && agent.is_none() {
                     process::signal_group(child, signal);
@@ -88,14 +88,15 @@ pub async fn run(command: &[String], is_worker: bool) -> Result<u8, Error> {
                     _ = kill(pid, signal);
                 }
             }
-            word = hear_out(&mut agent) => {
-                finished += u32::from(word == LastWord::Finished);
-                (agent, last_word) = (None, Some(word));
+            exit = await_agent_exit(&mut agent) => {
+                finished_launches += u32::from(exit == AgentExit::Finished);
+                agent = None;
+                agent_exit = Some(exit);
             }
             Ok((mut stream, _)) = listener.accept(), if agent.is_none() => {
                 let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).map_or(child, Pid::from_raw);
-                // An agent that is told nothing exits, as it should in a pod that is stopping.
-                if !stopped && stream.write_all(format!("{finished}\n").as_bytes()).await.is_ok() {
+                // An agent that gets no answer exits, as it should in a pod that is stopping.
+                if !stopped && stream.write_all(format!("{finished_launches}\n").as_bytes()).await.is_ok() {
                     agent = Some((pid, stream));
                 }
             }
@@ -105,68 +106,73 @@ pub async fn run(command: &[String], is_worker: bool) -> Result<u8, Error> {
         }
     }
     process::kill_descendants(&[]);
-    Ok(status.map_or(1, |status| verdict(status, last_word, stopped)))
+    Ok(status.map_or(1, |status| pod_exit_code(status, agent_exit, stopped)))
 }
 
 /// What an agent tells PID 1 as it exits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LastWord {
+pub(crate) enum AgentExit {
     Finished,
     Failed,
     Left,
-    /// It said nothing.
+    /// It ended without a report.
     Killed,
 }
 
-/// An agent's line to PID 1.
+/// An agent's connection to PID 1.
 #[derive(Debug)]
-pub(crate) struct CheckIn {
+pub(crate) struct InitConnection {
     stream: net::UnixStream,
     /// How many earlier agents in this pod have finished their training.
     pub launch: u32,
 }
 
-impl CheckIn {
-    pub fn new() -> Result<Self, Error> {
-        let check_in = || {
+impl InitConnection {
+    pub fn open() -> Result<Self, Error> {
+        let connect = || {
             let stream = net::UnixStream::connect(Path::new(&env::var_os(INIT_DIR).unwrap_or_default()).join(SOCKET))?;
             let mut line = String::new();
             BufReader::new(&stream).read_line(&mut line)?;
             let launch = line.trim().parse().map_err(|_| io::Error::other("the pod is stopping"))?;
 
             // In a container the death of PID 1 kills everything. `flexor local` has no containers.
-            let mut lifeline = stream.try_clone()?;
+            let mut watched = stream.try_clone()?;
             std::thread::spawn(move || {
-                _ = lifeline.read_to_end(&mut Vec::new());
-                if !HAS_SPOKEN.load(Ordering::SeqCst) {
+                _ = watched.read_to_end(&mut Vec::new());
+                if !HAS_REPORTED_EXIT.load(Ordering::SeqCst) {
                     std::process::exit(KILLED.into());
                 }
             });
             io::Result::Ok(Self { stream, launch })
         };
-        check_in().context("check in with the pod's first process")
+        connect().context("connect to the pod's first process")
     }
 
-    pub fn say(mut self, word: LastWord) {
-        HAS_SPOKEN.store(true, Ordering::SeqCst);
-        _ = self.stream.write_all(&[word as u8]);
+    pub fn report_exit(mut self, exit: AgentExit) {
+        HAS_REPORTED_EXIT.store(true, Ordering::SeqCst);
+        _ = self.stream.write_all(&[exit as u8]);
     }
 }
 
-/// Waits for the agent's last word, or its death. It is safe to cancel.
-async fn hear_out(agent: &mut Option<(Pid, UnixStream)>) -> LastWord {
+/// The variable through which bash exports a function.
+pub(crate) fn bash_function(name: &str) -> String {
+    format!("BASH_FUNC_{name}%%")
+}
+
+/// Waits until the agent reports its exit, or dies. It is safe to cancel.
+async fn await_agent_exit(agent: &mut Option<(Pid, UnixStream)>) -> AgentExit {
     let Some((_, stream)) = agent else { return std::future::pending().await };
-    let said = stream.read_u8().await.ok();
-    let words = [LastWord::Finished, LastWord::Failed, LastWord::Left];
-    words.into_iter().find(|&word| Some(word as u8) == said).unwrap_or(LastWord::Killed)
+    let byte = stream.read_u8().await.ok();
+    let exits = [AgentExit::Finished, AgentExit::Failed, AgentExit::Left];
+    exits.into_iter().find(|&exit| Some(exit as u8) == byte).unwrap_or(AgentExit::Killed)
 }
 
-fn verdict(status: ExitStatus, last_word: Option<LastWord>, stopped: bool) -> u8 {
-    match (process::exit_code(status), last_word) {
-        (0, Some(LastWord::Finished)) => 0,
+fn pod_exit_code(status: ExitStatus, agent_exit: Option<AgentExit>, stopped: bool) -> u8 {
+    match (process::exit_code(status), agent_exit) {
+        (0, Some(AgentExit::Finished)) => 0,
         _ if stopped => STOPPED,
-        (_, Some(LastWord::Left)) => STOPPED,
-        (_, Some(LastWord::Killed)) => KILLED,
+        (_, Some(AgentExit::Left)) => STOPPED,
+        (_, Some(AgentExit::Killed)) => KILLED,
         (0, None) => {
             tracing::error!("{NEVER_JOINED}");
             1
@@ -175,8 +181,8 @@ fn verdict(status: ExitStatus, last_word: Option<LastWord>, stopped: bool) -> u8
     }
 }
 
-/// Fills `folder` with the stand-ins and the socket, for a launcher that may change its user.
-fn furnish(folder: &Path) -> io::Result<UnixListener> {
+/// Fills `folder` with the links to this executable and the socket. A launcher may use them as another user.
+fn prepare_folder(folder: &Path) -> io::Result<UnixListener> {
     fs::create_dir(folder.join("bin"))?;
     for name in STAND_INS {
         symlink(env::current_exe()?, folder.join("bin").join(name))?;
@@ -221,16 +227,11 @@ fn launcher(argv: &[String], is_worker: bool, scratch: &Scratch) -> Command {
     command
 }
 
-/// The variable through which bash exports a function.
-pub(crate) fn bash_function(name: &str) -> String {
-    format!("BASH_FUNC_{name}%%")
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::process::ExitStatusExt;
 
-    use super::{LastWord::*, *};
+    use super::{AgentExit::*, *};
 
     #[test]
     fn a_pod_exits_with_zero_only_when_its_training_succeeded() {
@@ -245,8 +246,8 @@ mod tests {
             (0, None, true, STOPPED),
             (127, None, false, 127),
         ];
-        for case @ (code, word, stopped, expected) in cases {
-            assert_eq!(verdict(ExitStatus::from_raw(code << 8), word, stopped), expected, "{case:?}");
+        for case @ (code, exit, stopped, expected) in cases {
+            assert_eq!(pod_exit_code(ExitStatus::from_raw(code << 8), exit, stopped), expected, "{case:?}");
         }
     }
 }

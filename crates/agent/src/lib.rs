@@ -1,11 +1,20 @@
 //! What runs in each pod.
 //!
-//! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the agent proper, which joins the
-//! rendezvous and supervises one attempt's workers after another. Off Kubernetes there is only [`run`].
-//! A pod of a parameter-server job has [`parameter_server`] in place of both.
+//! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the supervisor, which joins the rendezvous
+//! and runs the pod's workers in one round after another. Off Kubernetes there is only [`run`]. A pod of a
+//! parameter-server job runs [`parameter_server`] in place of both.
+//!
+//! The supervisor owns three things that have different lifetimes:
+//!
+//! | Module | Holds | Lives |
+//! |---|---|---|
+//! | `workers` | the workers' processes, their signals, and the sweep | as long as the agent |
+//! | `worker_channel` | the messages between the agent and its workers | as long as the agent |
+//! | `round` | the assignment, the store, the progress and the outcome | for one round |
 
 mod checkpoint_volume;
 mod config;
+mod discovery;
 mod error;
 mod failure;
 mod health_check;
@@ -18,7 +27,6 @@ pub mod process;
 mod progress;
 mod python;
 mod round;
-mod round_layout;
 mod scratch;
 mod shards;
 mod snapshots;
@@ -33,6 +41,7 @@ mod watchdog;
 mod worker_channel;
 mod worker_env;
 mod worker_logs;
+mod workers;
 mod xid;
 
 pub use config::{Config, Logs, Meeting, Rendezvous, Streams};

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use flexor_rendezvous::{Offer, Store};
+use flexor_rendezvous::{Assignment, Offer, Store};
 use nix::{
     ifaddrs::getifaddrs,
     sys::socket::{Backlog, listen},
@@ -17,14 +17,15 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Error, error::Context};
+use crate::error::{Context, Error};
 
 /// The ports of one round. No round uses another's, so none sees a connection or a key that was meant for another.
 #[derive(Debug)]
 pub struct Ports {
     /// It listens from the start, so that workers need not wait for the store's process to connect.
-    pub store: Option<TcpListener>,
+    store: Option<TcpListener>,
     store_address: SocketAddr,
+    /// The beacon accepts connections and drops them. A pod that has lost the coordinator probes its neighbour's.
     beacon_address: SocketAddr,
     _beacon: JoinSet<()>,
 }
@@ -39,7 +40,8 @@ impl Ports {
 
         let store_address = SocketAddr::new(address, store.local_addr()?.port());
         let beacon_address = SocketAddr::new(address, beacon.local_addr()?.port());
-        let (beacon, mut task) = (tokio::net::TcpListener::from_std(beacon)?, JoinSet::new());
+        let beacon = tokio::net::TcpListener::from_std(beacon)?;
+        let mut task = JoinSet::new();
         task.spawn(async move { while beacon.accept().await.is_ok() {} });
         Ok(Self { store: Some(store), store_address, beacon_address, _beacon: task })
     }
@@ -48,19 +50,25 @@ impl Ports {
         let store = Store { address: self.store_address, served, shards_port: Some(shards_port) };
         Offer { store, beacon: self.beacon_address }
     }
+
+    /// The store's socket, if this agent is to serve it. Otherwise the port is freed, for the worker with rank 0.
+    pub fn take_store_listener(&mut self, assignment: &Assignment) -> Option<TcpListener> {
+        self.store.take().filter(|_| assignment.seat == 0 && assignment.store.served)
+    }
 }
 
-/// Returns once `beacon` has closed, or has not answered for `patience`.
-pub async fn until_lost(beacon: SocketAddr, patience: Duration) {
-    let (mut seen, pause) = (Instant::now(), patience / 5);
-    while seen.elapsed() < patience {
-        match timeout(pause, TcpStream::connect(beacon)).await {
+/// Returns once `beacon` has closed, or has not answered for `limit`.
+pub async fn until_lost(beacon: SocketAddr, limit: Duration) {
+    let interval = limit / 5;
+    let mut seen = Instant::now();
+    while seen.elapsed() < limit {
+        match timeout(interval, TcpStream::connect(beacon)).await {
             Ok(Ok(_)) => seen = Instant::now(),
             Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => return,
             Ok(Err(_)) => {}
             Err(_) => continue,
         }
-        sleep(pause).await;
+        sleep(interval).await;
     }
 }
 
@@ -91,26 +99,14 @@ pub fn host_name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into()
 }
 
-/// The address that this machine has on its route to `peer`. Nothing is sent.
-fn address_facing(peer: IpAddr) -> io::Result<IpAddr> {
-    let socket = UdpSocket::bind((wildcard(peer), 0))?;
-    socket.connect((peer, 9))?;
-    Ok(socket.local_addr()?.ip())
-}
-
-/// The first IPv4 address that other machines could reach.
-fn outward_address() -> Option<IpAddr> {
-    interfaces().map(|(_, address)| address).find(|address| address.is_ipv4() && !address.is_loopback())
-}
-
 /// The interface for gloo to use, if it would not find `address` by itself.
 ///
 /// Gloo listens on what the host name resolves to, and on loopback when that fails.
 pub async fn interface_for_gloo(address: IpAddr) -> Option<String> {
     let name = nix::unistd::gethostname().ok()?;
     let resolved = timeout(Duration::from_secs(1), resolve(name.to_str()?)).await;
-    if resolved
-        .is_ok_and(|resolved| resolved.is_ok_and(|own| own == address || !(own.is_loopback() || address.is_loopback())))
+    if let Ok(Ok(own)) = resolved
+        && (own == address || !(own.is_loopback() || address.is_loopback()))
     {
         return None;
     }
@@ -132,4 +128,16 @@ fn interfaces() -> impl Iterator<Item = (String, IpAddr)> {
         let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
         Some((interface.interface_name, v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?))
     })
+}
+
+/// The address that this machine has on its route to `peer`. Nothing is sent.
+fn address_facing(peer: IpAddr) -> io::Result<IpAddr> {
+    let socket = UdpSocket::bind((wildcard(peer), 0))?;
+    socket.connect((peer, 9))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// The first IPv4 address that other machines could reach.
+fn outward_address() -> Option<IpAddr> {
+    interfaces().map(|(_, address)| address).find(|address| address.is_ipv4() && !address.is_loopback())
 }

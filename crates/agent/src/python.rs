@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::Error;
+use crate::error::Error;
 
 /// The `bin` folder of the virtual or conda environment that this executable is installed in.
 pub fn own_environment() -> Option<PathBuf> {

@@ -1,4 +1,4 @@
-//! The Python side of the agent, which the executable carries and unpacks.
+//! The agent's scratch folder, into which it unpacks the Python that the executable carries: the shim and the package.
 
 use std::{
     env,
@@ -10,7 +10,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{Error, error::Context};
+use crate::error::{Context, Error};
 
 /// Each file's path and source. The shim puts `site-packages` last on the search path, behind any installed copy.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/python.rs"));
@@ -19,7 +19,7 @@ const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/python.rs"));
 pub const KERNELS: &str = "flexor-kernels";
 
 /// A socket's whole path must fit in 108 bytes.
-const LONGEST_BASE: usize = 70;
+const MAX_BASE_BYTES: usize = 70;
 
 /// A private folder with the shim and the package in it, and room for sockets. Dropping it removes it.
 #[derive(Debug)]
@@ -28,7 +28,7 @@ pub struct Scratch(TempDir);
 impl Scratch {
     pub fn new() -> Result<Self, Error> {
         let base = env::var_os(flexor_api::env::SCRATCH_DIR).map_or_else(env::temp_dir, PathBuf::from);
-        let base = if base.as_os_str().len() <= LONGEST_BASE { base } else { "/tmp".into() };
+        let base = if base.as_os_str().len() <= MAX_BASE_BYTES { base } else { "/tmp".into() };
         let action = format!("write to {}; set TMPDIR to a folder that is writable", base.display());
         let scratch = Self(TempDir::with_prefix_in("flexor-", base).context(&action)?);
 
@@ -55,7 +55,7 @@ impl Scratch {
     }
 }
 
-/// Tsuccessor library is no part of the executable, which is static and cannot be loaded by Python.
+/// The kernels' folder, if there is one. Their library cannot be in the executable, which Python cannot load.
 pub fn kernels() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.with_file_name(KERNELS)).filter(|folder| folder.is_dir())
 }

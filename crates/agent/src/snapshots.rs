@@ -11,12 +11,22 @@ use std::{
 use flexor_api::env::{CHECKPOINT_PATH, JOB_UID, NODE_NAME};
 use flexor_checkpoint::{Config, Keeper, News, Resumed};
 use flexor_rendezvous::{Checkpoints, Destination, Directive, Donor, Order, Persisted, Release, Restored, Round, Work};
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    sync::watch,
+    task::JoinSet,
+    time::timeout,
+};
 
-use crate::{Error, checkpoint_volume, error::Context, network};
+use crate::{
+    checkpoint_volume,
+    error::{Context, Error},
+    network,
+};
 
-/// How long a new pod may put its offer off to fetch ahead. The others train meanwhile.
-const PREFETCH_LIMIT: Duration = Duration::from_secs(30);
+/// How long a new pod may delay its offer in order to prefetch a snapshot. The others train meanwhile.
+const PREFETCH_TIMEOUT: Duration = Duration::from_secs(30);
 /// A wait for storage that lasts longer is explained in the log.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
@@ -25,11 +35,11 @@ pub struct Snapshots {
     keeper: Keeper,
     news: watch::Receiver<News>,
     prefetch: JoinSet<()>,
-    has_had_an_order: bool,
+    has_had_directive: bool,
     peers: Vec<SocketAddr>,
-    round: RoundNews,
-    departure: Option<Departure>,
-    /// Whether it has been told, since its last round began, that new pods replace it. That may be called off.
+    round: RoundSnapshots,
+    evacuation: Option<Evacuation>,
+    /// Whether it has been told, since its last round began, that new pods replace it. That may be cancelled.
     has_had_successors: bool,
     /// The round after which the last hand-over succeeded.
     handed_over: Option<Round>,
@@ -43,43 +53,8 @@ pub struct Snapshots {
     path_problem: Option<String>,
 }
 
-/// What tells the keeper's news of one round from that of the rounds before.
-#[derive(Debug, Default)]
-struct RoundNews {
-    number: Round,
-    earlier_loads: u64,
-    earlier_snapshot: Option<u64>,
-    restored: Option<Restored>,
-    /// Whether any of its loads has found a snapshot.
-    has_found: bool,
-    has_stepped: bool,
-    /// The keeper's count of loads when it took its first step.
-    loads_at_start: u64,
-}
-
-impl RoundNews {
-    /// The number of the latest whole snapshot that the round has taken, on the path that it now saves to.
-    fn snapshot_step(&self, news: &News) -> Option<u64> {
-        let is_later_run = |resumed: Resumed| self.has_stepped && resumed.count > self.loads_at_start;
-        let loaded = self.restored.and_then(|restored| restored.step);
-        match news.snapshot_step {
-            // A later Loop has found its path empty, and the numbers of the one before say nothing of it.
-            None => news.resumed.is_some_and(is_later_run).then_some(0),
-            step => step.filter(|_| step != self.earlier_snapshot && step != loaded),
-        }
-    }
-}
-
-/// The snapshots' way out of a pod that is to go.
-#[derive(Debug)]
-struct Departure {
-    destination: Destination,
-    task: JoinSet<Release>,
-    release: Option<Release>,
-}
-
 impl Snapshots {
-    /// Only a pod has a `secret`, and a job.
+    /// Off Kubernetes there is no `secret`, and the keeper belongs to no job.
     pub async fn start(socket: &Path, address: IpAddr, secret: Option<String>) -> Result<Self, Error> {
         let node = env::var(NODE_NAME).unwrap_or_else(|_| network::host_name());
         let job = secret.as_ref().and_then(|_| env::var(JOB_UID).ok());
@@ -94,10 +69,10 @@ impl Snapshots {
             news: keeper.news(),
             keeper,
             prefetch: JoinSet::new(),
-            has_had_an_order: false,
+            has_had_directive: false,
             peers: Vec::new(),
-            round: RoundNews::default(),
-            departure: None,
+            round: RoundSnapshots::default(),
+            evacuation: None,
             has_had_successors: false,
             handed_over: None,
             request: None,
@@ -109,9 +84,9 @@ impl Snapshots {
         })
     }
 
-    /// A new pod fetches ahead if its first order names a donor, and until an order does not.
+    /// A new pod prefetches if its first order names a donor, and stops at the first order that names none.
     pub fn handle_directive(&mut self, directive: &Directive) {
-        let is_first = !std::mem::replace(&mut self.has_had_an_order, true);
+        let is_first = !std::mem::replace(&mut self.has_had_directive, true);
         match &directive.order {
             Order::Wait { donor: Some(donor), .. } if is_first => {
                 self.prefetch.spawn(prefetch(self.keeper.clone(), donor.clone()));
@@ -136,19 +111,19 @@ impl Snapshots {
     pub fn handle_round(&mut self, number: Round) {
         let news = self.news.borrow();
         let earlier_loads = news.resumed.as_ref().map_or(0, |resumed| resumed.count);
-        self.round = RoundNews {
+        self.round = RoundSnapshots {
             number,
             earlier_loads,
             loads_at_start: earlier_loads,
             earlier_snapshot: news.snapshot_step,
-            ..RoundNews::default()
+            ..RoundSnapshots::default()
         };
-        self.departure = None;
+        self.evacuation = None;
         self.has_had_successors = false;
     }
 
-    /// Notes what the round has loaded, until it `has_stepped`. A later load, as of a best step, is no restart.
-    pub fn follow_loads(&mut self, has_stepped: bool) {
+    /// Notes what the round has loaded, until it `has_stepped`. A later load, such as of the best step, is no restart.
+    pub fn track_restores(&mut self, has_stepped: bool) {
         let news = self.news.borrow();
         if !std::mem::replace(&mut self.round.has_stepped, has_stepped)
             && let Some(resumed) = news.resumed.as_ref().filter(|resumed| resumed.count > self.round.earlier_loads)
@@ -173,61 +148,63 @@ impl Snapshots {
     /// Sends the snapshots to `destination`, unless that has begun. `None` calls it off. The workers must be gone.
     pub fn send_to(&mut self, destination: Option<Destination>) {
         let destination = destination.filter(|_| self.keeper.is_used());
-        if destination == self.departure.as_ref().map(|departure| departure.destination) {
+        if destination == self.evacuation.as_ref().map(|evacuation| evacuation.destination) {
             return;
         }
-        // Its successors are now the ones to go, and give back what they have.
+        // The replacement was cancelled. The successors now leave, and give back what they have received.
         if destination.is_none() && self.has_had_successors {
             self.handed_over = None;
             self.keeper.stay();
         }
-        self.departure = destination.map(|destination| {
+        self.evacuation = destination.map(|destination| {
             let mut task = JoinSet::new();
             let is_done = destination == Destination::Peers && self.handed_over == Some(self.round.number);
             if !is_done {
                 task.spawn(send(self.keeper.clone(), destination));
             }
-            Departure { destination, task, release: is_done.then_some(Release::HandedOver) }
+            Evacuation { destination, task, release: is_done.then_some(Release::HandedOver) }
         });
     }
 
     /// Whether snapshots are on their way out.
     pub fn is_sending(&self) -> bool {
-        self.departure.as_ref().is_some_and(|departure| departure.release.is_none())
+        self.evacuation.as_ref().is_some_and(|evacuation| evacuation.release.is_none())
     }
 
     pub fn is_handing_over(&self) -> bool {
-        self.is_sending() && self.departure.as_ref().is_some_and(|it| it.destination == Destination::Peers)
+        self.is_sending() && self.evacuation.as_ref().is_some_and(|it| it.destination == Destination::Peers)
     }
 
-    /// How they have fared.
+    /// The result of their transfer, once it has one.
     pub fn release(&self) -> Option<&Release> {
-        self.departure.as_ref()?.release.as_ref()
+        self.evacuation.as_ref()?.release.as_ref()
     }
 
     /// Ends the wait for snapshots that are on their way out, because of `cause`.
     pub fn give_up(&mut self, cause: &str) {
-        let Some(departure) = self.departure.as_mut().filter(|departure| departure.release.is_none()) else { return };
+        let Some(evacuation) = self.evacuation.as_mut().filter(|evacuation| evacuation.release.is_none()) else {
+            return;
+        };
         let news = self.news.borrow();
         let snapshot = news.snapshot_step.map_or("it".into(), |step| format!("step {step} or a later one"));
         let stored = news.stored_step.map(|step| format!(", which has step {step}")).unwrap_or_default();
-        departure.task = JoinSet::new();
-        departure.release = Some(Release::Lost(format!("{cause} before {snapshot} was in storage{stored}")));
+        evacuation.task = JoinSet::new();
+        evacuation.release = Some(Release::Lost(format!("{cause} before {snapshot} was in storage{stored}")));
     }
 
-    /// Waits for news, or for the end of a transfer. It is safe to cancel.
+    /// Waits for a change in the keeper, or for the end of a transfer. It is safe to cancel.
     pub async fn changed(&mut self) {
-        let released = async { self.departure.as_mut()?.task.join_next().await };
+        let released = async { self.evacuation.as_mut()?.task.join_next().await };
         tokio::select! {
-            Ok(()) = self.news.changed() => self.check_the_path(),
+            Ok(()) = self.news.changed() => self.check_path(),
             Some(problem) = self.path_check.join_next() => self.path_problem = problem.ok().flatten(),
             Some(release) = released => {
                 let release = release.unwrap_or_else(|error| Release::Lost(error.to_string()));
                 if release == Release::HandedOver {
                     self.handed_over = Some(self.round.number);
                 }
-                if let Some(departure) = &mut self.departure {
-                    departure.release = Some(release);
+                if let Some(evacuation) = &mut self.evacuation {
+                    evacuation.release = Some(release);
                 }
             }
             Some(answer) = self.persist.join_next() => self.persisted = answer.ok(),
@@ -237,7 +214,7 @@ impl Snapshots {
     }
 
     /// Adds what the keeper knows of the round.
-    pub fn complete(&self, work: &mut Work) {
+    pub fn add_to(&self, work: &mut Work) {
         work.progress.snapshot_step = self.round.snapshot_step(&self.news.borrow());
         work.restored = self.round.restored;
     }
@@ -263,18 +240,18 @@ impl Snapshots {
         })
     }
 
-    fn check_the_path(&mut self) {
+    fn check_path(&mut self) {
         let Some((_, path)) = self.keeper.donor().filter(|_| self.path_check.is_empty()) else { return };
         if self.path.replace(path.clone()).as_ref() != Some(&path) {
-            self.path_check.spawn_blocking(move || checkpoint_volume::problem(&path));
+            self.path_check.spawn_blocking(move || checkpoint_volume::why_not_durable(&path));
         }
     }
 }
 
-/// Keeps snapshots for one process that no agent supervises, until `owner` closes. It is told when it may call.
-pub async fn keep_for(mut owner: tokio::net::UnixStream, socket: &Path, peer: &str) -> Result<(), Error> {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
+/// Keeps snapshots for one process that no agent supervises, until `owner` closes.
+///
+/// One byte to `owner` says that the keeper is listening.
+pub async fn keep_for(mut owner: UnixStream, socket: &Path, peer: &str) -> Result<(), Error> {
     let address = network::own_address(peer).await?;
     let node = network::host_name();
     let config =
@@ -288,6 +265,41 @@ pub async fn keep_for(mut owner: tokio::net::UnixStream, socket: &Path, peer: &s
         Release::Lost(why) => Err(Error::LastSnapshot(why)),
         Release::HandedOver | Release::Stored => Ok(()),
     }
+}
+
+/// What the current round has loaded and saved. The keeper's counts span rounds, so it notes where they began.
+#[derive(Debug, Default)]
+struct RoundSnapshots {
+    number: Round,
+    earlier_loads: u64,
+    earlier_snapshot: Option<u64>,
+    restored: Option<Restored>,
+    /// Whether any of its loads has found a snapshot.
+    has_found: bool,
+    has_stepped: bool,
+    /// The keeper's count of loads when it took its first step.
+    loads_at_start: u64,
+}
+
+impl RoundSnapshots {
+    /// The number of the latest whole snapshot that the round has taken, on the path that it now saves to.
+    fn snapshot_step(&self, news: &News) -> Option<u64> {
+        let is_later_run = |resumed: Resumed| self.has_stepped && resumed.count > self.loads_at_start;
+        let loaded = self.restored.and_then(|restored| restored.step);
+        match news.snapshot_step {
+            // A later Loop has found its path empty. The earlier Loop's snapshots say nothing about this one.
+            None => news.resumed.is_some_and(is_later_run).then_some(0),
+            step => step.filter(|_| step != self.earlier_snapshot && step != loaded),
+        }
+    }
+}
+
+/// The transfer of the snapshots out of a pod that is to go.
+#[derive(Debug)]
+struct Evacuation {
+    destination: Destination,
+    task: JoinSet<Release>,
+    release: Option<Release>,
 }
 
 async fn send(keeper: Keeper, destination: Destination) -> Release {
@@ -316,11 +328,11 @@ async fn persist(keeper: Keeper, request: String) -> Persisted {
 }
 
 async fn prefetch(keeper: Keeper, donor: Donor) {
-    match timeout(PREFETCH_LIMIT, keeper.prefetch(donor.keeper, donor.path)).await {
+    match timeout(PREFETCH_TIMEOUT, keeper.prefetch(donor.keeper, donor.path)).await {
         Ok(Ok(0)) => {}
         Ok(Ok(bytes)) => tracing::info!("fetched {} MiB of the latest snapshot ahead of joining", bytes >> 20),
         Ok(Err(error)) => tracing::info!("joining without all of the latest snapshot: {error}"),
-        Err(_) => tracing::info!("joining without all of the latest snapshot, after {PREFETCH_LIMIT:?}"),
+        Err(_) => tracing::info!("joining without all of the latest snapshot, after {PREFETCH_TIMEOUT:?}"),
     }
 }
 
@@ -331,7 +343,7 @@ mod tests {
     #[test]
     fn a_round_reports_no_snapshot_that_it_only_loaded_and_none_of_an_earlier_loop() {
         let restored = Some(Restored { step: Some(100), ..Restored::default() });
-        let round = RoundNews { restored, has_stepped: true, loads_at_start: 1, ..RoundNews::default() };
+        let round = RoundSnapshots { restored, has_stepped: true, loads_at_start: 1, ..RoundSnapshots::default() };
         let cases = [(1, Some(100), None), (1, Some(101), Some(101)), (1, None, None), (2, None, Some(0))];
         for (count, snapshot_step, expected) in cases {
             let resumed = Some(Resumed { step: None, from_storage: false, count });

@@ -17,40 +17,52 @@ use flexor_api::{
 use flexor_rendezvous::ColdImport;
 
 use crate::{
-    Config, Error, init,
+    config::Config,
+    error::Error,
+    init,
     process::{self, Pid},
-    standby::preloader::{Origin, Preloader},
-    standby::{Fork, Import, Standby, Warmth},
-    worker_channel::Difference,
+    python,
+    standby::{
+        handle::{Fork, Preloaded, Standby},
+        import::{Import, ImportMismatch},
+        preloader::{Origin, Preloader},
+    },
     worker_env::{self, Variables},
 };
+
+/// Why [`Spawner::start_store`] can fail.
+pub const STORE_HAS_NO_STANDBY: &str = "the standby that was to serve the store has gone";
 
 #[derive(Debug)]
 pub struct Spawner {
     command: Vec<String>,
-    constant: Variables,
+    pod_env: Variables,
     python_path: OsString,
+    /// The variables that differ between workers or rounds, which the standby must not have.
     varying: Vec<&'static str>,
     visible_devices: Option<&'static str>,
     can_be_warm: bool,
     preloader: Preloader,
     /// What other pods import, once a coordinator has said.
-    shared: Vec<String>,
+    peers_imports: Vec<String>,
     cold_import: Option<ColdImport>,
+    /// Whether the current workers' standby has been dropped for a mismatch. Their further reports would repeat it.
+    has_mismatch: bool,
 }
 
 impl Spawner {
-    pub fn new(config: &Config, constant: Variables, python_path: OsString) -> Result<Self, Error> {
+    pub fn new(config: &Config, pod_env: Variables, python_path: OsString) -> Result<Self, Error> {
         let mut spawner = Self {
             command: config.command.clone(),
-            constant,
+            pod_env,
             python_path,
-            varying: worker_env::varying(config),
+            varying: worker_env::varying_names(config),
             visible_devices: config.virtual_local_rank,
             can_be_warm: false,
             preloader: Preloader::default(),
-            shared: Vec::new(),
+            peers_imports: Vec::new(),
             cold_import: None,
+            has_mismatch: false,
         };
         match spawner.why_cold(config) {
             Some(why) => tracing::info!("workers will start cold: {why}"),
@@ -70,8 +82,8 @@ impl Spawner {
         self.can_be_warm || PythonCommand::parse(&self.command).is_some()
     }
 
-    pub fn warmth(&self) -> Option<&Warmth> {
-        self.preloader.warmth()
+    pub fn preloaded(&self) -> Option<&Preloaded> {
+        self.preloader.preloaded()
     }
 
     pub fn standby_pids(&self) -> Vec<Pid> {
@@ -79,7 +91,7 @@ impl Spawner {
     }
 
     pub fn serves_store(&self) -> bool {
-        self.warmth().is_some_and(|warmth| warmth.store) && !worker_env::store_is_opted_out()
+        self.preloaded().is_some_and(|preloaded| preloaded.can_serve_store) && !worker_env::is_agent_store_disabled()
     }
 
     pub async fn start_worker(
@@ -96,15 +108,17 @@ impl Spawner {
         process::spawn(self.command(Some(local_rank)).envs(env).stdout(stdout).stderr(stderr))
     }
 
-    pub async fn start_check(&mut self, env: &Variables, streams: [OwnedFd; 2]) -> Result<Pid, Error> {
-        if let Some(pid) = self.preloader.fork(&Fork::Check { env }, &streams.each_ref().map(AsRawFd::as_raw_fd)).await
-        {
+    pub async fn start_health_check(&mut self, env: &Variables, streams: [OwnedFd; 2]) -> Result<Pid, Error> {
+        let fds = streams.each_ref().map(AsRawFd::as_raw_fd);
+        if let Some(pid) = self.preloader.fork(&Fork::HealthCheck { env }, &fds).await {
             return Ok(pid);
         }
-        let python = PythonCommand::parse(&self.command).map_or_else(crate::interpreter, |_| self.command[0].clone());
-        let mut command = self.in_environment(Command::new(python));
+        let interpreter =
+            PythonCommand::parse(&self.command).map_or_else(python::interpreter, |_| self.command[0].clone());
+        let mut command = self.in_environment(Command::new(interpreter));
         let [stdout, stderr] = streams;
-        command.args(["-c", "from flexor_shim import checkup; checkup.run()"]).envs(env).env_remove(WORKER_CHANNEL);
+        command.args(["-c", "from flexor_shim import health_check; health_check.run()"]);
+        command.envs(env).env_remove(WORKER_CHANNEL);
         process::spawn(command.stdout(stdout).stderr(stderr))
     }
 
@@ -112,43 +126,54 @@ impl Spawner {
         self.preloader.fork(&Fork::Store, &[listener.as_raw_fd()]).await
     }
 
-    /// Notes an import that a worker had to make for itself.
-    pub fn note_import(&mut self, import: Import) {
-        self.preloader.enqueue(import, Origin::Worker);
+    /// Has the standby try an import that a worker had to make itself.
+    pub fn learn(&mut self, import: Import) {
+        if !self.has_mismatch {
+            self.preloader.enqueue(import, Origin::Worker);
+        }
     }
 
     /// Has the standby import what the running pods do.
     pub fn learn_from_peers(&mut self, targets: &[String]) {
-        if self.shared != targets {
-            for target in targets.iter().filter(|target| !self.shared.contains(target)) {
+        if self.peers_imports != targets {
+            for target in targets.iter().filter(|target| !self.peers_imports.contains(target)) {
                 self.preloader.enqueue(Import::named(target.clone()), Origin::Peers);
             }
-            self.shared = targets.to_vec();
+            self.peers_imports = targets.to_vec();
         }
     }
 
-    /// Makes sure that the next workers do not get an import that has proved to differ.
-    pub fn discard(&mut self, difference: Difference) {
-        if difference.is_by_script {
-            let took = Duration::try_from_secs_f64(difference.rejection.seconds).unwrap_or_default();
-            let why = difference.rejection.why.clone();
-            self.cold_import = Some(ColdImport { target: difference.target.clone(), why, took });
+    /// Makes sure that the next workers do not get an import that a worker could not use.
+    pub fn handle_mismatch(&mut self, mismatch: ImportMismatch) {
+        if std::mem::replace(&mut self.has_mismatch, true) {
+            return;
         }
-        self.preloader.discard(difference);
+        if mismatch.is_by_script {
+            let took = Duration::try_from_secs_f64(mismatch.rejection.seconds).unwrap_or_default();
+            let why = mismatch.rejection.why.clone();
+            self.cold_import = Some(ColdImport { target: mismatch.target.clone(), why, took });
+        }
+        self.preloader.handle_mismatch(mismatch);
     }
 
-    /// The latest import that has proved to differ here.
+    /// Does the same for the imports that workers of other pods could not use.
+    pub fn handle_peers_mismatches(&mut self, imports: &[ColdImport]) {
+        for import in imports {
+            if self.preloader.handle_peers_mismatch(import) {
+                self.has_mismatch = true;
+                self.peers_imports.clear(); // They went with the standby that was dropped.
+            }
+        }
+    }
+
+    /// Call it before new workers start. What they report of imports counts again.
+    pub fn resume_learning(&mut self) {
+        self.has_mismatch = false;
+    }
+
+    /// The latest mismatch that other pods should know of.
     pub fn cold_import(&self) -> Option<&ColdImport> {
         self.cold_import.as_ref()
-    }
-
-    /// Discards those that have proved to differ in other pods. True if the standby had made one of them.
-    pub fn discard_as_peers_have(&mut self, imports: &[ColdImport]) -> bool {
-        let had_made_one = imports.iter().filter(|cold| self.preloader.follow_peer(cold)).count() > 0;
-        if had_made_one {
-            self.shared.clear(); // What it had learned from them is gone too.
-        }
-        had_made_one
     }
 
     /// Has the standby try its next import, and returns when to be called again at the latest.
@@ -166,7 +191,7 @@ impl Spawner {
         self.preloader.handle_exit(pid, ending);
     }
 
-    /// Why no standby can stand for this worker. One that did not load the shim would run the script instead.
+    /// Why this command cannot have a standby. One that did not load the shim would run the script instead.
     fn why_cold(&self, config: &Config) -> Option<&'static str> {
         if !config.standby {
             return Some("the standby is switched off");
@@ -189,12 +214,12 @@ impl Spawner {
             return Ok(());
         }
         let mut command = self.command(None);
-        // The device list stays, for the standby to see what a cold worker's parent would have passed on.
+        // The list of devices stays, so that the standby sees what a cold worker's parent would have passed on.
         for name in self.varying.iter().filter(|&&name| Some(name) != self.visible_devices) {
             command.env_remove(name);
         }
         self.preloader.begin(Standby::start(command, &self.varying)?, Instant::now());
-        self.shared.clear();
+        self.peers_imports.clear();
         Ok(())
     }
 
@@ -207,7 +232,7 @@ impl Spawner {
     }
 
     fn in_environment(&self, mut command: Command) -> Command {
-        command.envs(&self.constant).env("PYTHONPATH", &self.python_path).env_remove(INIT_DIR);
+        command.envs(&self.pod_env).env("PYTHONPATH", &self.python_path).env_remove(INIT_DIR);
         for name in init::STAND_INS {
             command.env_remove(init::bash_function(name));
         }

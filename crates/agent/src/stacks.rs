@@ -1,4 +1,4 @@
-//! Shows where a pod's workers are, to someone who asks from inside that pod. Training goes on meanwhile.
+//! Shows the stacks of a pod's workers to a user who asks from inside that pod. Training goes on meanwhile.
 
 use std::{
     env, fs,
@@ -17,36 +17,39 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Error, error::Context};
+use crate::error::{Context, Error};
 
 const SOCKET: &str = "stacks.sock";
 /// How long workers have to answer. One that holds the GIL cannot.
 const ANSWER_TIME: Duration = Duration::from_secs(1);
 
+/// The two steps of serving a user, [`ANSWER_TIME`] apart.
 #[derive(Debug)]
-pub enum Inquiry {
-    Ask,
+pub enum StackRequest {
+    /// Ask every worker for a stack sample.
+    Sample,
+    /// Send back the samples that have come since.
     Collect(oneshot::Sender<Vec<StackGroup>>),
 }
 
 /// Listens in `scratch` for as long as the runtime lives.
-pub fn listen(scratch: &Path) -> io::Result<mpsc::Receiver<Inquiry>> {
-    let (listener, (inquiries, received)) = (UnixListener::bind(scratch.join(SOCKET))?, mpsc::channel(1));
+pub fn listen(scratch: &Path) -> io::Result<mpsc::Receiver<StackRequest>> {
+    let listener = UnixListener::bind(scratch.join(SOCKET))?;
+    let (requests, received) = mpsc::channel(1);
     tokio::spawn(async move {
         while let Ok((mut caller, _)) = listener.accept().await {
             let (sender, stack_groups) = oneshot::channel();
-            _ = inquiries.send(Inquiry::Ask).await;
+            _ = requests.send(StackRequest::Sample).await;
             sleep(ANSWER_TIME).await;
-            _ = inquiries.send(Inquiry::Collect(sender)).await;
-            _ = caller
-                .write_all(&serde_json::to_vec(&stack_groups.await.unwrap_or_default()).unwrap_or_default())
-                .await;
+            _ = requests.send(StackRequest::Collect(sender)).await;
+            let answer = serde_json::to_vec(&stack_groups.await.unwrap_or_default()).unwrap_or_default();
+            _ = caller.write_all(&answer).await;
         }
     });
     Ok(received)
 }
 
-/// The [`StackGroup`]s of this pod's workers, as JSON. There are none while no agent has any.
+/// The [`StackGroup`]s of this pod's workers, as JSON. The list is empty while no workers run.
 pub fn stacks_here() -> Result<String, Error> {
     let base = env::var_os(SCRATCH_DIR).map_or_else(env::temp_dir, PathBuf::from);
     let folders = fs::read_dir(&base).context(format!("read {}", base.display()))?.flatten();
@@ -54,6 +57,6 @@ pub fn stacks_here() -> Result<String, Error> {
         return Ok("[]".into());
     };
     let mut answer = String::new();
-    let heard = agent.set_read_timeout(Some(10 * ANSWER_TIME)).and_then(|()| agent.read_to_string(&mut answer));
-    heard.context("hear from the agent").map(|_| answer)
+    let read = agent.set_read_timeout(Some(10 * ANSWER_TIME)).and_then(|()| agent.read_to_string(&mut answer));
+    read.context("read the agent's answer").map(|_| answer)
 }

@@ -1,4 +1,7 @@
-//! How busy one pod's workers have been with their own work. `flexor_shim/load.py` measures it, in windows.
+//! Straggler detection: how much of their time the pod's workers spend on their own work.
+//!
+//! A straggler is always busy, while the others wait for it in collectives. `flexor_shim/straggler.py` measures that in
+//! windows, and the coordinator compares the pods.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,22 +10,24 @@ use flexor_rendezvous::{Load, Rank};
 /// A worker is slow only if it is in this many windows in a row, each of at least ten seconds and three steps.
 const WINDOWS: usize = 3;
 
+/// Each worker's busy percentage in its latest windows.
 #[derive(Debug, Default)]
-pub struct Loads(BTreeMap<Rank, VecDeque<u8>>);
+pub struct BusyTimes(BTreeMap<Rank, VecDeque<u8>>);
 
-impl Loads {
+impl BusyTimes {
     pub fn record(&mut self, rank: Rank, percent: u8) {
         let windows = self.0.entry(rank).or_default();
         windows.push_front(percent);
         windows.truncate(WINDOWS);
     }
 
+    /// The worker whose least busy window is the busiest, and the median of the workers' busiest windows.
     pub fn report(&self) -> Option<Load> {
-        let watched = || self.0.iter().filter(|(_, windows)| windows.len() == WINDOWS);
-        let (busiest, rank) = watched().filter_map(|(rank, windows)| Some((*windows.iter().min()?, *rank))).max()?;
-        let mut most = Vec::from_iter(watched().filter_map(|(_, windows)| windows.iter().max().copied()));
-        most.sort();
-        Some(Load { rank, busiest, typical: most[(most.len() - 1) / 2] })
+        let complete = || self.0.iter().filter(|(_, windows)| windows.len() == WINDOWS);
+        let (busiest, rank) = complete().filter_map(|(rank, windows)| Some((*windows.iter().min()?, *rank))).max()?;
+        let mut peaks = Vec::from_iter(complete().filter_map(|(_, windows)| windows.iter().max().copied()));
+        peaks.sort();
+        Some(Load { rank, busiest, typical: peaks[(peaks.len() - 1) / 2] })
     }
 }
 
@@ -32,11 +37,11 @@ mod tests {
 
     #[test]
     fn one_busy_window_is_not_enough() {
-        let mut loads = Loads::default();
+        let mut busy_times = BusyTimes::default();
         for percents in [[99, 80, 30], [30, 85, 35], [30, 90, 30]] {
-            assert_eq!(loads.report(), None);
-            (0..).zip(percents).for_each(|(rank, percent)| loads.record(Rank(rank), percent));
+            assert_eq!(busy_times.report(), None);
+            (0..).zip(percents).for_each(|(rank, percent)| busy_times.record(Rank(rank), percent));
         }
-        assert_eq!(loads.report(), Some(Load { rank: Rank(1), busiest: 80, typical: 90 }));
+        assert_eq!(busy_times.report(), Some(Load { rank: Rank(1), busiest: 80, typical: 90 }));
     }
 }

@@ -16,15 +16,18 @@ use flexor_rendezvous::{RoundLayout, SourcedStrategy, StrategySource};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::{Config, Error, Rendezvous};
+use crate::{
+    config::{Config, Rendezvous},
+    error::Error,
+};
 
-/// How often a pod that has had no round reads its file, which may be a ConfigMap that is being mended.
+/// How often a pod that has had no round reads its file, which may be a ConfigMap that someone is correcting.
 const READ_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a pod's start waits for storage. The job's other pods, or its workers, may know the strategy too.
-const STORAGE_PATIENCE: Duration = Duration::from_secs(5);
+const STORAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
-pub struct Knowledge {
+pub struct KnownStrategy {
     known: Option<Result<SourcedStrategy, String>>,
     /// The file to read again, and when.
     watched: Option<(PathBuf, Instant)>,
@@ -39,24 +42,25 @@ pub async fn stored_strategy(path: &str) -> Result<Option<Strategy>, Error> {
     stored.map(Strategy::from_value).transpose().map_err(|problems| unreadable(Problem::list(&problems)))
 }
 
-impl Knowledge {
-    pub async fn gather(config: &Config) -> Result<Self, Error> {
-        let (mut knowledge, is_in_the_spec) = (Self::default(), env::var_os(STRATEGY_FROM).is_some());
+impl KnownStrategy {
+    pub async fn load(config: &Config) -> Result<Self, Error> {
+        let mut strategy = Self::default();
+        let is_in_spec = env::var_os(STRATEGY_FROM).is_some();
         if let Some(file) = &config.strategy {
-            knowledge.watched = Some((file.clone(), Instant::now()));
-            knowledge.advance(Instant::now());
+            strategy.watched = Some((file.clone(), Instant::now()));
+            strategy.advance(Instant::now());
             if let Rendezvous::Peers(_) = config.rendezvous {
-                knowledge.watched = None;
-                knowledge.known.clone().transpose().map_err(Error::Strategy)?;
+                strategy.watched = None;
+                strategy.known.clone().transpose().map_err(Error::Strategy)?;
             }
-        } else if let Some(path) = env::var(CHECKPOINT_PATH).ok().filter(|path| !path.is_empty() && !is_in_the_spec) {
-            match timeout(STORAGE_PATIENCE, stored_strategy(&path)).await {
-                Ok(Ok(stored)) => knowledge.known = stored.map(|it| Ok(sourced(StrategySource::Checkpoint, it))),
+        } else if let Some(path) = env::var(CHECKPOINT_PATH).ok().filter(|path| !path.is_empty() && !is_in_spec) {
+            match timeout(STORAGE_TIMEOUT, stored_strategy(&path)).await {
+                Ok(Ok(stored)) => strategy.known = stored.map(|it| Ok(sourced(StrategySource::Checkpoint, it))),
                 Ok(Err(error)) => tracing::warn!("{error}"),
                 Err(_) => tracing::warn!("{path} has not answered, so this pod starts with no strategy from there"),
             }
         }
-        Ok(knowledge)
+        Ok(strategy)
     }
 
     pub fn report(&self) -> Option<Result<SourcedStrategy, String>> {
@@ -64,7 +68,7 @@ impl Knowledge {
     }
 
     /// Whether its file cannot be used. Such a pod takes no part in a round.
-    pub fn is_flawed(&self) -> bool {
+    pub fn is_invalid(&self) -> bool {
         matches!(self.known, Some(Err(_)))
     }
 
@@ -79,15 +83,13 @@ impl Knowledge {
         Some(*due)
     }
 
-    /// From its first round on, a pod passes the job's strategy on to later ones.
-    pub fn handle_round(&mut self, round_layout: Option<&RoundLayout>) {
-        if round_layout.is_none() && self.known.is_some() {
-            tracing::warn!("the strategy has no effect: the coordinator is of an earlier release, so upgrade it");
-        }
-        *self =
-            Self { known: round_layout.and_then(|round_layout| round_layout.strategy.clone()).map(Ok), watched: None };
+    /// From its first round on, a pod reports the round's strategy, and no longer reads its file.
+    pub fn handle_round(&mut self, layout: &RoundLayout) {
+        self.known = layout.strategy.clone().map(Ok);
+        self.watched = None;
     }
 
+    /// Takes the strategy that the script names, unless the job has its own.
     pub fn handle_script(&mut self, document: Value) {
         match Strategy::from_value(document) {
             _ if matches!(self.known, Some(Ok(SourcedStrategy { source: StrategySource::Job, .. }))) => {}

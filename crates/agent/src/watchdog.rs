@@ -1,130 +1,87 @@
-//! Watches one round's workers for a hang: whether one is stopped, and once steps have ceased, what each is doing.
+//! Hang detection: finds a worker that a signal has stopped, and once steps cease, samples what each worker is doing.
 //!
-//! It only gathers evidence of a stall. The coordinator judges that, since it hears from every pod.
+//! It only gathers evidence. The coordinator decides whether a stall is a hang, since it hears from every pod. The
+//! samples come from `flexor_shim/watchdog.py`.
 
 use std::time::{Duration, Instant};
 
-use flexor_rendezvous::{Progress, Rank, StackGroup, Stall, Step, Wait};
-use serde::Deserialize;
+use flexor_rendezvous::{Progress, Rank, StackGroup, Stall, Step};
 
 use crate::{
-    process::{self, Effort, Pid},
-    stacks::Inquiry,
-    worker_channel::Responder,
-    xid::Xids,
+    process::{self, Activity},
+    stacks::StackRequest,
+    worker_channel::StackSample,
+    workers::Workers,
 };
 
 const TICK: Duration = Duration::from_millis(500);
-/// A worker is stopped for good when this many ticks in a row find it so. Counting ticks, and not time, forgives a
-/// scheduler that stops and continues the agent along with its workers.
+/// A worker is stopped for good when this many ticks in a row find it stopped. Counting ticks, and not time, allows
+/// for a scheduler that stops and continues the agent along with its workers.
 const STOPPED_TICKS: u32 = 5;
-/// Workers are looked at once there has been no step for this long, and for three steps' time on top.
+/// Sampling begins once there has been no step for this long, plus the time of three steps.
 const STALL: Duration = Duration::from_secs(3);
-const STALL_BEFORE_THE_FIRST_STEP: Duration = Duration::from_secs(15);
-/// Each look costs a worker some tens of milliseconds, so looks grow rarer as a stall goes on.
-const LOOKS: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(10);
-/// So that a report stays far below the limit on messages.
-const MOST_POSES: usize = 16;
-
-/// What a worker's witness thread has seen.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct Glimpse {
-    stack: String,
-    /// It changes when one begins.
-    collectives: u64,
-    waits: Vec<Wait>,
-}
+const STALL_BEFORE_FIRST_STEP: Duration = Duration::from_secs(15);
+/// Each sample costs a worker some tens of milliseconds, so the interval grows as a stall goes on.
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
+/// A worker that reads or writes more than this is active.
+const MIN_BYTES_PER_SECOND: f64 = 100e3;
+/// Keeps a report far below the limit on messages.
+const MAX_STACK_GROUPS: usize = 16;
 
 #[derive(Debug)]
-pub struct Vigil {
-    workers: Vec<Watched>,
+pub struct Watchdog {
+    /// By local rank.
+    watched: Vec<WatchedWorker>,
     next_tick: Instant,
-    /// The steps so far, and when that count was first seen.
-    steps: (Step, Instant),
-    /// In a stall: when the workers were last looked at, and when one last showed life.
-    looks: Option<(Instant, Instant)>,
+    steps: Step,
+    /// When that count of steps was first seen.
+    idle_since: Instant,
+    /// Present during a stall.
+    sampling: Option<Sampling>,
     stall: Option<Stall>,
-    pub xids: Xids,
 }
 
-#[derive(Debug)]
-struct Watched {
-    rank: Rank,
-    pid: Pid,
-    /// The interpreter, which may be below a wrapper, and the line to its thread.
-    witness: Option<(Pid, Responder)>,
-    stopped_ticks: u32,
-    answer: Option<Glimpse>,
-    seen: Option<Glimpse>,
-    /// The answer since a person last asked.
-    shown: Option<Glimpse>,
-    effort: Effort,
-}
-
-impl Vigil {
-    pub fn new(now: Instant) -> Self {
-        Self {
-            workers: Vec::new(),
-            next_tick: now,
-            steps: (Step(0), now),
-            looks: None,
-            stall: None,
-            xids: Xids::default(),
-        }
+impl Watchdog {
+    pub fn new(first_rank: Rank, worker_count: u32, now: Instant) -> Self {
+        let watched = (0..worker_count).map(|local_rank| WatchedWorker::new(Rank(first_rank.0 + local_rank))).collect();
+        Self { watched, next_tick: now, steps: Step(0), idle_since: now, sampling: None, stall: None }
     }
 
-    pub fn add_worker(&mut self, rank: Rank, pid: Pid) {
-        let effort = Effort::default();
-        self.workers.push(Watched {
-            rank,
-            pid,
-            witness: None,
-            stopped_ticks: 0,
-            answer: None,
-            seen: None,
-            shown: None,
-            effort,
-        });
+    pub fn record_sample(&mut self, local_rank: u32, sample: StackSample) {
+        let worker = &mut self.watched[local_rank as usize];
+        worker.new_sample = Some(sample.clone());
+        worker.sample_for_user = Some(sample);
     }
 
-    pub fn add_witness(&mut self, local_rank: u32, pid: Pid, line: Responder) {
-        self.workers[local_rank as usize].witness = Some((pid, line));
-    }
-
-    pub fn handle_glimpse(&mut self, local_rank: u32, glimpse: Glimpse) {
-        let worker = &mut self.workers[local_rank as usize];
-        (worker.answer, worker.shown) = (Some(glimpse.clone()), Some(glimpse));
-    }
-
-    pub fn handle_inquiry(&mut self, inquiry: Inquiry) {
-        match inquiry {
-            Inquiry::Ask => {
-                self.workers.iter_mut().for_each(|worker| worker.shown = None);
-                self.workers.iter().for_each(Watched::prompt);
+    pub fn handle_stack_request(&mut self, request: StackRequest, workers: &Workers) {
+        match request {
+            StackRequest::Sample => {
+                for (watched, worker) in self.watched.iter_mut().zip(workers.iter()) {
+                    watched.sample_for_user = None;
+                    worker.request_stack_sample();
+                }
             }
-            Inquiry::Collect(responder) => _ = responder.send(self.stack_groups(|worker| &worker.shown)),
+            StackRequest::Collect(reply) => _ = reply.send(self.stack_groups(|worker| &worker.sample_for_user)),
         }
     }
 
     /// Does what is due, and returns when to be called again.
-    pub fn advance(&mut self, progress: &Progress, is_saving: bool, now: Instant) -> Instant {
-        // A tick that is this late means that the agent was itself stopped, and that time is no stall.
-        if progress.steps != self.steps.0 || now > self.next_tick + STALL {
-            (self.steps, self.looks, self.stall) = ((progress.steps, now), None, None);
-            self.xids.step_ends(now);
+    pub fn advance(&mut self, workers: &Workers, progress: &Progress, is_saving: bool, now: Instant) -> Instant {
+        // A tick that is this late means that the agent was itself stopped. That time is no stall.
+        if progress.steps != self.steps || now > self.next_tick + STALL {
+            self.steps = progress.steps;
+            self.idle_since = now;
+            self.sampling = None;
+            self.stall = None;
         }
         if now >= self.next_tick {
             self.next_tick = now + TICK;
-            self.workers.iter_mut().for_each(Watched::count_stops);
-
-            let idle = now - self.steps.1;
-            let is_due = match self.looks {
-                Some((last, _)) => now >= last + (idle / 10).clamp(*LOOKS.start(), *LOOKS.end()),
-                None if progress.steps == Step(0) => idle >= STALL_BEFORE_THE_FIRST_STEP,
-                None => idle >= STALL + 3 * progress.time_of(Step(1)),
-            };
-            if is_due {
-                self.look(is_saving, now);
+            for (watched, worker) in self.watched.iter_mut().zip(workers.iter()) {
+                watched.stopped_ticks = if worker.is_stopped() { watched.stopped_ticks + 1 } else { 0 };
+            }
+            if self.is_sample_due(progress, now) {
+                self.sample(workers, is_saving, now);
             }
         }
         self.next_tick
@@ -132,63 +89,90 @@ impl Vigil {
 
     /// A worker that a signal has stopped, and nothing has continued.
     pub fn stopped_worker(&self) -> Option<Rank> {
-        self.workers.iter().find(|worker| worker.stopped_ticks >= STOPPED_TICKS).map(|worker| worker.rank)
+        self.watched.iter().find(|worker| worker.stopped_ticks >= STOPPED_TICKS).map(|worker| worker.rank)
     }
 
     pub fn stall(&self) -> Option<Stall> {
         self.stall.clone()
     }
 
-    /// Takes in the answers to the last look, and asks again.
-    fn look(&mut self, is_saving: bool, now: Instant) {
-        let efforts = process::efforts_by_session();
-        let since = self.looks.map_or(Duration::ZERO, |(last, _)| now - last);
-        let mut is_alive = is_saving;
-        for worker in &mut self.workers {
-            is_alive |= worker.look(efforts.get(&worker.pid).copied().unwrap_or_default(), since);
-        }
-        let last_life = self.looks.filter(|_| !is_alive).map_or(now, |(_, life)| life);
-        if self.looks.replace((now, last_life)).is_some() {
-            let mut stack_groups = self.stack_groups(|worker| &worker.seen);
-            stack_groups.truncate(MOST_POSES);
-            self.stall = Some(Stall { quiet: now - last_life, stack_groups });
+    fn is_sample_due(&self, progress: &Progress, now: Instant) -> bool {
+        let idle = now - self.idle_since;
+        match self.sampling {
+            Some(last) => now >= last.sampled_at + (idle / 10).clamp(MIN_SAMPLE_INTERVAL, MAX_SAMPLE_INTERVAL),
+            None if progress.steps == Step(0) => idle >= STALL_BEFORE_FIRST_STEP,
+            None => idle >= STALL + 3 * progress.time_of(Step(1)),
         }
     }
 
-    fn stack_groups(&self, glimpse: impl Fn(&Watched) -> &Option<Glimpse>) -> Vec<StackGroup> {
-        let mut stack_groups: Vec<StackGroup> = Vec::new();
-        for worker in &self.workers {
-            let Glimpse { stack, waits, .. } = glimpse(worker).clone().unwrap_or_default();
-            match stack_groups.iter_mut().find(|pose| (&pose.stack, &pose.waits) == (&stack, &waits)) {
-                Some(pose) => pose.ranks.push(worker.rank),
-                None => stack_groups.push(StackGroup { ranks: vec![worker.rank], stack, waits }),
+    /// Takes in the answers to the last request for samples, and sends the next.
+    fn sample(&mut self, workers: &Workers, is_saving: bool, now: Instant) {
+        let activity = process::activity_by_session(&workers.pids());
+        let elapsed = self.sampling.map_or(Duration::ZERO, |last| now - last.sampled_at);
+        let mut is_active = is_saving;
+        for (watched, worker) in self.watched.iter_mut().zip(workers.iter()) {
+            is_active |= watched.update(activity.get(&worker.pid).copied().unwrap_or_default(), elapsed);
+            worker.request_stack_sample();
+        }
+
+        let active_at = self.sampling.filter(|_| !is_active).map_or(now, |last| last.active_at);
+        // The first request has no answers yet.
+        if self.sampling.replace(Sampling { sampled_at: now, active_at }).is_some() {
+            let mut stack_groups = self.stack_groups(|worker| &worker.last_sample);
+            stack_groups.truncate(MAX_STACK_GROUPS);
+            self.stall = Some(Stall { quiet: now - active_at, stack_groups });
+        }
+    }
+
+    /// Groups the workers whose samples are alike.
+    fn stack_groups(&self, sample_of: impl Fn(&WatchedWorker) -> &Option<StackSample>) -> Vec<StackGroup> {
+        let mut groups: Vec<StackGroup> = Vec::new();
+        for worker in &self.watched {
+            let StackSample { stack, waits, .. } = sample_of(worker).clone().unwrap_or_default();
+            match groups.iter_mut().find(|group| group.stack == stack && group.waits == waits) {
+                Some(group) => group.ranks.push(worker.rank),
+                None => groups.push(StackGroup { ranks: vec![worker.rank], stack, waits }),
             }
         }
-        stack_groups
+        groups
     }
 }
 
-impl Watched {
-    fn count_stops(&mut self) {
-        let interpreter = self.witness.as_ref().map(|(pid, _)| *pid).filter(|&pid| pid != self.pid);
-        let is_stopped = process::is_stopped(self.pid) || interpreter.is_some_and(process::is_stopped);
-        self.stopped_ticks = if is_stopped { self.stopped_ticks + 1 } else { 0 };
+#[derive(Clone, Copy, Debug)]
+struct Sampling {
+    sampled_at: Instant,
+    /// When a worker was last found active.
+    active_at: Instant,
+}
+
+#[derive(Debug)]
+struct WatchedWorker {
+    rank: Rank,
+    stopped_ticks: u32,
+    /// Its answer to the watchdog's latest request.
+    new_sample: Option<StackSample>,
+    /// Its answer to the request before.
+    last_sample: Option<StackSample>,
+    /// Its answer since a user last asked for stacks.
+    sample_for_user: Option<StackSample>,
+    activity: Activity,
+}
+
+impl WatchedWorker {
+    fn new(rank: Rank) -> Self {
+        let activity = Activity::default();
+        Self { rank, stopped_ticks: 0, new_sample: None, last_sample: None, sample_for_user: None, activity }
     }
 
-    /// Whether it has shown life in the time `since` the last look.
-    fn look(&mut self, effort: Effort, since: Duration) -> bool {
-        let answer = self.answer.take();
-        let has_moved = std::mem::replace(&mut self.seen, answer) != self.seen;
-        // A rank that waits for a collective, a send or a receive on a GPU spins.
-        let is_waiting = self.seen.as_ref().is_some_and(|glimpse| !glimpse.waits.is_empty());
-        let before = std::mem::replace(&mut self.effort, effort);
-        let computes = effort.processor.saturating_sub(before.processor) > since / 10 && !is_waiting;
-        let transfers = effort.bytes.saturating_sub(before.bytes) as f64 > 100e3 * since.as_secs_f64();
-        self.prompt();
-        has_moved || computes || transfers
-    }
-
-    fn prompt(&self) {
-        self.witness.iter().for_each(|(_, line)| line.prompt());
+    /// Returns whether the worker has been active in the time that has `elapsed` since the last call.
+    fn update(&mut self, activity: Activity, elapsed: Duration) -> bool {
+        let has_moved = self.new_sample != self.last_sample;
+        self.last_sample = self.new_sample.take();
+        // A rank that waits for a collective, a send or a receive on a GPU spins, so its CPU time means nothing.
+        let is_waiting = self.last_sample.as_ref().is_some_and(|sample| !sample.waits.is_empty());
+        let before = std::mem::replace(&mut self.activity, activity);
+        let computes = activity.cpu_time.saturating_sub(before.cpu_time) > elapsed / 10 && !is_waiting;
+        let io_bytes = activity.io_bytes.saturating_sub(before.io_bytes);
+        has_moved || computes || io_bytes as f64 > MIN_BYTES_PER_SECOND * elapsed.as_secs_f64()
     }
 }

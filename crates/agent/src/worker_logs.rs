@@ -7,43 +7,40 @@ use std::{
     io::{self, PipeReader, Read, Write},
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use flexor_rendezvous::Rank;
 
-use crate::Config;
+use crate::{config::Config, network};
 
-const NAMES: [&str; 2] = ["stdout", "stderr"];
+/// How long to wait for the end of a dead process's output. The console may be blocked.
+pub const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
+
+const STREAM_NAMES: [&str; 2] = ["stdout", "stderr"];
 /// How much of the end of standard error is kept, to explain a failure.
 const TAIL_BYTES: usize = 8 << 10;
 /// A longer line is broken, so that it cannot fill the agent's memory.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-/// The folder that holds one folder for each attempt, and in that one for each worker.
+/// The log folder. As under torchrun, it has a folder for each attempt (a start of the workers), and in that one for
+/// each worker.
 #[derive(Debug)]
-pub struct Output {
+pub struct WorkerLogs {
     root: PathBuf,
     attempts: u32,
+    /// Whether the user has asked for log files. If not, the folder is temporary, and holds only the error files.
     is_kept: bool,
 }
 
 /// What one worker writes to.
 #[derive(Debug)]
-pub struct Sinks {
+pub struct WorkerOutput {
     pub streams: [OwnedFd; 2],
     pub error_file: PathBuf,
 }
 
-/// Copies one stream of one worker.
-struct Pump {
-    console: Option<File>,
-    file: Option<File>,
-    /// With a prefix, whole lines go to the console.
-    prefix: Option<String>,
-    duplicates: Option<(File, Vec<String>)>,
-}
-
-impl Output {
+impl WorkerLogs {
     pub fn new(config: &Config, scratch: &Path) -> io::Result<Self> {
         let logs = &config.logs;
         let wants_files = !(logs.redirects.is_empty() && logs.tee.is_empty());
@@ -64,28 +61,29 @@ impl Output {
         self.attempts += 1;
     }
 
-    /// Opens a worker's streams. `drained` is given the end of its standard error once that has closed.
+    /// Opens a worker's streams. `on_close` is given the end of its standard error once that has closed.
     pub fn open(
         &self,
         config: &Config,
         rank: Rank,
         local_rank: u32,
-        drained: impl FnOnce(String) + Send + 'static,
-    ) -> io::Result<Sinks> {
+        on_close: impl FnOnce(String) + Send + 'static,
+    ) -> io::Result<WorkerOutput> {
         let attempt = self.root.join(format!("attempt_{}", self.attempts - 1));
         let folder = attempt.join(local_rank.to_string());
         fs::create_dir_all(&folder)?;
 
         let logs = &config.logs;
-        let pump = |stream: usize, console: &dyn AsFd| {
-            let (teed, redirected) = (logs.tee.has(local_rank, stream), logs.redirects.has(local_rank, stream));
+        let copier = |stream: usize, console: &dyn AsFd| {
+            let teed = logs.tee.has(local_rank, stream);
+            let redirected = logs.redirects.has(local_rank, stream);
             let shown =
                 (teed || !redirected) && (logs.console_ranks.is_empty() || logs.console_ranks.contains(&local_rank));
             let filters = &logs.filters[stream];
             let append = |path: PathBuf| OpenOptions::new().create(true).append(true).open(path);
-            let file = || append(folder.join(format!("{}.log", NAMES[stream])));
-            let duplicates = || append(attempt.join(format!("filtered_{}.log", NAMES[stream])));
-            io::Result::Ok(Pump {
+            let file = || append(folder.join(format!("{}.log", STREAM_NAMES[stream])));
+            let duplicates = || append(attempt.join(format!("filtered_{}.log", STREAM_NAMES[stream])));
+            io::Result::Ok(StreamCopier {
                 console: shown.then(|| console.as_fd().try_clone_to_owned()).transpose()?.map(File::from),
                 file: (self.is_kept && (teed || redirected)).then(file).transpose()?,
                 prefix: teed.then(|| prefix(config, rank, local_rank)),
@@ -95,30 +93,45 @@ impl Output {
                     .map(|file| (file, filters.clone())),
             })
         };
-        let stdout = match pump(0, &io::stdout())? {
-            Pump { console: Some(only), file: None, prefix: None, .. } => only.into(),
-            pump => pump.start(drop)?,
+        let stdout = match copier(0, &io::stdout())? {
+            StreamCopier { console: Some(only), file: None, prefix: None, .. } => only.into(),
+            copier => copier.start(drop)?,
         };
-        Ok(Sinks { streams: [stdout, pump(1, &io::stderr())?.start(drained)?], error_file: folder.join("error.json") })
+        Ok(WorkerOutput {
+            streams: [stdout, copier(1, &io::stderr())?.start(on_close)?],
+            error_file: folder.join("error.json"),
+        })
     }
 }
 
-/// This process's standard error, for a child. `drained` is given the end of what was written, once it has closed.
-pub fn watched_stderr(drained: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {
+/// This process's standard error, for a child. `on_close` is given the end of what was written, once it has closed.
+pub fn watched_stderr(on_close: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {
     let console = Some(io::stderr().as_fd().try_clone_to_owned()?.into());
-    Pump { console, file: None, prefix: None, duplicates: None }.start(drained)
+    StreamCopier { console, file: None, prefix: None, duplicates: None }.start(on_close)
 }
 
-impl Pump {
+/// Copies one stream of one worker.
+struct StreamCopier {
+    console: Option<File>,
+    file: Option<File>,
+    /// With a prefix, whole lines go to the console.
+    prefix: Option<String>,
+    /// A file for the lines that contain one of these filters.
+    duplicates: Option<(File, Vec<String>)>,
+}
+
+impl StreamCopier {
     /// Copies on a thread, so that a console that blocks stalls only the worker, and returns the end to write to.
-    fn start(self, drained: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {
+    fn start(self, on_close: impl FnOnce(String) + Send + 'static) -> io::Result<OwnedFd> {
         let (reader, writer) = io::pipe()?;
-        std::thread::Builder::new().name("output".into()).spawn(move || drained(self.run(reader)))?;
+        std::thread::Builder::new().name("output".into()).spawn(move || on_close(self.run(reader)))?;
         Ok(writer.into())
     }
 
     fn run(mut self, mut reader: PipeReader) -> String {
-        let (mut buffer, mut line, mut tail) = ([0; 8192], Vec::new(), VecDeque::new());
+        let mut buffer = [0; 8192];
+        let mut line = Vec::new();
+        let mut tail = VecDeque::new();
         loop {
             let chunk = match reader.read(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -171,7 +184,7 @@ fn prefix(config: &Config, rank: Rank, local_rank: u32) -> String {
         ("role_name", config.role.clone()),
         ("local_rank", local_rank.to_string()),
         ("rank", rank.to_string()),
-        ("hostname", crate::network::host_name()),
+        ("hostname", network::host_name()),
     ];
     values.iter().fold(template, |text, (name, value)| {
         text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)

@@ -12,7 +12,7 @@ ROOT = os.path.dirname(os.path.dirname(__file__))
 
 
 def enter() -> None:
-    """Take the role that the environment gives this process. On return, the interpreter runs the script."""
+    """Set this process up as a launcher, a standby or a worker. On return, the interpreter runs the script."""
     _run_shadowed_sitecustomize()
     sys.path.append(os.path.join(os.path.dirname(ROOT), "site-packages"))  # `flexor`, for an image that lacks it.
     if "FLEXOR_INIT_DIR" in os.environ:

@@ -12,46 +12,46 @@ from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
 
-from . import channel, exits, imports, settings, witness
-from .load import Meter
-from .usage import Batches
+from . import agent, exits, imports, settings, watchdog
+from .straggler import BusyTimeSampler
+from .usage import BatchSizeCounter
 
 
-class Steps:
-    """Counts one step for each turn of the training loop, however many optimizers fire in it.
+class StepCounter:
+    """Counts one step for each turn of the training loop, however many optimizers step in it.
 
-    One optimizer leads, and only its steps count. Another takes over when it fires twice in a row without the lead.
+    One optimizer leads, and only its steps count. Another takes over when it steps twice with no step of the leader.
     """
 
     def __init__(self) -> None:
         self.count = 0
         self.follows_a_save = False
-        self._lead: int | None = None
+        self._leader: int | None = None
         self._others: set[int] = set()
-        self._open = False
+        self._is_in_step = False
 
     def before(self, optimizer: object, *_: object) -> None:
         if _is_compiling():
             return
-        self._open = True
+        self._is_in_step = True
         if self.follows_a_save:
             self.follows_a_save = False
-            channel.ask("step_begin")
+            agent.send_and_wait("step_begin")
 
     def after(self, optimizer: object, *_: object) -> None:
         # An optimizer that wraps another, or calls its base class, ends twice for one step.
-        if _is_compiling() or not self._open:
+        if _is_compiling() or not self._is_in_step:
             return
-        self._open = False
-        if self._lead in (None, id(optimizer)) or id(optimizer) in self._others:
-            self._lead = id(optimizer)
+        self._is_in_step = False
+        if self._leader in (None, id(optimizer)) or id(optimizer) in self._others:
+            self._leader = id(optimizer)
             self._others.clear()
             self.count += 1
-            if self.count == 1:  # Below a wrapper, only this shows which process is the one that trains.
-                witness.start(Meter(lambda: self.count))
-            channel.mention("step_end", steps=self.count)
-            if samples := _batches.step_ends():
-                channel.tell("batch", samples=samples)
+            if self.count == 1:  # Below a wrapper, only a step shows which process trains.
+                watchdog.start(BusyTimeSampler(lambda: self.count))
+            agent.send_nowait("step_end", steps=self.count)
+            if samples := _batch_size.step_ends():
+                agent.send("batch_size", samples=samples)
         else:
             self._others.add(id(optimizer))
 
@@ -64,33 +64,33 @@ def install() -> None:
 
 def start() -> None:
     """Begin to report to the agent that the environment names."""
-    channel.open_to(os.environ["FLEXOR_WORKER_CHANNEL"])
+    agent.start()
     settings.note_start()
     if not _is_worker():
         return  # A process that the worker started: its imports and exceptions are not the worker's.
 
-    witness.start(Meter(lambda: _steps.count))
+    watchdog.start(BusyTimeSampler(lambda: _steps.count))
     at_start = dict(os.environ)
 
     def report_import(module: str) -> None:
         # Later imports do not delay a restart's first step.
         if _steps.count == 0:
             env = imports.changes(at_start, os.environ)
-            channel.tell("import", target=module, env=env, changed_settings=settings.changed())
+            agent.send("import", target=module, env=env, follows_code=True, changed_settings=settings.changed())
 
     _watcher.on_import = report_import
     os.register_at_fork(after_in_child=lambda: setattr(_watcher, "on_import", None))
-    exits.watch(lambda code: channel.tell("exiting", code=code))
+    exits.watch(lambda code: agent.send("exiting", code=code))
 
 
 def begin_save(collective: bool) -> Callable[[bool], None]:
-    """Say that a save begins, and return the function that says whether it succeeded."""
+    """Report that a save begins, and return the function that reports whether it succeeded."""
 
     def report_end(ok: bool) -> None:
         _steps.follows_a_save = True
-        channel.tell("save_end", collective=collective, ok=ok)
+        agent.send("save_end", collective=collective, ok=ok)
 
-    channel.ask("save_begin", collective=collective)
+    agent.send_and_wait("save_begin", collective=collective)
     return report_end
 
 
@@ -102,7 +102,7 @@ def _report_exception(
     next_hook: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     if _is_worker():
-        # PyTorch's handler raises when a data loader's process ends, which would put that in this exception's place.
+        # PyTorch's SIGCHLD handler raises when a data loader's process ends, which would replace this exception.
         # A script that calls this hook itself goes on, and keeps its handler.
         if getattr(sys, "last_value", None) is error:
             with contextlib.suppress(Exception):
@@ -111,7 +111,7 @@ def _report_exception(
         import traceback
 
         text = "".join(traceback.format_exception(kind, error, trace))[-8192:]
-        channel.tell("raised", traceback=text.encode(errors="replace").decode())
+        agent.send("raised", traceback=text.encode(errors="replace").decode())
     next_hook(kind, error, trace)
 
 
@@ -161,11 +161,12 @@ def _is_checkpoint(target: object) -> bool:
     return not isinstance(target, io.BytesIO) and (data is None or data.get_worker_info() is None)
 
 
-_steps, _batches = Steps(), Batches()
+_steps = StepCounter()
+_batch_size = BatchSizeCounter()
 _watcher = imports.Watcher(
     {
         "torch.optim.optimizer": _hook_optimizers,
-        "torch.utils.data.dataloader": _batches.hook,
+        "torch.utils.data.dataloader": _batch_size.hook,
         "torch.serialization": _hook_saves("save"),
         "safetensors.torch": _hook_saves("save_file"),
         # Lightning has `torch.save` write to memory, and then writes that out.

@@ -88,7 +88,7 @@ def modules_named(names: Iterable[str]) -> dict[str, ModuleType]:
 
 
 def namespace_of(owner: object) -> dict[str, Any]:
-    """`vars(owner)`, without waking a lazy module or a proxy."""
+    """`vars(owner)`, without loading a lazy module or a proxy."""
     base: Any = type if issubclass(type(owner), type) else object
     try:
         return base.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
@@ -114,7 +114,7 @@ def replacing_search(replacement: Search) -> Iterator[None]:
 
 
 class Watcher:
-    """A finder for `sys.meta_path` that leaves the finding to the others."""
+    """A finder for `sys.meta_path` that reports imports, and runs a module's hook once it has loaded."""
 
     def __init__(self, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
         self.hooks = hooks

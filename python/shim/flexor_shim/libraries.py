@@ -12,7 +12,7 @@ from types import ModuleType
 from .forks import fork
 from .imports import Watcher
 
-#: What native code reads cannot be traced. It is taken to read these, and whatever begins with its package's name.
+#: Native code's reads of variables cannot be traced. It is assumed to read these, and any with its package's prefix.
 NATIVE_PREFIXES = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "DNNL_", "ONEDNN_", "NPY_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "TF_", "XLA_"),
@@ -55,7 +55,7 @@ def fill_caches(modules: Collection[str]) -> None:
 
 
 @contextlib.contextmanager
-def counting_gpus_elsewhere() -> Iterator[None]:
+def counting_gpus_in_a_fork() -> Iterator[None]:
     """Have PyTorch ask NVML in a fork, since NVML starts a thread of the driver's in the process that asks."""
     originals: dict[ModuleType, Callable[[], int]] = {}
 

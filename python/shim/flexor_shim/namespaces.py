@@ -59,7 +59,7 @@ class Namespace:
         return [Binding(self, key, before.get(key, ABSENT), self.copy.get(key, ABSENT)) for key in keys]
 
     def bind(self, key: str, value: object) -> None:
-        """Set or remove an attribute of a module, as no change of the script's."""
+        """Set or remove an attribute of a module, and in the copy too, so that it does not count as a change."""
         for contents in imports.namespace_of(self.owner), self.copy:
             if value is ABSENT:
                 contents.pop(key, None)
@@ -101,11 +101,11 @@ class Baseline:
         return [self._modules_by_file[file] for file in files if file in self._modules_by_file]
 
     def update(self, modules: Iterable[str], names: set[str], own: Collection[str]) -> tuple[Uses, list[Binding]]:
-        """Look at all that code which uses `names` could reach from `modules`, apart from what its `own` define.
+        """Refresh every namespace that an import could have reached from `modules`, by the attribute `names`.
 
-        Return what it may have read, and what it has changed in modules.
+        Its `own` modules are left out. Return what it may have read, and what it has changed in other modules.
         """
-        pending = [each for name in modules for each in self._behind(sys.modules.get(name), name, False, own)]
+        pending = [each for name in modules for each in self._namespaces_in(sys.modules.get(name), name, False, own)]
         keys: dict[Namespace, list[Any]] = {}
         bindings = []
         while pending:
@@ -116,7 +116,9 @@ class Baseline:
             named = list(names.intersection(namespace.copy))
             keys[namespace] = list(namespace.copy) if namespace.is_container else named
             for key in named:
-                pending += self._behind(namespace.copy[key], f"{namespace.label}.{key}", namespace.is_strict, own)
+                pending += self._namespaces_in(
+                    namespace.copy[key], f"{namespace.label}.{key}", namespace.is_strict, own
+                )
             if type(namespace.owner).__name__ == "ConfigModuleInstance":  # Such as `torch._inductor.config`.
                 entries = namespace.copy.get("_config", {})
                 pending += [
@@ -124,7 +126,7 @@ class Baseline:
                 ]
         return Uses(keys, names), bindings
 
-    def _behind(self, value: Any, label: str, is_strict: bool, own: Collection[str]) -> Iterator[Namespace]:
+    def _namespaces_in(self, value: Any, label: str, is_strict: bool, own: Collection[str]) -> Iterator[Namespace]:
         kind = type(value)
         if issubclass(kind, ModuleType):
             name = str(imports.namespace_of(value).get("__name__", label))
@@ -132,7 +134,7 @@ class Baseline:
                 yield self._add(value, name, self._is_strict(name))
         elif issubclass(kind, type):
             for base in value.__mro__:
-                if base.__flags__ & _HEAP_TYPE and (home := home_of(base)) not in own:
+                if base.__flags__ & _HEAP_TYPE and (home := defining_module(base)) not in own:
                     yield self._add(base, f"{home}.{base.__name__}", self._is_strict(home))
         elif any(value is each for each in (sys.modules, sys.path, sys.meta_path, vars(builtins))):
             return  # Libraries keep aliases of these, which have checks of their own.
@@ -146,7 +148,7 @@ class Baseline:
         return package in self._scripts_packages and package != "torch" and imports.is_installed(file)
 
     def _is_plain_object(self, value: object) -> bool:
-        home = home_of(type(value))
+        home = defining_module(type(value))
         has_attributes = type(value).__dictoffset__ != 0 and type(value) is not FunctionType
         return has_attributes and (self._is_strict(home) or home in ("types", "argparse"))
 
@@ -166,7 +168,8 @@ class Uses:
     def first_change(self) -> str | None:
         """The name of one that the script has changed, added or removed."""
         for namespace, keys in self._keys.items():
-            live, copy = namespace.contents(), namespace.copy
+            live = namespace.contents()
+            copy = namespace.copy
             is_same = all(map(operator.is_, map(live.get, keys), map(copy.get, keys)))
             if is_same and len(live) == len(copy):
                 continue
@@ -185,7 +188,7 @@ class Uses:
         if (
             key not in self._names
             or f"{namespace.label}.{key}" in _IGNORED
-            or home_of(value).startswith("flexor_shim.")
+            or defining_module(value).startswith("flexor_shim.")
             or _is_flexors_wrapper(value, before)
         ):
             return False
@@ -198,7 +201,7 @@ class Uses:
         return namespace.is_strict and _is_new_data(before, value)
 
 
-def home_of(value: Any) -> str:
+def defining_module(value: Any) -> str:
     """The module that is or defines `value`, or that defines its class."""
     kind = type(value)
     if issubclass(kind, ModuleType):
@@ -211,7 +214,7 @@ def home_of(value: Any) -> str:
 def _is_loaded_on_demand(namespace: Namespace, key: str, value: object) -> bool:
     """Whether a new attribute is a submodule, or one that a lazy module has fetched."""
     is_lazy = "__getattr__" in namespace.copy or hasattr(type(namespace.owner), "__getattr__")
-    home = sys.modules.get(home_of(value))
+    home = sys.modules.get(defining_module(value))
     is_installed = home is None or not imports.is_users_own(imports.namespace_of(home).get("__file__"))
     return sys.modules.get(f"{namespace.label}.{key}") is value or (is_lazy and is_installed)
 
@@ -219,12 +222,12 @@ def _is_loaded_on_demand(namespace: Namespace, key: str, value: object) -> bool:
 def _is_own_wrapper(namespace: Namespace, value: object) -> bool:
     """Whether a package has patched itself, as `torch.compile` wraps `nn.Module.__init__`."""
     is_closure = type(value) is FunctionType and value.__closure__ is not None
-    return is_closure and home_of(value).partition(".")[0] == namespace.label.partition(".")[0]
+    return is_closure and defining_module(value).partition(".")[0] == namespace.label.partition(".")[0]
 
 
 def _is_flexors_wrapper(value: Any, before: object) -> bool:
-    """Whether it is the function as it was, under guards of Loop's, which pass each call on."""
-    while home_of(value).startswith("flexor.") and hasattr(value, "__wrapped__"):
+    """Whether it is the original function inside wrappers of Loop's, which pass each call on."""
+    while defining_module(value).startswith("flexor.") and hasattr(value, "__wrapped__"):
         value = value.__wrapped__
         if value is before:
             return True

@@ -12,16 +12,16 @@ from types import ModuleType
 from typing import Any
 
 from . import forks, imports, libraries, settings
-from .generators import GeneratorWatch
 from .imports import Changes, location
-from .namespaces import Baseline, Binding, Uses, home_of
+from .namespaces import Baseline, Binding, Uses, defining_module
+from .rng import RngWatch
 from .tracing import Trace, watch_modules
 
 _VOLATILE_FOLDERS = ("/proc/", "/sys/", "/dev/")
 
 
-class Unsafe(Exception):
-    """An import has left this process unfit to fork workers from."""
+class UnsafeImport(Exception):
+    """An import has left this process unsafe to fork workers from."""
 
 
 class Preload:
@@ -58,44 +58,44 @@ class Preload:
         """Make the import, for workers that differ in the `varying` variables and have changed those settings."""
         known = dict(sys.modules)
         logger = _root_logger()
-        generators = GeneratorWatch()
+        rngs = RngWatch()
         self._environment = dict(os.environ)
         began = time.monotonic()
         try:
             variables = imports.variables_set(libraries.FORK_SAFE_VARIABLES)
-            with variables, libraries.counting_gpus_elsewhere(), self.trace.recording(self.follows_code):
+            with variables, libraries.counting_gpus_in_a_fork(), self.trace.recording(self.follows_code):
                 _import(self.target)
         except BaseException as error:
-            raise Unsafe(f"raises {error!r} when it is imported ahead") from error
+            raise UnsafeImport(f"raises {error!r} when it is imported ahead") from error
         finally:
             self.seconds = time.monotonic() - began
 
         if per_worker := sorted(self.trace.variables.intersection(varying)):
-            raise Unsafe(f"reads {per_worker[0]} as it is imported")
+            raise UnsafeImport(f"reads {per_worker[0]} as it is imported")
         for name, spec in self.trace.found.items():
             if imports.is_users_own(location(spec)):
-                raise Unsafe(f"imports the script's own module {name}")
+                raise UnsafeImport(f"imports the script's own module {name}")
         if _root_logger() != logger:
-            raise Unsafe("configures logging as it is imported")
-        if generator := generators.finish():
-            raise Unsafe(f"seeds or uses the random generator of {generator} as it is imported")
+            raise UnsafeImport("configures logging as it is imported")
+        if generator := rngs.finish():
+            raise UnsafeImport(f"seeds or uses the random generator of {generator} as it is imported")
         if forks.has_other_threads():
-            raise Unsafe("starts a thread or an accelerator as it is imported")
+            raise UnsafeImport("starts a thread or an accelerator as it is imported")
         if forks.has_children():
-            raise Unsafe("starts a process as it is imported")
+            raise UnsafeImport("starts a process as it is imported")
 
         loaded = [name for name in sys.modules if name not in known]
         self.replaced = {name: new for name, old in known.items() if (new := sys.modules.get(name, old)) is not old}
         self._note_modules(loaded)
         libraries.fill_caches(loaded)
         self._note_uses(baseline)
-        if generators.has_drawn():
+        if rngs.has_drawn():
             self._settings.append(settings.RANDOM_STATE)
         for setting in self._settings:
             if setting.description in changed_settings:
-                raise Unsafe(_depends_on(setting))
+                raise UnsafeImport(_depends_on(setting))
         if self._keeps_the_environment():
-            raise Unsafe("keeps a copy of the environment as it is imported")
+            raise UnsafeImport("keeps a copy of the environment as it is imported")
         baseline.add_modules([*loaded, *self.replaced])
         watch_modules([*loaded, *self.replaced])
 
@@ -108,7 +108,7 @@ class Preload:
     def changed_file(self) -> str | None:
         return next((path for path, signature in self._files.items() if _signature(path) != signature), None)
 
-    def difference(self, search_path: list[str], finders: Collection[object]) -> str | None:
+    def mismatch(self, search_path: list[str], finders: Collection[object]) -> str | None:
         """Why an import made now might differ, in a worker that began with that path and those finders."""
         for name in filter(self.reads, imports.changes(self._environment, os.environ)):
             return f"reads {name}, which the script sets"
@@ -156,13 +156,15 @@ class Preload:
         called = baseline.modules_in({each.co_filename for each in code})
         roots = imports.with_parents(["builtins", *self.trace.reused, *self.trace.found, *called])
         uses, bindings = baseline.update(roots, names, self.modules)
-        self.bindings = [each for each in bindings if home_of(each.after) in self.modules or each.is_a_setting()]
+        self.bindings = [
+            each for each in bindings if defining_module(each.after) in self.modules or each.is_a_setting()
+        ]
         if self.follows_code:
             self._uses = uses
             self._settings = settings.used_by(code, imports.modules_named(self.modules).values())
 
     def _keeps_the_environment(self) -> bool:
-        """A copy reads every variable, and so also one that no library knows."""
+        """Whether a module keeps a copy of `os.environ`. Only a copy reads FLEXOR_KEEPER, which no library knows."""
         modules = imports.modules_named(self.modules if "FLEXOR_KEEPER" in self.trace.variables else ()).values()
         values = (value for module in modules for value in imports.namespace_of(module).values())
         return any(type(value) is dict and "FLEXOR_KEEPER" in value for value in values)
@@ -172,7 +174,8 @@ class Preload:
         changed = [os.fspath(entry) for entry in set(sys.path).symmetric_difference(search_path)]
         for name, spec in self.trace.found.items() if changed else ():
             if "." not in name and PathFinder.find_spec(name, changed):
-                now, then = location(PathFinder.find_spec(name)), location(spec)
+                now = location(PathFinder.find_spec(name))
+                then = location(spec)
                 if (now and os.path.realpath(now)) != (then and os.path.realpath(then)):
                     return name
         return None

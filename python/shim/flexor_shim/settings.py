@@ -1,4 +1,4 @@
-"""State of a process that lies in no namespace, and that an import may depend on all the same."""
+"""State that an import may depend on and that is no module's attribute, such as the working directory."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ It is started with the worker's own command line, and runs inside `sitecustomize
 returning from there, so the interpreter itself runs the script, with its own `sys.argv`, `__main__` and exit.
 
 A standby never imports anything more. A fork of it tries each import, and becomes the next standby if that goes
-well. The other end is `agent/src/standby.rs`.
+well. The other end is `agent/src/standby/handle.rs`.
 """
 
 from __future__ import annotations
@@ -19,16 +19,18 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from . import checkup, command, generators, hooks, imports, tracing
+from . import command_line, health_check, hooks, imports, rng, tracing
 from .forks import fork
 from .imports import Changes
 from .namespaces import Baseline
-from .preload import Preload, Unsafe, is_needed
-from .scan import Scan
-from .warm import WarmImports, restart_without
+from .preload import Preload, UnsafeImport, is_needed
+from .prologue import Prologue
+from .warm_imports import WarmImports, restart_without
 
 PLAN = "FLEXOR_STANDBY_PLAN"
-PR_SET_PDEATHSIG, PR_SET_NAME, PR_GET_NAME = 1, 15, 16
+PR_SET_PDEATHSIG = 1
+PR_SET_NAME = 15
+PR_GET_NAME = 16
 #: A scheduler such as Slurm may send these to every process of a job. They are meant for the workers.
 WORKERS_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 #: A fork that has imported for this long takes no more, so that workers get the benefit and a rejection loses little.
@@ -47,7 +49,7 @@ class Standby:
         self.varying: list[str] = plan["varying"]
         self.socket = socket.socket(fileno=plan["socket"])
         self.socket.set_inheritable(False)
-        self.agent = os.getppid()
+        self.agent_pid = os.getppid()
         self.environment = dict(os.environ)
         self.signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, WORKERS_SIGNALS)
         self.name = ctypes.create_string_buffer(16)
@@ -57,18 +59,18 @@ class Standby:
         imports.is_installed(__file__)  # Its first call reads files, which no import's trace must see.
         hooks.install()
         tracing.start()
-        self.first_entry = [entry] if (entry := command.first_path_entry()) else []
+        self.first_entry = [entry] if (entry := command_line.first_path_entry()) else []
         sys.path[:0] = self.first_entry
-        self.scan = Scan()
-        self.baseline = Baseline(self.scan.packages)
+        self.prologue = Prologue()
+        self.baseline = Baseline(self.prologue.packages)
         self.preloads: list[Preload] = []
-        #: Those that do not depend on what a worker has put in its environment, which is not for other pods to see.
+        #: Those to share with other pods. One that depends on a worker's changes to its environment stays private.
         self.shareable: list[Preload] = []
         #: How many of the imports that this process was forked for have succeeded.
         self.done = 0
 
     def serve(self) -> None:
-        self.announce()
+        self.report_ready()
         while True:
             message, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, 2)
             request: dict[str, Any] = json.loads(message)
@@ -86,24 +88,24 @@ class Standby:
                 for stream, fd in enumerate(fds, start=1):
                     os.dup2(fd, stream)
                     os.close(fd)
-                if request["request"] == "check":
+                if request["request"] == "health_check":
                     os.environ.update(request["env"])
-                    checkup.run()
+                    health_check.run()
                 return self.become_worker(request["env"], request["local_rank"])
             for fd in fds:
                 os.close(fd)
 
-    def announce(self) -> None:
-        gc.freeze()  # Or each worker's first collection would copy every page.
+    def report_ready(self) -> None:
+        gc.freeze()  # Otherwise each worker's first collection would copy every page.
         shareable = [preload.target for preload in self.shareable]
-        script = None if self.preloads else self.scan.plan()
+        script = None if self.preloads else self.prologue.plan()
         self.send(
             "ready",
             done=self.done,
             script=script,
             imports=shareable,
-            store=_can_serve_store(),
-            may_save=self.scan.may_save,
+            can_serve_store=_can_serve_store(),
+            may_save=self.prologue.may_save,
         )
 
     def try_imports(self, request: dict[str, Any]) -> None:
@@ -115,7 +117,7 @@ class Standby:
             self.done += 1
             if time.monotonic() > began + TRIAL_SECONDS:
                 break
-        self.announce()
+        self.report_ready()
 
     def try_import(self, target: str, request: dict[str, Any]) -> None:
         """Make the import as the script would. This returns only if workers can use the result."""
@@ -129,14 +131,14 @@ class Standby:
         imports.apply(imports.changes(os.environ, self.environment))
         for earlier in self.preloads:
             imports.apply(earlier.writes)
-        expected = {**os.environ, **self.scan.env}
-        imports.apply(self.scan.env if env is None else env)
+        expected = {**os.environ, **self.prologue.env}
+        imports.apply(self.prologue.env if env is None else env)
         private = imports.changes(expected, os.environ) if request["follows_code"] else {}
 
         preload = Preload(target, request["follows_code"], refuse_cold_modules)
         try:
             preload.load(self.baseline, self.varying, request["changed_settings"])
-        except Unsafe as why:
+        except UnsafeImport as why:
             self.reject(preload, str(why), cold)
         reused = imports.with_parents([*preload.trace.reused, *preload.modules])
         preload.needs = [
@@ -153,7 +155,7 @@ class Standby:
         def is_cold(name: str) -> bool:
             return not imports.with_parents([name]).isdisjoint([*cold, preload.target])
 
-        # A `from` statement is tried again module by module, which names the cause more closely.
+        # A `from` statement is tried again module by module, which names the cause more exactly.
         is_statement = ":" in preload.target
         direct = [name for name, by in importers.items() if (by not in importers if is_statement else is_cold(by))]
         found = [name for name in direct if imports.is_installed(imports.location(preload.trace.found.get(name)))]
@@ -189,18 +191,18 @@ class Standby:
             time.sleep(0.0005)
         self.socket.close()
         _prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != self.agent:
+        if os.getppid() != self.agent_pid:
             os._exit(1)
         return True
 
     def become_worker(self, env: dict[str, str], local_rank: int) -> None:
         _prctl(PR_SET_NAME, self.name)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.signal_mask)
-        sys.argv[:] = command.with_local_rank(sys.argv, str(local_rank))
-        generators.reseed()
+        sys.argv[:] = command_line.with_local_rank(sys.argv, str(local_rank))
+        rng.reseed()
         imports.apply(imports.changes(os.environ, {**self.environment, **env}))
         WarmImports(self.preloads).install()
-        is_edited = self.scan.is_outdated()
+        is_edited = self.prologue.is_outdated()
         for entry in set(self.first_entry).intersection(sys.path):
             sys.path.remove(entry)  # The interpreter adds it.
         hooks.start()

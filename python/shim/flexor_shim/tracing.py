@@ -75,7 +75,7 @@ class Trace:
     @contextlib.contextmanager
     def _capturing_output(self) -> Iterator[None]:
         originals = [os.dup(1), os.dup(2)]
-        captures = [_nameless_file(), _nameless_file()]
+        captures = [_anonymous_file(), _anonymous_file()]
         for stream, capture in enumerate(captures, start=1):
             os.dup2(capture, stream)
         try:
@@ -132,7 +132,7 @@ class _Sentinel:
         return False
 
 
-def _nameless_file() -> int:
+def _anonymous_file() -> int:
     """`tempfile` would fix its folder before the script can choose one, and conda's Python has no `memfd_create`."""
     path = os.path.join(ROOT, f"output-{os.getpid()}")
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)

@@ -1,4 +1,4 @@
-"""What only a worker can see of the job's appetite: the size of its batches, and how busy its GPUs are."""
+"""Measures what only a worker can see: the size of its batches, and the utilization of its GPUs."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Any
 
 from . import nvml
 
-#: The batch is the median of this many steps, so that a look ahead or an evaluation does not count.
+#: The batch is the median of this many steps, so that prefetching or an evaluation does not count.
 _COUNTED_STEPS = 3
-#: GPUs are asked once a second, and their mean over this many answers is reported.
-_ANSWERS = 5
+#: GPUs are sampled once a second, and the mean of this many samples is reported.
+_GPU_SAMPLES = 5
 
 
-class Batches:
+class BatchSizeCounter:
     """Counts the samples that DataLoaders yield in the steps after the first."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Batches:
             iterator.__next__ = self._counting(iterator.__next__)
 
     def step_ends(self) -> int | None:
-        """Once, the samples of a typical step, if it has any."""
+        """Return the samples of a typical step. It does so only once, and not at all if there were none."""
         if len(self._steps) > _COUNTED_STEPS:
             return None
         self._steps.append(self._samples)
@@ -51,34 +51,38 @@ class Batches:
         return counted
 
 
-class Gpus:
-    """Asks NVIDIA's management library, which a container with a GPU has, about all that the container sees."""
+class GpuSampler:
+    """Asks NVML for the utilization of all GPUs that the container sees."""
 
     def __init__(self) -> None:
         self._due = 0.0
         self._percents: list[int] = []
 
     def sample(self) -> int | None:
-        """Ask, if it is time to. Now and then, return how much of the time they have worked."""
+        """Take a sample, if one is due. Once there are enough, return their mean as a percentage."""
         cuda = sys.modules.get("torch.cuda")
         if time.monotonic() < self._due or cuda is None or not cuda.is_initialized():
             return None
         self._due = time.monotonic() + 1
-        if percents := utilizations():
+        if percents := _utilizations():
             self._percents.append(sum(percents) // len(percents))
-        if len(self._percents) < _ANSWERS:
+        if len(self._percents) < _GPU_SAMPLES:
             return None
-        percents, self._percents = self._percents, []
-        return sum(percents) // _ANSWERS
+        mean = sum(self._percents) // _GPU_SAMPLES
+        self._percents = []
+        return mean
 
 
-def utilizations() -> list[int]:
-    """For each GPU that says: the percentage of the last moment in which a kernel ran."""
+def _utilizations() -> list[int]:
+    """For each GPU that answers: the percentage of NVML's last sampling period in which a kernel ran."""
     import ctypes
 
     if (library := nvml.library()) is None:
         return []
-    count, handle, rates, percents = ctypes.c_uint(), ctypes.c_void_p(), (ctypes.c_uint * 2)(), []
+    count = ctypes.c_uint()
+    handle = ctypes.c_void_p()
+    rates = (ctypes.c_uint * 2)()
+    percents = []
     library.nvmlDeviceGetCount_v2(ctypes.byref(count))
     for index in range(count.value):
         is_missing = library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))

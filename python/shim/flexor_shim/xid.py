@@ -1,4 +1,4 @@
-"""Hears the Xids of a worker's GPUs. `agent/src/xid.rs` judges them.
+"""Collects the Xids of a worker's GPUs. `agent/src/xid.rs` classifies them.
 
 An Xid is the driver's report of an error. It goes to the kernel's log and to NVML, and never to the worker.
 """
@@ -26,7 +26,7 @@ _LINGER_S = 0.3
 _GPU_ERROR = re.compile(r"CUDA (driver )?error(?!: out of memory)|CUDNN_STATUS|ncclUnhandledCudaError")
 
 
-class Listener:
+class XidListener:
     """Calls `report` with each Xid and its GPU, from a thread of its own, since the worker may be about to die.
 
     Other GPUs of the machine may be another job's, so it listens only to those that this process uses.
@@ -37,7 +37,7 @@ class Listener:
         self._devices: set[int] = set()
 
     def follow_devices(self) -> None:
-        """Begin to listen to the GPUs that have come into use. Their earlier Xids are not heard."""
+        """Begin to listen to the GPUs that have come into use. Their earlier Xids are missed."""
         for device in set(cuda.devices_in_use()) - self._devices:
             if not self._devices:
                 atexit.register(_linger, os.getpid())
@@ -51,7 +51,7 @@ class Listener:
 
 
 def _linger(pid: int) -> None:
-    """A script hears of a GPU's error before NVML does, and the interpreter's end would stop the listeners."""
+    """Delay the exit after a GPU error. The script sees it before NVML does, and exiting would stop the listeners."""
     if os.getpid() == pid and _GPU_ERROR.search(str(getattr(sys, "last_value", ""))):
         time.sleep(_LINGER_S)
 

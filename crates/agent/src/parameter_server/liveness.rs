@@ -13,82 +13,94 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::process::{self, Effort, Pid};
+use crate::process::{self, Activity, Pid};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// A task that computes or transfers less than this in an interval is quiet. An idle server's threads take a little.
-const LEAST_EFFORT: (Duration, u64) = (Duration::from_millis(50), 64 << 10);
+/// A task that computes or transfers less than these in an interval is idle. An idle server's threads take a little.
+const MIN_CPU_TIME: Duration = Duration::from_millis(50);
+const MIN_IO_BYTES: u64 = 64 << 10;
 /// The start of an HTTP/2 connection, with an empty SETTINGS frame. A gRPC server answers with its own.
-const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 #[derive(Debug)]
 pub struct Liveness {
-    looked: Instant,
-    effort: Effort,
-    moved: Instant,
-    /// The last look at which it computed, or showed no sign of a freeze.
-    thawed: Instant,
-    /// Whether it has answered on its port before, and now takes connections and says nothing.
-    is_mute: watch::Receiver<bool>,
+    checked_at: Instant,
+    activity: Activity,
+    active_at: Instant,
+    /// The last check at which it computed, or showed no sign of a freeze.
+    responsive_at: Instant,
+    /// Whether it has answered on its port before, and now takes connections and does not answer.
+    is_unresponsive: watch::Receiver<bool>,
     _prober: JoinSet<()>,
 }
 
 impl Liveness {
     pub fn new(address: SocketAddr, now: Instant) -> Self {
-        let ((sender, is_mute), mut prober) = (watch::channel(false), JoinSet::new());
+        let (sender, is_unresponsive) = watch::channel(false);
+        let mut prober = JoinSet::new();
         prober.spawn(probe(address, sender));
-        Self { looked: now, effort: Effort::default(), moved: now, thawed: now, is_mute, _prober: prober }
+        Self {
+            checked_at: now,
+            activity: Activity::default(),
+            active_at: now,
+            responsive_at: now,
+            is_unresponsive,
+            _prober: prober,
+        }
     }
 
-    /// Looks at the processes below this one if that is due, and returns when it next is.
-    pub fn advance(&mut self, has_moved: bool, now: Instant) -> Instant {
-        if has_moved {
-            self.moved = now;
+    /// Checks the processes below this one if that is due, and returns when it next is.
+    pub fn advance(&mut self, has_progressed: bool, now: Instant) -> Instant {
+        if has_progressed {
+            self.active_at = now;
         }
-        if now >= self.looked + INTERVAL {
-            // Time in which this agent stood still too is no evidence.
-            let was_paused = now > self.looked + 3 * INTERVAL;
-            self.look(&process::descendants(&[]), was_paused, now);
+        if now >= self.checked_at + INTERVAL {
+            // Time in which this agent was stopped too is no evidence of a freeze.
+            let was_paused = now > self.checked_at + 3 * INTERVAL;
+            self.check(&process::descendants(&[]), was_paused, now);
         }
-        self.looked + INTERVAL
+        self.checked_at + INTERVAL
     }
 
-    /// Its time on a processor, and for how long it has been quiet.
-    pub fn effort(&self, now: Instant) -> (Duration, Duration) {
-        (self.effort.processor, now - self.moved)
+    pub fn cpu_time(&self) -> Duration {
+        self.activity.cpu_time
+    }
+
+    pub fn idle_for(&self, now: Instant) -> Duration {
+        now - self.active_at
     }
 
     pub fn frozen_for(&self, now: Instant) -> Option<Duration> {
-        (self.thawed < self.looked).then(|| now - self.thawed)
+        (self.responsive_at < self.checked_at).then(|| now - self.responsive_at)
     }
 
-    fn look(&mut self, processes: &[Pid], was_paused: bool, now: Instant) {
-        let before = std::mem::replace(&mut self.effort, process::effort_of(processes));
-        let (computed, bytes) =
-            (self.effort.processor.abs_diff(before.processor), self.effort.bytes.abs_diff(before.bytes));
-        if computed >= LEAST_EFFORT.0 || bytes >= LEAST_EFFORT.1 {
-            self.moved = now;
+    fn check(&mut self, processes: &[Pid], was_paused: bool, now: Instant) {
+        let before = std::mem::replace(&mut self.activity, process::activity_of(processes));
+        let cpu_time = self.activity.cpu_time.abs_diff(before.cpu_time);
+        let io_bytes = self.activity.io_bytes.abs_diff(before.io_bytes);
+        if cpu_time >= MIN_CPU_TIME || io_bytes >= MIN_IO_BYTES {
+            self.active_at = now;
         }
         // The kernel takes connections for a process that is stopped, swapped out or deadlocked.
-        let seems_frozen = *self.is_mute.borrow() || processes.iter().any(|&pid| process::is_stopped(pid));
-        if was_paused || self.moved == now || !seems_frozen {
-            self.thawed = now;
+        let seems_frozen = *self.is_unresponsive.borrow() || processes.iter().any(|&pid| process::is_stopped(pid));
+        if was_paused || self.active_at == now || !seems_frozen {
+            self.responsive_at = now;
         }
-        self.looked = now;
+        self.checked_at = now;
     }
 }
 
-async fn probe(address: SocketAddr, is_mute: watch::Sender<bool>) {
+async fn probe(address: SocketAddr, is_unresponsive: watch::Sender<bool>) {
     let mut has_answered = false;
     loop {
-        let greet = async {
+        let handshake = async {
             let mut stream = TcpStream::connect(address).await?;
-            stream.write_all(GREETING).await?;
+            stream.write_all(HTTP2_PREFACE).await?;
             stream.read_u8().await
         };
-        let answer = timeout(INTERVAL, greet).await;
+        let answer = timeout(INTERVAL, handshake).await;
         has_answered |= matches!(answer, Ok(Ok(_)));
-        is_mute.send_replace(has_answered && answer.is_err());
+        is_unresponsive.send_replace(has_answered && answer.is_err());
         sleep(INTERVAL).await;
     }
 }

@@ -18,15 +18,14 @@ use flexor_api::{
 use flexor_rendezvous::{Addresses, Directive, Flags, Identity, Order, Report, Stage, Task, TaskReport};
 use serde_json::json;
 
-use self::task::Running;
+use self::task::TaskRun;
 use crate::{
-    Error,
-    error::Context,
-    heartbeat::{self, Event, Link, Locator},
-    init::STOPPED,
-    process::{self, Reaper, Signal, Signals},
+    discovery::{self, Discovery},
+    error::{Context, Error},
+    heartbeat::{CoordinatorEvent, CoordinatorLink},
+    process::{self, Reaper, STOPPED, Signal, Signals},
     scratch::Scratch,
-    shards::Shards,
+    shards::ShardQueue,
 };
 
 /// Runs until the job ends or the pod is told to stop, and returns the pod's exit code: 0 only if the job succeeded.
@@ -34,14 +33,14 @@ pub async fn run(command: &[String]) -> Result<u8, Error> {
     let stopping = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
     let mut signals = Signals::new(&stopping).context("handle signals")?;
     let mut reaper = Reaper::new().context("adopt orphans")?;
-    let (locator, address) = Locator::for_pod()?;
-    let mut link = Link::start(locator, identity())?;
+    let (discovery, address) = Discovery::for_pod()?;
+    let mut coordinator = CoordinatorLink::start(discovery, identity())?;
     let grace = Duration::from_secs(env::var(GRACE_SECONDS).ok().and_then(|it| it.parse().ok()).unwrap_or(30));
     let mut pod = Pod {
         command,
         address,
         grace,
-        token: heartbeat::token()?,
+        token: discovery::job_token()?,
         scratch: Scratch::new()?,
         directive: None,
         is_connected: true,
@@ -51,7 +50,7 @@ pub async fn run(command: &[String]) -> Result<u8, Error> {
     };
     let result = loop {
         let deadline = pod.advance(Instant::now()).await?;
-        link.publish(pod.report());
+        coordinator.publish(pod.report());
         if let Some(result) = pod.ending() {
             break result;
         }
@@ -61,12 +60,14 @@ pub async fn run(command: &[String]) -> Result<u8, Error> {
                 tracing::info!("leaving the job, because of {signal}");
                 pod.leaving_since.get_or_insert_with(Instant::now);
             }
-            (pid, status) = reaper.next() => pod.running.iter_mut().for_each(|it| it.handle_exit(pid, status)),
-            event = link.next() => pod.handle_link(event),
+            (pid, status) = reaper.next() => if let Some(running) = &mut pod.running {
+                running.handle_exit(pid, status);
+            },
+            event = coordinator.next() => pod.handle_coordinator(event),
             () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
         }
     };
-    link.close().await;
+    coordinator.close().await;
     result
 }
 
@@ -81,9 +82,9 @@ struct Pod<'a> {
     is_connected: bool,
     leaving_since: Option<Instant>,
     /// The latest task, which may have ended.
-    running: Option<Running>,
-    /// Once it has been the chief.
-    shards: Option<Shards>,
+    running: Option<TaskRun>,
+    /// Present once this pod has been the chief.
+    shards: Option<ShardQueue>,
 }
 
 impl Pod<'_> {
@@ -97,62 +98,66 @@ impl Pod<'_> {
         {
             self.running = Some(match addresses.filter(|_| stage == Stage::Run && self.leaving_since.is_none()) {
                 Some(addresses) => self.start(task, &addresses, now).await?,
-                None => Running::called_off(task),
+                None => TaskRun::cancelled(task),
             });
         }
         let Some(running) = &mut self.running else { return Ok(None) };
 
         // A server that leaves waits to be told to stop, since the chief may be saving.
-        let waits = self.leaving_since.map(|since| since + self.grace / 2).filter(|it| self.is_connected && now < *it);
+        let wait_until =
+            self.leaving_since.map(|since| since + self.grace / 2).filter(|it| self.is_connected && now < *it);
         let grace = match order {
-            _ if self.leaving_since.is_some() && waits.is_none() => Some(self.grace),
+            _ if self.leaving_since.is_some() && wait_until.is_none() => Some(self.grace),
             Order::Task { task, stage: Stage::Run } if task == running.report().task => None,
             Order::Task { stage: Stage::Stop { planned: true }, .. } | Order::Succeed => Some(self.grace),
             _ => Some(fault_grace),
         };
-        grace.into_iter().for_each(|grace| running.stop(grace, now));
+        if let Some(grace) = grace {
+            running.stop(grace, now);
+        }
         let finished = self.shards.as_ref().and_then(|shards| shards.server.finished());
-        Ok(running.advance(heartbeat_timeout, finished, now)?.into_iter().chain(waits).min())
+        Ok(running.advance(heartbeat_timeout, finished, now)?.into_iter().chain(wait_until).min())
     }
 
-    async fn start(&mut self, task: Task, addresses: &Addresses, now: Instant) -> Result<Running, Error> {
-        let place = task.place;
-        tracing::info!("round {}: starting {place}", task.round);
+    async fn start(&mut self, task: Task, addresses: &Addresses, now: Instant) -> Result<TaskRun, Error> {
+        let id = task.place;
+        tracing::info!("round {}: starting {id}", task.round);
         let mut shards = addresses.shards;
-        if place.role == Role::Chief {
+        if id.role == Role::Chief {
             shards.set_ip(self.address); // Not every network lets a pod reach itself through its Service.
             if self.shards.is_none() {
-                self.shards = Some(Shards::start(self.address, addresses.shards.port(), &self.token).await?);
+                self.shards = Some(ShardQueue::start(self.address, addresses.shards.port(), &self.token).await?);
             }
             self.shards.iter().for_each(|shards| shards.server.begin(task.round.0));
         }
-        let config = json!({"cluster": addresses.tasks, "task": {"type": place.role, "index": place.index}});
+        let config = json!({"cluster": addresses.tasks, "task": {"type": id.role, "index": id.index}});
         let mut command = Command::new(self.command.first().map_or("", String::as_str));
         command.args(self.command.iter().skip(1)).env("PYTHONPATH", self.scratch.python_path());
         command.env("TF_CONFIG", config.to_string()).env(SHARDS, shards.to_string());
         command.env(SHARDS_KEY, flexor_shards::key_for(&self.token));
-        // Without the first, a call to a task that has gone waits for it, and never fails.
+        // Without GRPC_FAIL_FAST, a call to a task that has gone waits for it, and never fails.
         let defaults = [("GRPC_FAIL_FAST", "use_caller"), ("PYTHONUNBUFFERED", "1")];
         command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
 
-        let own = addresses.tasks.get(&place.role).and_then(|all| all.get(place.index as usize));
-        Running::start(task, &mut command, (self.address, own.map_or(0, |own| own.port())).into(), now)
+        let own = addresses.tasks.get(&id.role).and_then(|all| all.get(id.index as usize));
+        TaskRun::start(task, &mut command, (self.address, own.map_or(0, |own| own.port())).into(), now)
     }
 
-    fn handle_link(&mut self, event: Event) {
+    fn handle_coordinator(&mut self, event: CoordinatorEvent) {
         match event {
-            Event::Directed(directive) => {
+            CoordinatorEvent::Directive(directive) => {
                 if let (Order::Leave(why), None) = (&directive.order, self.leaving_since) {
                     tracing::error!("leaving the job, because {why}");
                     self.leaving_since = Some(Instant::now());
                 }
-                (self.directive, self.is_connected) = (Some(*directive), true);
+                self.directive = Some(*directive);
+                self.is_connected = true;
             }
-            Event::Down(why) if self.is_connected => {
+            CoordinatorEvent::Disconnected(why) if self.is_connected => {
                 tracing::info!("waiting for the coordinator: {why}");
                 self.is_connected = false;
             }
-            Event::Down(_) => {}
+            CoordinatorEvent::Disconnected(_) => {}
         }
     }
 
@@ -178,7 +183,13 @@ impl Drop for Pod<'_> {
 }
 
 fn identity() -> Identity {
-    let (pod, instance) = (env::var(POD_NAME).unwrap_or_default(), RandomState::new().hash_one(()) as u32);
-    let (flags, notes) = (Flags::default(), Vec::new());
-    Identity { pod: pod.as_str().into(), instance, launch: 0, processes: 1, flags, notes, hardware: None }
+    Identity {
+        pod: env::var(POD_NAME).unwrap_or_default().as_str().into(),
+        instance: RandomState::new().hash_one(()) as u32,
+        launch: 0,
+        processes: 1,
+        flags: Flags::default(),
+        notes: Vec::new(),
+        hardware: None,
+    }
 }

@@ -12,63 +12,36 @@ use flexor_rendezvous::{Failure, Outcome, Rank, Task, TaskReport};
 
 use super::liveness::Liveness;
 use crate::{
-    Error,
-    error::Context,
+    error::{Context, Error},
     failure,
     process::{self, Pid, Signal},
-    round::{DRAIN_TIMEOUT, KILL_TIMEOUT},
-    worker_logs,
+    worker_logs::{self, DRAIN_TIMEOUT},
 };
 
 /// What a shell gives for a command that it cannot run.
 const CANNOT_RUN: u8 = 127;
 
 #[derive(Debug)]
-pub struct Running {
+pub struct TaskRun {
     report: TaskReport,
     processes: Option<Processes>,
 }
 
-#[derive(Debug)]
-struct Processes {
-    leader: Pid,
-    phase: Phase,
-    liveness: Liveness,
-    stderr: mpsc::Receiver<String>,
-    /// The cgroup's count when they began.
-    memory_kills: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Phase {
-    Running,
-    Stopping {
-        until: Instant,
-    },
-    /// What is left is being killed.
-    Sweeping {
-        since: Instant,
-        end: End,
-    },
-}
-
-#[derive(Clone, Copy, Debug)]
-enum End {
-    Exited(ExitStatus),
-    Frozen(Duration),
-    Stopped,
-}
-
-impl Running {
+impl TaskRun {
     /// `address` is where the task will listen, if it does.
     pub fn start(task: Task, command: &mut Command, address: SocketAddr, now: Instant) -> Result<Self, Error> {
-        let (drained, stderr) = mpsc::channel();
-        command.stderr(worker_logs::watched_stderr(move |tail| _ = drained.send(tail)).context("open a pipe")?);
+        let (sender, stderr) = mpsc::channel();
+        command.stderr(worker_logs::watched_stderr(move |tail| _ = sender.send(tail)).context("open a pipe")?);
         let mut running = Self { report: TaskReport::new(task), processes: None };
         match process::spawn(command) {
             Ok(leader) => {
-                let (phase, liveness) = (Phase::Running, Liveness::new(address, now));
-                running.processes = Some(Processes { leader, phase, liveness, stderr, memory_kills: memory_kills() });
+                running.processes = Some(Processes {
+                    leader,
+                    phase: Phase::Running,
+                    liveness: Liveness::new(address, now),
+                    stderr,
+                    earlier_oom_kills: memory_kills(),
+                });
             }
             Err(error) => {
                 let failure = Failure { exit_code: Some(CANNOT_RUN), ..failure_of(task, error.to_string(), "") };
@@ -79,7 +52,7 @@ impl Running {
     }
 
     /// A task that was stopped before it began.
-    pub fn called_off(task: Task) -> Self {
+    pub fn cancelled(task: Task) -> Self {
         Self { report: TaskReport { outcome: Some(Outcome::Stopped), ..TaskReport::new(task) }, processes: None }
     }
 
@@ -106,16 +79,22 @@ impl Running {
     }
 
     /// Does what is due, and returns when to be called again if nothing happens before.
-    pub fn advance(&mut self, patience: Duration, shards: Option<u64>, now: Instant) -> Result<Option<Instant>, Error> {
+    pub fn advance(
+        &mut self,
+        freeze_timeout: Duration,
+        finished_shards: Option<u64>,
+        now: Instant,
+    ) -> Result<Option<Instant>, Error> {
         let Some(processes) = &mut self.processes else { return Ok(None) };
-        let has_moved = std::mem::replace(&mut self.report.shards, shards) != shards;
+        let has_progressed = std::mem::replace(&mut self.report.shards, finished_shards) != finished_shards;
         let (since, end) = match processes.phase {
             Phase::Running => {
-                let next_look = processes.liveness.advance(has_moved, now);
-                (self.report.processor, self.report.quiet) = processes.liveness.effort(now);
-                match processes.liveness.frozen_for(now).filter(|time| *time >= patience) {
+                let next_check = processes.liveness.advance(has_progressed, now);
+                self.report.processor = processes.liveness.cpu_time();
+                self.report.quiet = processes.liveness.idle_for(now);
+                match processes.liveness.frozen_for(now).filter(|time| *time >= freeze_timeout) {
                     Some(time) => (now, End::Frozen(time)),
-                    None => return Ok(Some(next_look)),
+                    None => return Ok(Some(next_check)),
                 }
             }
             // A shell dies of SIGTERM at once, and what it has started still needs the time.
@@ -126,14 +105,42 @@ impl Running {
             Phase::Sweeping { since, end } => (since, end),
         };
         processes.phase = Phase::Sweeping { since, end };
-        match process::kill_descendants(&[]) {
-            left if left.is_empty() => {}
-            _ if now < since + KILL_TIMEOUT => return Ok(Some(since + KILL_TIMEOUT)),
-            left => return Err(Error::Unkillable(left.into_iter().map(Pid::as_raw).collect())),
+        if let Some(deadline) = process::sweep(&[], since, now)? {
+            return Ok(Some(deadline));
         }
         self.report.outcome = self.processes.take().map(|processes| processes.outcome(self.report.task, end));
         Ok(None)
     }
+}
+
+#[derive(Debug)]
+struct Processes {
+    leader: Pid,
+    phase: Phase,
+    liveness: Liveness,
+    stderr: mpsc::Receiver<String>,
+    /// The cgroup's count of OOM kills before they started.
+    earlier_oom_kills: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    Running,
+    Stopping {
+        until: Instant,
+    },
+    /// What is left is being killed.
+    Sweeping {
+        since: Instant,
+        end: End,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+enum End {
+    Exited(ExitStatus),
+    Frozen(Duration),
+    Stopped,
 }
 
 impl Processes {
@@ -144,11 +151,11 @@ impl Processes {
             End::Exited(status) if status.success() => Outcome::Succeeded,
             End::Exited(status) => {
                 let mut failure = failure_of(task, process::describe(status), &stderr);
-                failure::complete(
+                failure::add_exit(
                     &mut failure,
                     process::exit_code(status),
                     &stderr,
-                    memory_kills() > self.memory_kills,
+                    memory_kills() > self.earlier_oom_kills,
                 );
                 Outcome::Failed(failure)
             }
@@ -161,5 +168,5 @@ impl Processes {
 }
 
 fn failure_of(task: Task, ending: String, stderr: &str) -> Failure {
-    Failure { role: Some(task.place.role), ..failure::of(Rank(task.place.index), ending, stderr) }
+    Failure { role: Some(task.place.role), ..failure::classify(Rank(task.place.index), ending, stderr) }
 }

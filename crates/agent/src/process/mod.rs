@@ -12,17 +12,22 @@ use std::{
 
 use nix::{libc, sys::prctl, unistd};
 pub use nix::{sys::signal::Signal, unistd::Pid};
-pub use stat::{Effort, effort_of, efforts_by_session, is_exiting, is_stopped, name_of};
+pub use stat::{Activity, activity_by_session, activity_of, is_exiting, is_stopped, name_of};
 use tokio::signal::unix::{self, SignalKind};
-pub use tree::{descendants, kill_descendants};
+pub use tree::{descendants, kill_descendants, sweep};
 
-use crate::Error;
+use crate::error::Error;
+
+/// The exit code of a pod that was told to stop. It is no failure of the script's.
+pub const STOPPED: u8 = 128 + Signal::SIGTERM as u8;
+/// The exit code of a process that was killed, and of a pod whose agent was.
+pub const KILLED: u8 = 128 + Signal::SIGKILL as u8;
 
 /// Adopts every orphan below this process, and collects the exit of each child.
 #[derive(Debug)]
 pub struct Reaper(unix::Signal);
 
-/// Some signals, as one stream.
+/// Several signals, as one stream.
 #[derive(Debug)]
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 

@@ -1,110 +1,108 @@
-//! What `/proc` says of processes.
+//! What `/proc` says about processes: their state, their parents, and how much work they have done.
 
 use std::{collections::HashMap, fs, time::Duration};
 
 use nix::unistd::Pid;
+use procfs::{
+    FromRead,
+    process::{Io, Stat, StatFlags},
+};
 
-/// `USER_HZ` is 100 on every architecture that PyTorch runs on.
-const TICK_MILLISECONDS: u64 = 10;
-/// The kernel sets this flag before it closes a process's files.
-const PF_EXITING: u32 = 0x4;
-
-#[derive(Debug)]
-pub struct Stat {
-    pub parent: Pid,
-    session: Pid,
-    state: char,
-    flags: u32,
-    /// Its own time, and that of the children that it has collected.
-    ticks: u64,
-}
-
-/// What some processes have done so far.
+/// The work that some processes have done since they started.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Effort {
-    /// Tsuccessor time on a processor.
-    pub processor: Duration,
-    /// What they have read and written.
-    pub bytes: u64,
+pub struct Activity {
+    /// Their CPU time, with that of the children that they have reaped.
+    pub cpu_time: Duration,
+    /// The bytes that they have read and written.
+    pub io_bytes: u64,
 }
 
-/// Whether a signal has stopped it. One that a debugger holds has not been.
+/// Whether a signal has stopped the process. One that a debugger holds does not count.
 pub fn is_stopped(pid: Pid) -> bool {
-    Stat::of(pid).is_some_and(|stat| stat.state == 'T')
+    stat(pid).is_some_and(|stat| stat.state == 'T')
 }
 
-/// Whether it is gone or on its way. Its peers may see its sockets close well before its parent hears of it.
+/// Whether the process has exited or begun to. Its peers may see its sockets close well before its parent is told.
 pub fn is_exiting(pid: Pid) -> bool {
-    Stat::of(pid).is_none_or(|stat| stat.flags & PF_EXITING != 0)
+    // The kernel sets this flag before it closes the process's files.
+    stat(pid).is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
-/// The name that `ps` shows for it.
+/// The name that `ps` shows for the process.
 pub fn name_of(pid: Pid) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).unwrap_or_default()).trim_end().into()
+    stat(pid).map(|stat| stat.comm).unwrap_or_default()
 }
 
-/// The effort of each session, by its leader.
-pub fn efforts_by_session() -> HashMap<Pid, Effort> {
-    let mut efforts: HashMap<Pid, Effort> = HashMap::new();
-    for (pid, stat) in all() {
-        efforts.entry(stat.session).or_default().add(pid, &stat);
+/// The activity of these processes together.
+pub fn activity_of(pids: &[Pid]) -> Activity {
+    let mut activity = Activity::default();
+    for stat in pids.iter().filter_map(|&pid| stat(pid)) {
+        activity.add(&stat);
     }
-    efforts
+    activity
 }
 
-/// The effort of these processes together.
-pub fn effort_of(pids: &[Pid]) -> Effort {
-    let mut effort = Effort::default();
-    pids.iter().filter_map(|&pid| Some((pid, Stat::of(pid)?))).for_each(|(pid, stat)| effort.add(pid, &stat));
-    effort
+/// The activity of each of the sessions that `leaders` began. A session with no process left is missing.
+pub fn activity_by_session(leaders: &[Pid]) -> HashMap<Pid, Activity> {
+    let mut sessions: HashMap<Pid, Activity> = HashMap::new();
+    for stat in all() {
+        let leader = Pid::from_raw(stat.session);
+        if leaders.contains(&leader) {
+            sessions.entry(leader).or_default().add(&stat);
+        }
+    }
+    sessions
 }
 
-pub fn all() -> impl Iterator<Item = (Pid, Stat)> {
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    names
-        .filter_map(|name| name.to_str()?.parse().ok())
-        .map(Pid::from_raw)
-        .filter_map(|pid| Some((pid, Stat::of(pid)?)))
+/// Every process. `procfs::process::all_processes` would also open each one's folder, and the sweep waits for this.
+pub(super) fn all() -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| stat(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)))
 }
 
-impl Effort {
-    fn add(&mut self, pid: Pid, stat: &Stat) {
-        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-        let counts = io.lines().filter_map(|line| line.get(1..)?.strip_prefix("char: ")?.parse::<u64>().ok());
-        self.processor += Duration::from_millis(TICK_MILLISECONDS * stat.ticks);
-        self.bytes = counts.fold(self.bytes, u64::saturating_add);
+impl Activity {
+    fn add(&mut self, stat: &Stat) {
+        let ticks = (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime);
+        self.cpu_time += Duration::from_millis(1000 * ticks / procfs::ticks_per_second());
+        if let Ok(io) = Io::from_file(format!("/proc/{}/io", stat.pid)) {
+            self.io_bytes = self.io_bytes.saturating_add(io.rchar).saturating_add(io.wchar);
+        }
     }
 }
 
-impl Stat {
-    fn of(pid: Pid) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The name comes before, in parentheses, and may hold any byte.
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let fields = Vec::from_iter(after_name.split_whitespace().take(15));
-        let pid_at = |index: usize| fields.get(index)?.parse().ok().map(Pid::from_raw);
-        let ticks = fields.iter().skip(11).filter_map(|field| field.parse::<u64>().ok()).sum();
-        let flags = fields.get(6)?.parse().ok()?;
-        Some(Self { flags, parent: pid_at(1)?, session: pid_at(3)?, state: fields[0].chars().next()?, ticks })
-    }
+fn stat(pid: Pid) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
+    use std::{os::unix::fs::symlink, process::Command};
 
     use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
     use super::*;
 
     #[test]
-    fn a_process_is_exiting_before_it_has_been_collected() {
+    fn a_process_is_exiting_before_it_has_been_reaped() {
         let mut child = Command::new("sleep").arg("600").spawn().unwrap();
         let pid = Pid::from_raw(child.id() as i32);
         assert!(!is_exiting(pid));
         child.kill().unwrap();
         waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
-        assert!(Stat::of(pid).is_some() && is_exiting(pid));
+        assert!(stat(pid).is_some() && is_exiting(pid));
         child.wait().unwrap();
+    }
+
+    #[test]
+    fn no_name_hides_a_process_from_the_sweep() {
+        use std::{ffi::OsStr, os::unix::ffi::OsStrExt, process::Stdio};
+
+        let folder = tempfile::tempdir().unwrap();
+        let program = folder.path().join(OsStr::from_bytes(b"a) Z 1 (\n\xff"));
+        symlink("/bin/sh", &program).unwrap();
+        let mut child = Command::new(program).stdin(Stdio::piped()).spawn().unwrap();
+        let is_found = crate::process::descendants(&[]).contains(&Pid::from_raw(child.id() as i32));
+        child.wait().unwrap();
+        assert!(is_found);
     }
 }

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use crate::standby::Rejection;
+use super::import::Rejection;
 
 /// How many are named in the summary.
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
 #[derive(Debug, Default)]
 pub struct ColdImports {
-    /// The time of each is less that of its dependencies, which are warm or are counted apart.
+    /// The time of each excludes that of its dependencies, which are warm or are counted separately.
     imports: BTreeMap<String, Rejection>,
-    has_news: bool,
+    has_changed: bool,
 }
 
 impl ColdImports {
     pub fn add(&mut self, target: String, rejection: Rejection) {
         self.imports.insert(target, rejection);
-        self.has_news = true;
+        self.has_changed = true;
     }
 
     /// Takes the time of one of `target`'s own imports off its cost.
@@ -37,17 +37,17 @@ impl ColdImports {
         self.imports.keys().map(String::as_str).collect()
     }
 
-    /// One line on all of them, if one has been added since the last.
+    /// A line for the log about all of them, if one has been added since the last call.
     pub fn take_summary(&mut self) -> Option<String> {
-        if !std::mem::take(&mut self.has_news) {
+        if !std::mem::take(&mut self.has_changed) {
             return None;
         }
         let mut causes = Vec::from_iter(&self.imports);
         causes.sort_by(|(_, a), (_, b)| a.is_consequence.cmp(&b.is_consequence).then(b.seconds.total_cmp(&a.seconds)));
-        let named = causes.iter().take(MOST_NAMED).map(|(target, cold)| format!("{target} {}", cold.why));
+        let named = causes.iter().take(MAX_NAMED).map(|(target, cold)| format!("{target} {}", cold.why));
         let mut reasons = Vec::from_iter(named).join("; ");
-        if causes.len() > MOST_NAMED {
-            reasons += &format!("; and {} more", causes.len() - MOST_NAMED);
+        if causes.len() > MAX_NAMED {
+            reasons += &format!("; and {} more", causes.len() - MAX_NAMED);
         }
         let seconds: f64 = self.imports.values().map(|cold| cold.seconds).sum();
         Some(format!("some imports stay cold, which adds about {seconds:.1} s to each restart: {reasons}"))

@@ -1,48 +1,33 @@
-//! The agent's one loop. It waits for signals, exits, directives and sightings, and reports the state that results.
+//! The agent's main loop. It waits for signals, exits, directives and workers' messages, and reports what results.
 
-use std::{
-    env,
-    hash::{BuildHasher, RandomState},
-    net::IpAddr,
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
-};
+mod shutdown;
+mod start;
 
-use flexor_api::env::{DEVICE_TYPE, POD_NAME, VENDOR};
-use flexor_rendezvous::{
-    AgentAction, Assignment, Destination, Directive, Hardware, Identity, Member, Order, Outcome, Rank, Release, Report,
-    Settings, Step, Work,
-};
-use tokio::{
-    sync::mpsc::{self, UnboundedSender},
-    task::JoinSet,
-};
+use std::{net::IpAddr, process::ExitStatus, time::Instant};
 
+use flexor_rendezvous::{AgentAction, Directive, Member, Order, Outcome, Report, Settings, Work};
+use tokio::{sync::mpsc, task::JoinSet};
+
+use self::shutdown::Shutdown;
 use crate::{
-    Config, Error, Rendezvous,
-    error::Context,
-    health_check::Checkup,
-    heartbeat::{self, Link, Locator},
-    init::{CheckIn, LastWord},
+    config::{Config, Rendezvous},
+    error::{Context, Error},
+    health_check::HealthCheck,
+    heartbeat::{CoordinatorEvent, CoordinatorLink},
+    init::{AgentExit, InitConnection},
     network::{self, Ports},
     process::{self, Pid, Reaper, Signal, Signals},
-    round::{Attempt, Terms},
-    round_layout,
+    round::{RoundState, StopPolicy},
     scratch::Scratch,
-    shards::Shards,
+    shards::ShardQueue,
     snapshots::Snapshots,
     spawner::Spawner,
-    stacks,
-    strategy::Knowledge,
-    worker_channel::{self, Event, Responder, WorkerEvent},
-    worker_env,
-    worker_logs::Output,
+    stacks::StackRequest,
+    strategy::KnownStrategy,
+    worker_channel::{WorkerChannel, WorkerEvent, WorkerId, WorkerMessage},
+    worker_logs::WorkerLogs,
+    workers::Workers,
 };
-
-const PROBE_SOCKET: &str = "probe.sock";
-/// The end of the grace period is kept for saying what is lost.
-const LAST_WORDS: Duration = Duration::from_millis(500);
-const INTERRUPTED: &str = "Ctrl-C was pressed";
 
 /// How an agent ended, other than in an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,476 +40,297 @@ pub enum Ending {
 
 /// Joins the job, and runs workers until it ends. Call it on the main thread, whose end takes the workers with it.
 pub async fn run(config: Config) -> Result<Ending, Error> {
-    let check_in = matches!(config.rendezvous, Rendezvous::Pod).then(CheckIn::new).transpose()?;
-    let result = join(config, check_in.as_ref().map_or(0, |check_in| check_in.launch)).await;
-    if let Some(check_in) = check_in {
-        check_in.say(match result {
-            Ok(Ending::Succeeded) => LastWord::Finished,
-            Ok(Ending::Left(_)) => LastWord::Left,
-            Err(_) => LastWord::Failed,
+    let init = matches!(config.rendezvous, Rendezvous::Pod).then(InitConnection::open).transpose()?;
+    let result = supervise(config, init.as_ref().map_or(0, |init| init.launch)).await;
+    if let Some(init) = init {
+        init.report_exit(match result {
+            Ok(Ending::Succeeded) => AgentExit::Finished,
+            Ok(Ending::Left(_)) => AgentExit::Left,
+            Err(_) => AgentExit::Failed,
         });
     }
     result
 }
 
-struct Supervisor {
-    config: Config,
-    address: IpAddr,
-    link: Link,
-    spawner: Spawner,
-    snapshots: Snapshots,
-    shards: Shards,
-    strategy: Knowledge,
-    output: Output,
-    sightings: UnboundedSender<WorkerEvent>,
-    scratch: PathBuf,
-    /// Children that the launcher started before it became this process.
-    inherited: Vec<Pid>,
-
-    member: Member,
-    /// While there is no connection: ends when the round's next pod is out of reach too.
-    neighbour: JoinSet<()>,
-    next_ports: Option<Ports>,
-    attempt: Option<Attempt>,
-    checkup: Option<Checkup>,
-    store: Option<Pid>,
-    /// Whether a worker of this round has found an import to differ. The others will find the same.
-    has_differed: bool,
-    idle_since: Instant,
-    /// What stops workers: SIGTERM, or the signal that has told this agent to leave.
-    signal: Signal,
-    is_signalled: bool,
-    /// When to stop waiting for snapshots. A stop that Flexor has chosen waits for ever.
-    give_up_at: Option<Instant>,
+async fn supervise(config: Config, launch: u32) -> Result<Ending, Error> {
+    let mut supervisor = Supervisor::new(config, launch).await?;
+    let result = supervisor.run().await;
+    process::kill_descendants(&supervisor.inherited);
+    supervisor.shut_down(result).await
 }
 
-async fn join(config: Config, launch: u32) -> Result<Ending, Error> {
-    let (locator, address) = match &config.rendezvous {
-        Rendezvous::Pod => Locator::for_pod()?,
-        Rendezvous::Peers(meeting) => Locator::for_meeting(meeting, &config.run_id).await?,
-    };
-    for note in &config.notes {
-        tracing::warn!("{note}");
-    }
-    let mut signals = Signals::new(&config.signals).context("handle the signals of --signals-to-handle")?;
-    let others = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP].into_iter();
-    let others = Vec::from_iter(others.filter(|signal| !config.signals.contains(signal)));
-    let mut for_workers = Signals::new(&others).context("handle signals")?;
-    let mut reaper = Reaper::new().context("adopt orphans")?;
-    let inherited = process::descendants(&[]);
+struct Supervisor {
+    config: Config,
+    /// Where other pods reach this one.
+    address: IpAddr,
+    /// The signals that make the agent leave the job.
+    stop_signals: Signals,
+    /// The signals that it passes on to its workers.
+    forwarded_signals: Signals,
+    reaper: Reaper,
+    /// Children that the launcher started before it became this process.
+    inherited: Vec<Pid>,
+    stack_requests: mpsc::Receiver<StackRequest>,
+    shutdown: Shutdown,
 
-    let scratch = Scratch::new()?;
-    let (sightings, mut sighted) = mpsc::unbounded_channel();
-    worker_channel::listen(&scratch.path().join(PROBE_SOCKET), sightings.clone()).context("listen for workers")?;
-    let mut inquiries = stacks::listen(scratch.path()).context("listen for inquiries")?;
-    let keeper_socket = scratch.path().join("keeper.sock");
-    let token = matches!(config.rendezvous, Rendezvous::Pod).then(heartbeat::token).transpose()?;
-    let shards = Shards::start(address, 0, token.as_ref().unwrap_or(&config.run_id)).await?;
-    let gloo_interface = network::interface_for_gloo(address).await;
-    let mut constant = worker_env::constant(&config, gloo_interface, &keeper_socket, &shards.key);
-    constant.insert(flexor_api::env::LAUNCH, launch.to_string());
+    coordinator: CoordinatorLink,
+    member: Member,
+    /// Runs while the coordinator is out of reach, and ends when the round's next pod is too.
+    neighbour_watch: JoinSet<()>,
+    /// When the wait for a round began.
+    idle_since: Instant,
+    /// The ports that it offers for the next round or health check.
+    next_ports: Option<Ports>,
+    /// The latest of each, which may have ended.
+    round: Option<RoundState>,
+    health_check: Option<HealthCheck>,
 
-    let mut supervisor = Supervisor {
-        output: Output::new(&config, scratch.path()).context("make the log folder")?,
-        spawner: Spawner::new(&config, constant, scratch.python_path())?,
-        snapshots: Snapshots::start(&keeper_socket, address, token).await?,
-        shards,
-        strategy: Knowledge::gather(&config).await?,
-        link: Link::start(locator, identity(&config, launch))?,
-        member: Member::new(config.grace),
-        config,
-        address,
-        sightings,
-        scratch: scratch.path().into(),
-        inherited,
-        neighbour: JoinSet::new(),
-        next_ports: None,
-        attempt: None,
-        checkup: None,
-        store: None,
-        has_differed: false,
-        idle_since: Instant::now(),
-        signal: Signal::SIGTERM,
-        is_signalled: false,
-        give_up_at: None,
-    };
-    let result = loop {
-        let deadline = match supervisor.advance().await {
-            Ok(deadline) => deadline,
-            Err(error) => break Err(error),
-        };
-        if let Some(result) = supervisor.ending() {
-            break result;
-        }
-        tokio::select! {
-            biased;
-            signal = signals.next() => supervisor.handle_signal(signal),
-            signal = for_workers.next() => supervisor.pass_on(signal),
-            Some(sighting) = sighted.recv() => supervisor.handle_sighting(sighting),
-            (pid, status) = reaper.next() => supervisor.handle_exit(pid, status),
-            event = supervisor.link.next() => supervisor.handle_link(event),
-            Some(inquiry) = inquiries.recv() => {
-                if let Some(attempt) = supervisor.attempt.as_mut().filter(|attempt| !attempt.has_ended()) {
-                    attempt.vigil.handle_inquiry(inquiry);
-                }
-            }
-            () = supervisor.spawner.next_import() => {}
-            () = supervisor.snapshots.changed() => {}
-            Some(Ok(())) = supervisor.neighbour.join_next() => supervisor.fence(),
-            () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
-        }
-    };
-    process::kill_descendants(&supervisor.inherited);
-    supervisor.wind_up(result, signals).await
+    workers: Workers,
+    channel: WorkerChannel,
+    spawner: Spawner,
+    logs: WorkerLogs,
+    snapshots: Snapshots,
+    shards: ShardQueue,
+    strategy: KnownStrategy,
+    /// Last, so that it is removed after all that uses it.
+    scratch: Scratch,
 }
 
 impl Supervisor {
-    /// Stores the last snapshot, and hangs up. With no verdict it hangs up first, since others go on without it.
-    async fn wind_up(mut self, result: Result<Ending, Error>, mut signals: Signals) -> Result<Ending, Error> {
-        let is_handed_over = self.snapshots.release() == Some(&Release::HandedOver);
-        let report = Report { offer: None, ..self.report(Instant::now()) };
-        if !self.has_verdict() {
-            self.link.close().await;
-        }
-        if is_handed_over && matches!(result, Ok(Ending::Left(_))) {
-            self.start_the_grace_period();
-        }
-        self.snapshots.send_to(Some(Destination::Storage));
+    async fn run(&mut self) -> Result<Ending, Error> {
         loop {
-            let deadline = self.enforce_the_grace_period(Instant::now());
-            self.link.publish(Report { checkpoints: self.snapshots.report(), ..report.clone() });
-            if !self.snapshots.is_sending() {
-                break;
+            let deadline = self.advance().await?;
+            if let Some(result) = self.ending() {
+                return result;
             }
             tokio::select! {
-                () = self.snapshots.changed() => {}
-                signal = signals.next() => match signal {
-                    Signal::SIGINT => self.snapshots.give_up(INTERRUPTED),
-                    _ => self.handle_signal(signal),
+                biased;
+                signal = self.stop_signals.next() => self.handle_stop_signal(signal),
+                signal = self.forwarded_signals.next() => self.workers.forward(signal),
+                (worker, event) = self.channel.next() => self.handle_worker_event(worker, event),
+                (pid, status) = self.reaper.next() => self.handle_exit(pid, status),
+                event = self.coordinator.next() => match event {
+                    CoordinatorEvent::Directive(directive) => self.handle_directive(*directive)?,
+                    CoordinatorEvent::Disconnected(why) => self.handle_disconnect(why),
                 },
-                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
+                Some(request) = self.stack_requests.recv() => self.handle_stack_request(request),
+                () = self.spawner.next_import() => {}
+                () = self.snapshots.changed() => {}
+                Some(Ok(())) = self.neighbour_watch.join_next() => self.fence()?,
+                () = sleep_until(deadline) => {}
             }
         }
-        self.link.close().await;
-
-        let Some(Release::Lost(why)) = self.snapshots.release() else { return result };
-        let error = Error::LastSnapshot(why.clone());
-        let saw_the_end = matches!(self.attempt.as_ref().and_then(Attempt::outcome), Some(Outcome::Succeeded));
-        match result {
-            Ok(Ending::Succeeded) if saw_the_end => return Err(error),
-            // It sat out, and the pods that trained answer for the result.
-            Ok(Ending::Succeeded) => {}
-            _ if is_handed_over => tracing::warn!("the latest snapshot is lost unless other pods stay: {why}"),
-            _ => tracing::error!("{error}"),
-        }
-        result
-    }
-
-    /// From now on, snapshots are waited for only as long as the grace period lasts.
-    fn start_the_grace_period(&mut self) {
-        self.give_up_at.get_or_insert(Instant::now() + self.config.grace.saturating_sub(LAST_WORDS));
-    }
-
-    /// Gives up on snapshots that the grace period has no more time for, or returns when it will.
-    fn enforce_the_grace_period(&mut self, now: Instant) -> Option<Instant> {
-        // A pod's began with the signal. Elsewhere nothing is about to kill this process, and it begins anew here.
-        if self.is_signalled && self.snapshots.is_sending() {
-            self.start_the_grace_period();
-        }
-        let deadline = self.give_up_at.filter(|_| self.snapshots.is_sending())?;
-        if now < deadline {
-            return Some(deadline);
-        }
-        self.snapshots.give_up(match self.config.rendezvous {
-            Rendezvous::Pod => "terminationGracePeriodSeconds ran out",
-            Rendezvous::Peers(_) => "--shutdown-timeout ran out",
-        });
-        None
     }
 
     /// Brings the workers in line with the directive, reports, and returns when to do so again at the latest.
     async fn advance(&mut self) -> Result<Option<Instant>, Error> {
-        let (duties, deadline) = self.member.advance(Instant::now());
-        self.carry_out(duties, Instant::now());
+        let (actions, deadline) = self.member.advance(Instant::now());
+        self.apply(actions, Instant::now())?;
         let mut deadlines = vec![deadline, self.strategy.advance(Instant::now())];
-        if self.attempt.as_ref().is_some_and(Attempt::is_unstarted) {
-            self.start_workers().await?;
-        }
-
-        if self.checkup.as_ref().is_some_and(Checkup::is_unstarted) {
-            self.start_checkup().await;
+        self.start_round().await?;
+        if let Some(check) = self.health_check.as_mut().filter(|check| check.is_starting()) {
+            check.start(&self.config, &mut self.spawner).await;
         }
 
         let now = Instant::now();
         let spared = [self.inherited.clone(), self.spawner.standby_pids()].concat();
-        if let Some(checkup) = self.checkup.as_mut().filter(|checkup| !checkup.has_ended()) {
-            deadlines.push(checkup.advance(&spared, now));
+        if let Some(check) = self.health_check.as_mut().filter(|check| !check.has_ended()) {
+            deadlines.push(check.advance(&spared, now));
         }
-        if let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.has_ended()) {
-            let fault_grace = self.member.directive().map_or(Settings::default().fault_grace, |it| it.fault_grace);
-            let (wrapped, leaving) = (!self.spawner.runs_python(), self.member.is_leaving());
-            let planned_grace = self.config.grace;
-            let terms = Terms { planned_grace, fault_grace, leaving, wrapped, spared: &spared, store: self.store };
-            deadlines.push(attempt.advance(terms, now)?);
-            if let Some(Outcome::Failed(failure)) = attempt.outcome() {
-                self.shards.blame(&attempt.assignment, failure);
-            }
-            self.idle_since = now;
-        }
-        self.snapshots.follow_loads(self.attempt.as_ref().is_some_and(|it| it.work(now).progress.steps > Step(0)));
-        let has_no_workers = self.attempt.as_ref().is_none_or(Attempt::has_ended);
-        self.snapshots.send_to(self.member.destination().filter(|_| has_no_workers));
-        deadlines.push(self.enforce_the_grace_period(now));
+        deadlines.push(self.advance_round(&spared, now)?);
+        self.snapshots.track_restores(self.round.as_ref().is_some_and(RoundState::has_stepped));
+        self.snapshots.send_to(self.member.destination().filter(|_| self.workers.are_gone()));
+        deadlines.push(self.enforce_grace_period(now));
         // Do not preload during a restart: it would delay the fork.
-        if self.attempt.as_ref().is_none_or(Attempt::is_training) {
+        if self.round.as_ref().is_none_or(RoundState::is_training) {
             deadlines.push(self.spawner.advance(now).await?);
         }
         if self.is_idle() {
             deadlines.push(self.await_round(now)?);
         }
-        self.link.publish(self.report(now));
+        self.coordinator.publish(self.report(now));
         Ok(deadlines.into_iter().flatten().min())
     }
 
+    fn advance_round(&mut self, spared: &[Pid], now: Instant) -> Result<Option<Instant>, Error> {
+        let Some(round) = self.round.as_mut().filter(|round| !round.has_ended()) else { return Ok(None) };
+        let policy = StopPolicy {
+            planned_grace: self.config.grace,
+            fault_grace: self.member.directive().map_or(Settings::default().fault_grace, |it| it.fault_grace),
+            is_leaving: self.member.is_leaving(),
+            is_wrapped: !self.spawner.runs_python(),
+            spared,
+        };
+        let deadline = round.advance(&mut self.workers, policy, now)?;
+        if let Some(Outcome::Failed(failure)) = round.outcome() {
+            self.shards.report_failure(&round.assignment, failure);
+        }
+        self.idle_since = now;
+        Ok(deadline)
+    }
+
+    /// Opens the next round's ports. Off Kubernetes it also gives up once the wait for a round has been too long.
+    fn await_round(&mut self, now: Instant) -> Result<Option<Instant>, Error> {
+        let peers = match &self.config.rendezvous {
+            Rendezvous::Peers(peers) => Some(peers),
+            Rendezvous::Pod => None,
+        };
+        if self.next_ports.is_none() {
+            let port = peers.and_then(|peers| peers.first_store_port).filter(|_| self.round.is_none());
+            self.next_ports = Some(Ports::open(self.address, port).context(format!("listen on {}", self.address))?);
+        }
+        let is_spare = |directive: &Directive| matches!(directive.order, Order::Wait { spare: true, .. });
+        if self.member.down().is_none() && self.member.directive().is_some_and(is_spare) {
+            return Ok(None);
+        }
+        let Some(peers) = peers else { return Ok(None) };
+        if now < self.idle_since + peers.join_timeout {
+            return Ok(Some(self.idle_since + peers.join_timeout));
+        }
+        Err(Error::JoinTimeout(peers.join_timeout, self.member.down().unwrap_or("too few nodes have joined").into()))
+    }
+
+    /// The agent's result, once it is time to exit.
     fn ending(&self) -> Option<Result<Ending, Error>> {
         match self.member.directive().map(|directive| &directive.order) {
             _ if !self.is_idle() => None,
             Some(Order::Succeed) => Some(Ok(Ending::Succeeded)),
             Some(Order::Fail(why)) => Some(Err(Error::Job(why.clone()))),
             _ if self.snapshots.is_sending() => None,
-            _ => self.member.is_leaving().then_some(Ok(Ending::Left(self.signal))),
+            _ => self.member.is_leaving().then_some(Ok(Ending::Left(self.shutdown.signal))),
         }
     }
 
     fn report(&self, now: Instant) -> Report {
-        // A new pod offers itself only when it is warm, with what its peers import. A survivor need not wait to.
-        let warm = self.attempt.is_some() || (self.member.directive().is_some() && self.spawner.is_warm());
-        let mut work = self.attempt.as_ref().map(|attempt| Work { ended: self.is_idle(), ..attempt.work(now) });
-        work.iter_mut().for_each(|work| self.snapshots.complete(work));
-        let mut imports = Vec::new();
-        if let (Some(work), Some(warmth)) = (&mut work, self.spawner.warmth()) {
-            work.progress.may_save = warmth.may_save;
-            if work.assignment.seat == 0 {
-                imports.clone_from(&warmth.imports);
-            }
+        let work = self.round.as_ref().map(|round| self.report_round(round, now));
+        // The pod in seat 0 tells new pods what to import.
+        let has_first_seat = work.as_ref().is_some_and(|work| work.assignment.seat == 0);
+        let imports = self.spawner.preloaded().filter(|_| has_first_seat).map(|preloaded| preloaded.imports.clone());
+        let ports = self.next_ports.as_ref().filter(|_| self.is_ready_for_a_round());
+        Report {
+            offer: ports.map(|ports| ports.offer(self.spawner.serves_store(), self.shards.server.port())),
+            leaving: self.member.is_leaving(),
+            work,
+            imports: imports.unwrap_or_default(),
+            cold_import: self.spawner.cold_import().cloned(),
+            checkpoints: self.snapshots.report(),
+            successor: self.snapshots.address(),
+            checked: self.health_check.as_ref().and_then(HealthCheck::report),
+            strategy: self.strategy.report(),
+            task: None,
         }
-        let ports =
-            self.next_ports.as_ref().filter(|_| warm && !self.strategy.is_flawed() && !self.snapshots.is_prefetching());
-        let offer = ports.map(|ports| ports.offer(self.spawner.serves_store(), self.shards.server.port()));
-        let strategy = self.strategy.report();
-        let (checkpoints, checked) = (self.snapshots.report(), self.checkup.as_ref().and_then(Checkup::report));
-        let leaving = self.member.is_leaving();
-        let cold_import = self.spawner.cold_import().cloned();
-        let successor = self.snapshots.address();
-        Report { offer, leaving, work, imports, cold_import, checkpoints, successor, checked, strategy, task: None }
     }
 
-    fn handle_signal(&mut self, signal: Signal) {
+    fn report_round(&self, round: &RoundState, now: Instant) -> Work {
+        let mut work = Work { ended: self.is_idle(), ..round.report(&self.workers, now) };
+        work.progress.may_save = self.spawner.preloaded().is_some_and(|preloaded| preloaded.may_save);
+        self.snapshots.add_to(&mut work);
+        work
+    }
+
+    fn handle_worker_event(&mut self, worker: WorkerId, event: WorkerEvent) {
         let now = Instant::now();
-        self.is_signalled = true;
-        self.snapshots.announce_end();
-        if matches!(self.config.rendezvous, Rendezvous::Pod) {
-            self.start_the_grace_period();
-        }
-        if !self.member.is_leaving() {
-            tracing::info!("leaving the job, because of {signal}");
-            self.signal = signal;
-            self.member.leave(now);
-        } else if let (Signal::SIGINT, Some(attempt)) = (signal, &mut self.attempt) {
-            attempt.kill(now);
-            if self.snapshots.is_sending() {
-                self.give_up_at = Some(now);
-                self.snapshots.give_up(INTERRUPTED);
+        let Some(local_rank) = self.workers.local_rank(worker) else { return event.ignore() };
+        self.workers.handle_event(local_rank, &event, now);
+        let Some(round) = &mut self.round else { return event.ignore() };
+        match event {
+            WorkerEvent::Message(WorkerMessage::Import(import), _) if local_rank == 0 => self.spawner.learn(import),
+            WorkerEvent::Message(WorkerMessage::Strategy { document }, _) => self.strategy.handle_script(document),
+            WorkerEvent::Message(WorkerMessage::ImportMismatch(mismatch), responder) => {
+                round.handle_import_mismatch(
+                    format!("{} {}", mismatch.target, mismatch.rejection.why),
+                    &responder,
+                    now,
+                );
+                self.spawner.handle_mismatch(mismatch);
             }
+            event => round.handle_event(local_rank, event, &self.workers, now),
         }
     }
 
-    /// SIGTSTP stops the workers along with this process, since a shell does not know of their sessions.
-    fn pass_on(&self, signal: Signal) {
-        let workers = self.attempt.as_ref().map(Attempt::live_workers).unwrap_or_default();
-        if signal == Signal::SIGTSTP {
-            process::suspend_with(&workers);
-        } else {
-            workers.into_iter().for_each(|worker| _ = nix::sys::signal::kill(worker, signal));
+    fn handle_exit(&mut self, pid: Pid, status: ExitStatus) {
+        let now = Instant::now();
+        let is_worker = self.workers.handle_exit(pid, status, now);
+        match &mut self.round {
+            Some(round) if is_worker => round.handle_worker_exit(status, &self.workers, now),
+            Some(round) => round.handle_other_exit(pid, status),
+            None => {}
         }
-    }
-
-    fn handle_exit(&mut self, pid: Pid, status: std::process::ExitStatus) {
-        self.inherited.retain(|&child| child != pid);
-        if let Some(attempt) = &mut self.attempt {
-            attempt.handle_exit(pid, status, Instant::now());
-        }
-        if let Some(checkup) = &mut self.checkup {
-            checkup.handle_exit(pid, status);
-        }
-        if self.store.take_if(|store| *store == pid).is_some()
-            && self.attempt.as_ref().is_some_and(Attempt::is_training)
-        {
-            tracing::warn!("the round's store {}", process::describe(status));
+        if let Some(check) = &mut self.health_check {
+            check.handle_exit(pid, status);
         }
         self.spawner.handle_exit(pid, &process::describe(status));
+        self.inherited.retain(|&child| child != pid);
     }
 
-    fn handle_sighting(&mut self, sighting: WorkerEvent) {
+    fn handle_stack_request(&mut self, request: StackRequest) {
+        if let Some(round) = self.round.as_mut().filter(|round| !round.has_ended()) {
+            round.handle_stack_request(request, &self.workers);
+        }
+    }
+
+    fn handle_directive(&mut self, directive: Directive) -> Result<(), Error> {
         let now = Instant::now();
-        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.assignment.round == sighting.round) else {
-            return sighting.responder.answer();
-        };
-        match sighting.event {
-            Event::Import(import) if sighting.local_rank == 0 && !self.has_differed => self.spawner.note_import(import),
-            Event::Strategy { document } => self.strategy.handle_script(document),
-            Event::Differs(difference) => {
-                let why = format!("{} {}", difference.target, difference.rejection.why);
-                attempt.stop(Outcome::NeedsColdStart(why), false, Signal::SIGTERM, now);
-                sighting.responder.answer();
-                if !std::mem::replace(&mut self.has_differed, true) {
-                    self.spawner.discard(difference);
-                }
+        if self.member.down().is_some() && self.member.directive().is_some() {
+            tracing::info!("connected to the coordinator again");
+        }
+        self.snapshots.handle_directive(&directive);
+        self.spawner.handle_peers_mismatches(&directive.cold_imports);
+        match &directive.order {
+            Order::Wait { imports, .. } if self.round.is_none() => self.spawner.learn_from_peers(imports),
+            Order::Leave(why) if !self.member.is_leaving() => tracing::error!("leaving the job, because {why}"),
+            _ => {}
+        }
+        self.neighbour_watch = JoinSet::new();
+        self.idle_since = now;
+        let actions = self.member.handle_directive(directive, self.has_no_processes(), now);
+        self.apply(actions, now)
+    }
+
+    fn handle_disconnect(&mut self, why: String) {
+        if self.member.down().is_none() {
+            self.idle_since = Instant::now();
+            if !self.has_job_ended() {
+                tracing::info!("waiting for the coordinator: {why}");
             }
-            _ => attempt.handle_sighting(sighting, now),
+        }
+        if let Some((beacon, timeout)) = self.member.handle_down(why) {
+            self.neighbour_watch.spawn(network::until_lost(beacon, timeout));
         }
     }
 
-    fn handle_link(&mut self, event: heartbeat::Event) {
-        let (was_down, now) = (self.member.down().is_some(), Instant::now());
-        match event {
-            heartbeat::Event::Directed(directive) => {
-                if was_down && self.member.directive().is_some() {
-                    tracing::info!("connected to the coordinator again");
-                }
-                self.snapshots.handle_directive(&directive);
-                self.has_differed |= self.spawner.discard_as_peers_have(&directive.cold_imports);
-                match &directive.order {
-                    Order::Wait { imports, .. } if self.attempt.is_none() => self.spawner.learn_from_peers(imports),
-                    Order::Leave(why) if !self.member.is_leaving() => tracing::error!("leaving the job, because {why}"),
-                    _ => {}
-                }
-                (self.neighbour, self.idle_since) = (JoinSet::new(), now);
-                let duties = self.member.handle_directive(*directive, self.has_no_processes(), now);
-                self.carry_out(duties, now);
-            }
-            heartbeat::Event::Down(why) => {
-                if !was_down && !self.has_verdict() {
-                    tracing::info!("waiting for the coordinator: {why}");
-                }
-                if !was_down {
-                    self.idle_since = now;
-                }
-                if let Some((beacon, patience)) = self.member.handle_down(why) {
-                    self.neighbour.spawn(network::until_lost(beacon, patience));
-                }
-            }
-        }
-    }
-
-    fn carry_out(&mut self, duties: Vec<AgentAction>, now: Instant) {
-        for duty in duties {
-            match (duty, &mut self.attempt, &mut self.checkup) {
-                (AgentAction::Begin(given), attempt, _) => {
-                    let round_layout = self.member.directive().and_then(|directive| directive.round_layout.clone());
-                    self.strategy.handle_round(round_layout.as_deref());
-                    self.snapshots.handle_round(given.round);
-                    *attempt = Some(Attempt::new(given, round_layout, self.next_ports.take(), now));
-                    self.has_differed = false;
-                }
-                (AgentAction::Enter(stage), Some(attempt), _) => attempt.stage = stage,
-                (AgentAction::Stop { outcome, planned }, Some(attempt), _) => {
-                    attempt.stop(outcome, planned, self.signal, now)
-                }
-                (AgentAction::Check(given), _, checkup) => {
-                    *checkup = Some(Checkup::new(given, self.next_ports.take(), self.scratch.clone(), now));
-                }
-                (AgentAction::CallOffCheck, _, Some(checkup)) => checkup.fail("it was called off"),
-                _ => {}
-            }
-        }
-    }
-
-    fn fence(&mut self) {
-        if self.attempt.as_ref().is_some_and(Attempt::is_training) {
+    /// Stops the workers of a pod that is cut off, since the others may go on without it.
+    fn fence(&mut self) -> Result<(), Error> {
+        if self.round.as_ref().is_some_and(RoundState::is_training) {
             tracing::warn!("stopping the workers, because both the coordinator and the next pod are out of reach");
-            self.carry_out(vec![self.member.handle_isolation()], Instant::now());
-        }
-    }
-
-    /// Opens the next round's ports, and off Kubernetes gives up once the wait has been too long.
-    fn await_round(&mut self, now: Instant) -> Result<Option<Instant>, Error> {
-        let meeting = match &self.config.rendezvous {
-            Rendezvous::Peers(meeting) => Some(meeting),
-            Rendezvous::Pod => None,
-        };
-        if self.next_ports.is_none() {
-            let port = meeting.and_then(|meeting| meeting.first_store_port).filter(|_| self.attempt.is_none());
-            self.next_ports = Some(Ports::open(self.address, port).context(format!("listen on {}", self.address))?);
-        }
-        let is_spare = |it: &Directive| matches!(it.order, Order::Wait { spare: true, .. });
-        if self.member.down().is_none() && self.member.directive().is_some_and(is_spare) {
-            return Ok(None);
-        }
-        let Some(meeting) = meeting else { return Ok(None) };
-        if now < self.idle_since + meeting.join_timeout {
-            return Ok(Some(self.idle_since + meeting.join_timeout));
-        }
-        Err(Error::JoinTimeout(meeting.join_timeout, self.member.down().unwrap_or("too few nodes have joined").into()))
-    }
-
-    async fn start_workers(&mut self) -> Result<(), Error> {
-        let Some(attempt) = &mut self.attempt else { return Ok(()) };
-        let given @ Assignment { round, first_rank, world_size, .. } = attempt.assignment;
-        let last_rank = first_rank.0 + self.config.processes - 1;
-        tracing::info!("round {round}: starting ranks {first_rank} to {last_rank} of {world_size}");
-
-        // Unless it is to be served here, the port is freed for the worker with rank 0.
-        let listener = attempt.ports.as_mut().and_then(|ports| ports.store.take());
-        if let Some(listener) = listener.filter(|_| given.seat == 0 && given.store.served) {
-            self.store = self.spawner.start_store(listener).await;
-            if self.store.is_none() {
-                let outcome = Outcome::NeedsColdStart("the standby that was to serve the store has gone".into());
-                attempt.stop(outcome, false, Signal::SIGTERM, Instant::now());
-                return Ok(());
-            }
-        }
-
-        let of_round = attempt
-            .round_layout
-            .take()
-            .map(|round_layout| round_layout::publish(&round_layout, first_rank, &self.scratch));
-        let of_round = of_round.transpose().context("tell the workers of their round")?.unwrap_or_default();
-        self.output.begin_attempt();
-        for local_rank in 0..self.config.processes {
-            let sightings = self.sightings.clone();
-            let drained = move |stderr| {
-                let (event, responder) = (Event::Drained(stderr), Responder::default());
-                _ = sightings.send(WorkerEvent { round, local_rank, process: 0, event, responder });
-            };
-            let sinks = self.output.open(&self.config, Rank(first_rank.0 + local_rank), local_rank, drained);
-            let sinks = sinks.context("open a worker's logs")?;
-            let socket = self.scratch.join(PROBE_SOCKET);
-            let mut env = worker_env::for_worker(&self.config, &given, local_rank, &sinks.error_file, &socket);
-            env.extend(of_round.clone());
-            attempt.add_worker(self.spawner.start_worker(&env, local_rank, sinks.streams).await?);
+            self.apply(vec![self.member.handle_isolation()], Instant::now())?;
         }
         Ok(())
     }
 
-    /// What keeps a health check from starting is a way to fail it.
-    async fn start_checkup(&mut self) {
-        let Some(checkup) = &mut self.checkup else { return };
-        let (given, nowhere) = (checkup.assignment, Path::new("/dev/null"));
-        let listener = checkup.ports.take().and_then(|mut ports| ports.store.take());
-        if let Some(listener) = listener.filter(|_| given.seat == 0 && given.store.served)
-            && self.spawner.start_store(listener).await.is_none()
-        {
-            return checkup.fail("the standby that was to serve the store has gone");
-        }
-        for local_rank in 0..self.config.processes {
-            let env = worker_env::for_worker(&self.config, &given, local_rank, nowhere, nowhere);
-            let started = async { self.spawner.start_check(&env, checkup.streams().context("open a file")?).await };
-            match started.await {
-                Ok(pid) => checkup.add_worker(pid),
-                Err(error) => return checkup.fail(&error.to_string()),
+    fn apply(&mut self, actions: Vec<AgentAction>, now: Instant) -> Result<(), Error> {
+        for action in actions {
+            match (action, &mut self.round, &mut self.health_check) {
+                (AgentAction::Begin(assignment), ..) => self.begin_round(assignment, now)?,
+                (AgentAction::Enter(stage), Some(round), _) => round.stage = stage,
+                (AgentAction::Stop { outcome, planned }, Some(round), _) => {
+                    round.stop(outcome, planned, self.shutdown.signal, now);
+                }
+                (AgentAction::Check(assignment), _, check) => {
+                    *check =
+                        Some(HealthCheck::new(assignment, self.next_ports.take(), self.scratch.path().into(), now));
+                }
+                (AgentAction::CallOffCheck, _, Some(check)) => check.fail("it was called off"),
+                _ => {}
             }
         }
+        Ok(())
+    }
+
+    /// A new pod offers itself only when it is warm, with what its peers import. A survivor does not wait for that.
+    fn is_ready_for_a_round(&self) -> bool {
+        let is_warm = self.round.is_some() || (self.member.directive().is_some() && self.spawner.is_warm());
+        is_warm && !self.strategy.is_invalid() && !self.snapshots.is_prefetching()
     }
 
     fn is_idle(&self) -> bool {
@@ -532,22 +338,18 @@ impl Supervisor {
     }
 
     fn has_no_processes(&self) -> bool {
-        self.attempt.as_ref().is_none_or(Attempt::has_ended) && self.checkup.as_ref().is_none_or(Checkup::has_ended)
+        self.workers.are_gone() && self.health_check.as_ref().is_none_or(HealthCheck::has_ended)
     }
 
-    fn has_verdict(&self) -> bool {
+    fn has_job_ended(&self) -> bool {
         self.member.directive().is_some_and(|directive| matches!(directive.order, Order::Succeed | Order::Fail(_)))
     }
 }
 
-fn identity(config: &Config, launch: u32) -> Identity {
-    let instance = RandomState::new().hash_one(()) as u32;
-    let pod = match config.rendezvous {
-        Rendezvous::Pod => env::var(POD_NAME).unwrap_or_default(),
-        Rendezvous::Peers(_) => format!("{}-{}-{:04x}", network::host_name(), std::process::id(), instance as u16),
-    };
-    let (processes, flags, notes) = (config.processes, config.flags, config.notes.clone());
-    let hardware =
-        env::var(DEVICE_TYPE).ok().map(|device_type| Hardware { device_type, vendor: env::var(VENDOR).ok() });
-    Identity { pod: pod.as_str().into(), instance, launch, processes, flags, notes, hardware }
+/// With no deadline it never returns.
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
 }

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NoReturn
 
-from . import channel, imports, libraries
+from . import agent, imports, libraries
 from .namespaces import ABSENT
 from .preload import Preload
 
@@ -74,7 +74,7 @@ class WarmImports(Loader):
         if not self._is_exiting:
             if path := preload.changed_file():
                 restart_without(preload, f"depends on {path}, which has changed", not preload.follows_code)
-            if why := preload.difference(self._path, self._finders):
+            if why := preload.mismatch(self._path, self._finders):
                 restart_without(preload, why, is_by_script=True)
 
         self._revealed.add(preload)
@@ -96,9 +96,9 @@ class WarmImports(Loader):
 def restart_without(preload: Preload, why: str, is_outdated: bool = False, is_by_script: bool = False) -> NoReturn:
     """An import cannot be undone, so have the agent start the round again with workers that make it themselves.
 
-    If the standby `is_outdated`, a new one may make the import ahead again. Other pods are told of a difference that
+    If the standby `is_outdated`, a new one may make the import ahead again. Other pods are told of a mismatch that
     `is_by_script`, and not of one in this pod's files.
     """
     cause = {"why": why, "is_outdated": is_outdated, "is_by_script": is_by_script}
-    channel.ask("differs", target=preload.target, seconds=preload.seconds, **cause)
+    agent.send_and_wait("import_mismatch", target=preload.target, seconds=preload.seconds, **cause)
     os._exit(1)

@@ -1,6 +1,6 @@
-"""One worker's part in a health check: products and all-reduces whose exact results are known.
+"""One worker's part in a health check: matrix products and all-reduces whose exact results are known.
 
-It prints the microseconds of its best attempt. The other end is `agent/src/checkup.rs`.
+It prints the microseconds of its best attempt. The other end is `agent/src/health_check.rs`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 from . import nvml
 
-_ATTEMPTS, _PRODUCTS = 5, 10
+_ATTEMPTS = 5
+_PRODUCTS = 10
 _TIMEOUT = datetime.timedelta(seconds=60)
 
 
@@ -28,12 +29,14 @@ def run() -> NoReturn:
 
 
 def _best_seconds() -> float:
-    torch, dist = importlib.import_module("torch"), importlib.import_module("torch.distributed")
+    torch = importlib.import_module("torch")
+    dist = importlib.import_module("torch.distributed")
     device, backend = _choose_device(torch)
     side = 256 if device == "cpu" else 4096
     elements = 1 << 18 if device == "cpu" else 1 << 26
     dist.init_process_group(backend, timeout=_TIMEOUT)
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
 
     # Small integers, whose sums are exact in any order and precision.
     matrix = (torch.arange(side * side, device=device) % 7 - 3).float().view(side, side)
@@ -52,7 +55,7 @@ def _best_seconds() -> float:
 
 
 def _choose_device(torch: Any) -> tuple[str, str]:
-    """The device that the script would train on, and its backend. The CPU never stands in for one that is missing."""
+    """The device that the script would train on, and its backend. A missing GPU fails the check."""
     if module := os.environ.get("FLEXOR_DEVICE_MODULE"):
         importlib.import_module(module)
     asked = [(os.environ["FLEXOR_DEVICE"], os.environ["FLEXOR_BACKEND"])] if "FLEXOR_VENDOR" in os.environ else []
@@ -62,7 +65,7 @@ def _choose_device(torch: Any) -> tuple[str, str]:
             return kind, backend
 
     job = os.environ.get("FLEXOR_JOB_UID")
-    # On one machine, a manifest for GPUs may be tried without any.
+    # `flexor local` may try a manifest for GPUs on a machine that has none.
     if asked and not (job or "").startswith("local"):
         raise RuntimeError(f"this pod asks for {asked[0][0]} devices, and PyTorch finds none")
     are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -18,7 +18,7 @@ _STATES: dict[str, Callable[[Any], object]] = {
 }
 
 
-class GeneratorWatch:
+class RngWatch:
     """Notices an import that seeds a generator, or draws from one."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class GeneratorWatch:
         random.seed()
         random.random()  # After its first draw, the next few hundred move only its position.
         self._position = random.getstate()[1][-1]
-        self._watcher = Watcher(dict.fromkeys(_STATES, self._note))
+        self._watcher = Watcher(dict.fromkeys(_STATES, self._record_state))
         self._watcher.install()
 
     def finish(self) -> str | None:
@@ -37,12 +37,12 @@ class GeneratorWatch:
     def has_drawn(self) -> bool:
         return bool(random.getstate()[1][-1] != self._position)
 
-    def _note(self, module: ModuleType) -> None:
+    def _record_state(self, module: ModuleType) -> None:
         self._states[module.__name__] = _STATES[module.__name__](module)
 
 
 def reseed() -> None:
-    """`random` seeds itself anew in a fork. The others would repeat the standby's numbers on every rank."""
+    """Reseed numpy and PyTorch, or every rank would repeat the standby's numbers. `random` reseeds itself in a fork."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

@@ -13,10 +13,10 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 
-from . import command, libraries
+from . import command_line, libraries
 from .imports import STANDARD_LIBRARY, is_installed, location
 
-SPEAKS_OF_SAVING = re.compile(r"save|checkpoint|trainer", re.IGNORECASE)
+MENTIONS_SAVING = re.compile(r"save|checkpoint|trainer", re.IGNORECASE)
 #: Calls and decorators that change nothing that an import depends on, or only what every worker checks.
 HARMLESS_CALL = re.compile(
     r"(logging\.(getLogger|get_logger)|os\.(environ\.get|getenv|path\.\w+)|sys\.path\.(insert|append)|re\.compile"
@@ -28,10 +28,10 @@ HARMLESS_CALL = re.compile(
 )
 HARMLESS_STATEMENT = re.compile(r"warnings\.(filterwarnings|simplefilter)\('ignore'.*")
 #: Anywhere in the script, these may change what a later import does.
-MAY_TAMPER = re.compile(r"environ\.(setdefault|update|pop)|putenv|setattr|patch|set_default_")
+MAY_PATCH = re.compile(r"environ\.(setdefault|update|pop)|putenv|setattr|patch|set_default_")
 
 
-class Scan:
+class Prologue:
     """Follows the top level of the script, and of the user's modules that it imports."""
 
     def __init__(self) -> None:
@@ -42,13 +42,14 @@ class Scan:
         #: The packages that the script imports anywhere.
         self.packages: set[str] = set()
         self.may_save = False
-        self._may_tamper = False
+        self._may_patch = False
         self._in_prologue = True
         self._seen: set[str] = set()
         #: The files that the prologue lies in, and when each was last changed.
         self._files: dict[str, int | None] = {}
 
-        module, code = command.argument_of("-m"), command.argument_of("-c")
+        module = command_line.argument_of("-m")
+        code = command_line.argument_of("-c")
         if module is not None:
             self._import(module, main=True)
         elif code is not None:
@@ -61,14 +62,14 @@ class Scan:
         """What to import before the first round."""
         plan = [{"target": target, "env": env, "follows_code": False} for target, env in self.imports.items()]
         for package, module in libraries.IMPORTED_LATER.items():
-            if package in self.imports and not self._may_tamper:
+            if package in self.imports and not self._may_patch:
                 plan.append({"target": module, "env": None, "follows_code": True})
         return plan
 
     def is_outdated(self) -> bool:
         """Whether an edit has changed the prologue."""
         is_edited = any(_changed_at(path) != then for path, then in self._files.items())
-        return is_edited and list(Scan().imports.items())[: len(self.imports)] != list(self.imports.items())
+        return is_edited and list(Prologue().imports.items())[: len(self.imports)] != list(self.imports.items())
 
     def _import(self, name: str, names: tuple[str, ...] = (), main: bool = False) -> bool:
         """Follow `import name`, or `from name import names`. False if there is no such module."""
@@ -117,7 +118,7 @@ class Scan:
         except (SyntaxError, ValueError, RecursionError):  # Native code, or an error that the worker will report.
             self._in_prologue = False
             return
-        self.may_save |= any(SPEAKS_OF_SAVING.search(name) for name in _names(tree))
+        self.may_save |= any(MENTIONS_SAVING.search(name) for name in _names(tree))
         self.packages.update(module.partition(".")[0] for module in _imported_modules(tree))
         self._block(tree.body, package, main)
 
@@ -141,7 +142,7 @@ class Scan:
                 self._block(statement.orelse, package, main)
             elif not (self._in_prologue and self._follow_environment(statement)):
                 is_known = _is_harmless(statement)
-                self._may_tamper = self._may_tamper or any(map(_may_tamper, ast.walk(statement)))
+                self._may_patch = self._may_patch or any(map(_may_patch, ast.walk(statement)))
             self._in_prologue = self._in_prologue and is_known
 
     def _follow_environment(self, statement: ast.stmt) -> bool:
@@ -178,10 +179,10 @@ def _is_harmless(node: ast.AST) -> bool:
     return all(HARMLESS_CALL.fullmatch(ast.unparse(each)) for each in called) and all(map(_is_harmless, children))
 
 
-def _may_tamper(node: ast.AST) -> bool:
+def _may_patch(node: ast.AST) -> bool:
     if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
         return ast.unparse(node).startswith(("torch.", "os.", "sys.", "builtins.", "nn.", "F.", "environ"))
-    return isinstance(node, ast.Call) and MAY_TAMPER.search(ast.unparse(node.func)) is not None
+    return isinstance(node, ast.Call) and MAY_PATCH.search(ast.unparse(node.func)) is not None
 
 
 def _find(name: str, path: list[str] | None) -> ModuleSpec | None:

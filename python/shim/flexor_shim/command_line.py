@@ -6,17 +6,11 @@ import os
 import sys
 
 
-def words() -> list[str]:
-    """The whole command line, with the interpreter's own options."""
-    with open("/proc/self/cmdline", "rb") as file:
-        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
-
-
 def argument_of(option: str) -> str | None:
     """The module after `-m` or the code after `-c`, if that is the form that was used."""
     if sys.argv[:1] != [option]:
         return None
-    word = words()[-len(sys.argv)]
+    word = _words()[-len(sys.argv)]
     return word.partition(option[1])[2] if word.startswith("-") else word
 
 
@@ -33,3 +27,9 @@ def first_path_entry() -> str | None:
 def with_local_rank(arguments: list[str], local_rank: str) -> list[str]:
     """Expand torchrun's one macro."""
     return [argument.replace("${local_rank}", local_rank) for argument in arguments]
+
+
+def _words() -> list[str]:
+    """The whole command line, with the interpreter's own options."""
+    with open("/proc/self/cmdline", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]

@@ -14,14 +14,15 @@ from . import cuda
 GLOO = "_dump_fr_trace_json"
 NCCL = "_dump_nccl_trace_json"
 
-_MOST_WAITS = 8
+_MAX_WAITS = 8
+#: How many of a group's latest operations are reported with a wait.
 _HISTORY = 4
 #: The collectives to which every rank must bring as many elements.
-_EVEN = ("all_reduce", "broadcast")
+_SAME_SIZE_COLLECTIVES = ("all_reduce", "broadcast")
 _COUNTS = re.compile(rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"')
 
 Entry = dict[str, Any]
-#: As `Wait` in `rendezvous/src/message.rs`.
+#: As `Wait` in `crates/rendezvous`.
 Wait = dict[str, Any]
 
 
@@ -39,29 +40,29 @@ def counts(recorder: str) -> dict[bytes, Counts]:
     return {group: Counts(int(completed), int(begun)) for group, completed, begun in found}
 
 
-class Reader:
+class FlightRecorder:
     """Finds what a worker waits for."""
 
     def __init__(self) -> None:
         self._counts: dict[bytes, Counts] = {}
         self._stack = ""
 
-    def look(self, stack: str) -> tuple[int, list[Wait]]:
+    def sample(self, stack: str) -> tuple[int, list[Wait]]:
         """A number that changes when a collective begins, and the oldest unfinished operations in each group."""
         groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
         sizes = {group.group_name: group.size() for group in groups}
         on_host = _entries(GLOO)
         waits = _waits(on_host, sizes, "")
-        if self._stands_still(stack):
+        if self._is_stuck(stack):
             cuda.allow_event_queries()
             # A group's two backends number their collectives apart.
             waits += _waits(_without_captured(_with_batches_marked(_entries(NCCL))), sizes, " (nccl)")
         begun = on_host[-1]["record_id"] + 1 if on_host else 0
         begun += sum(max(each.begun, 0) for each in self._counts.values())
-        return begun, (waits or _unrecorded(stack))[:_MOST_WAITS]
+        return begun, (waits or _unrecorded(stack))[:_MAX_WAITS]
 
-    def _stands_still(self, stack: str) -> bool:
-        """Whether the worker is stuck since the last look, and so is not capturing a graph.
+    def _is_stuck(self, stack: str) -> bool:
+        """Whether the worker is stuck since the last sample, and so is not capturing a graph.
 
         NCCL's entries are read only then. That queries their events, and a query of a captured one ends the capture.
         """
@@ -123,4 +124,4 @@ def _unrecorded(stack: str) -> list[Wait]:
 
 def _operation(entry: Entry) -> str:
     name: str = entry["profiling_name"].rpartition(":")[2][:64]
-    return f"{name} of {sum(map(math.prod, entry['input_sizes']))} elements" if name in _EVEN else name
+    return f"{name} of {sum(map(math.prod, entry['input_sizes']))} elements" if name in _SAME_SIZE_COLLECTIVES else name

@@ -1,0 +1,1 @@
+../../flexor/runtime/worker_channel.py
