@@ -14,9 +14,10 @@ FAULTS = {"kill a worker": 120, "terminate a worker": 20, "stop a worker": 20, "
 WARM_UP = 40
 
 
-def holdings(pid):
-    """What a process and all below it hold, by the name of each."""
-    held, root = Counter(), psutil.Process(pid)
+def resources_held(pid):
+    """The processes, descriptors, threads and memory of a process and all below it."""
+    held = Counter()
+    root = psutil.Process(pid)
     for process in [root, *root.children(recursive=True)]:
         held["processes"] += 1
         if process.name().startswith("flexor"):
@@ -34,20 +35,22 @@ def test_two_hundred_faults_leave_the_right_weights_and_nothing_else(local, trai
     draw.shuffle(faults)
     spec = {"checkpoint": {"path": str(trail.folder / "saved")}, "maxRestarts": 1000, "maxRepeats": 1000}
     job = local(manifest(["python", SCRIPTS / "saver.py"], replicas=3, spec=spec))
-    workers, measured = trail.round(3), []
+    workers = trail.round(3)
+    measured = []
 
     # The first pod only ever loses workers, so that its agent lives through every round.
-    veteran = workers[0]["pod"]
+    first_pod = workers[0]["pod"]
     for count, fault in enumerate(faults, start=1):
         trail.steps_pass(workers, draw.randint(1, 4))
-        victim = draw.choice([it for it in workers if "worker" in fault or it["pod"] != veteran])
+        victim = draw.choice([it for it in workers if "worker" in fault or it["pod"] != first_pod])
         if fault == "kill a pod":
             signal_tree(job.pods[victim["pod"]], signal.SIGKILL)
         elif fault == "evict a pod":
             os.kill(job.pods[victim["pod"]], signal.SIGTERM)
         else:
             os.kill(victim["pid"], {"k": signal.SIGKILL, "t": signal.SIGTERM, "s": signal.SIGSTOP}[fault[0]])
-        before, workers = workers, trail.round(3, after=workers)
+        before = workers
+        workers = trail.round(3, after=before)
         assert not any(is_alive(worker["pid"]) for worker in before)
         assert workers[0]["step"] >= before[0]["step"], f"fault {count} ({fault}) lost a whole round"
         if count in (WARM_UP, len(faults)):
@@ -55,7 +58,9 @@ def test_two_hundred_faults_leave_the_right_weights_and_nothing_else(local, trai
             wait_for(lambda: len(job.pods) == 3, "the replaced pods to go")
             owner = psutil.Process(job.pid)
             mine = {"owner's descriptors": owner.num_fds(), "owner's MiB": owner.memory_info().rss / 2**20}
-            measured.append({**holdings(job.pods[veteran]), **mine, "all processes": holdings(job.pid)["processes"]})
+            measured.append(
+                {**resources_held(job.pods[first_pod]), **mine, "all processes": resources_held(job.pid)["processes"]}
+            )
 
     print("held after", WARM_UP, "and after", len(faults), "faults:", *measured, sep="\n")
     everyone = [process.pid for process in psutil.Process(job.pid).children(recursive=True)]

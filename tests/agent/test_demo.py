@@ -1,3 +1,5 @@
+"""The demo that the README shows."""
+
 import re
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Workers that stand still, and workers that only seem to."""
+"""Hang detection: workers that hang, and workers that only seem to."""
 
 import os
 import signal

@@ -8,7 +8,8 @@ import pytest
 from harness import SCRIPTS, wait_for
 from harness.processes import free_port, is_alive, signal_tree
 
-TRAINER, SLEEPER = SCRIPTS / "trainer.py", SCRIPTS / "sleeper.py"
+TRAINER = SCRIPTS / "trainer.py"
+SLEEPER = SCRIPTS / "sleeper.py"
 
 
 def start_in_order(node, names, *arguments):
@@ -134,8 +135,8 @@ def test_all_nodes_share_one_count_of_restarts(node, trail):
     assert [each.code() for each in nodes.values()] == [1, 1, 1]
     assert pods(trail.events("crash")) == ["a", "b", "c"]
     for each in nodes.values():
-        verdict = each.log.rpartition("flexor: error: ")[2]
-        assert "no restarts are left" in verdict and "rank 2 raised" in verdict and "a planted bug" in verdict
+        error = each.log.rpartition("flexor: error: ")[2]
+        assert "no restarts are left" in error and "rank 2 raised" in error and "a planted bug" in error
 
 
 def test_a_round_forms_without_a_node_that_was_killed_after_it_joined(node, trail):

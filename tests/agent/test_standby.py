@@ -26,7 +26,8 @@ say(sys.argv, sys.orig_argv[1:], [entry for entry in sys.path if "/flexor-" not 
 atexit.register(say, "atexit")
 """
     )
-    script(source, "app/main.py"), script(source, "app/__main__.py")
+    script(source, "app/main.py")
+    script(source, "app/__main__.py")
     env = library("lib")
     warm, cold = (
         lines(flexor("run", *flag, *form, "-x", env=env, cwd=trail.folder)) for flag in ([], ["--no-standby"])
@@ -92,7 +93,7 @@ say(lib.SEEN)
     assert re.search("stay cold.*lib reads SETTING, which the script sets", result.stderr)
 
 
-def test_a_difference_found_after_the_group_has_formed_restarts_the_round_for_free(script, library):
+def test_a_mismatch_found_after_the_group_has_formed_restarts_the_round_for_free(script, library):
     env = library("lib", "SEEN = os.environ.get('SETTING')")
     worker = script(
         SAY
@@ -110,7 +111,7 @@ if dist.get_rank() == 0:
     assert lines(flexor("run", "--nproc-per-node=2", "--max-restarts=1", worker, env=env)) == [["0", "1"], ["1", "3"]]
 
 
-def test_a_difference_that_one_pod_has_found_costs_the_others_no_round(local, script, library):
+def test_a_mismatch_that_one_pod_has_found_costs_the_others_no_round(local, script, library):
     variables = [{"name": name, "value": value} for name, value in library("lib", "os.environ.get('SETTING')").items()]
     worker = script("""
         import os, sys, time
@@ -145,7 +146,8 @@ def test_a_difference_that_one_pod_has_found_costs_the_others_no_round(local, sc
     ],
 )
 def test_a_package_that_cannot_be_imported_ahead_is_left_to_the_workers_alone(script, library, trail, source, why):
-    library("good"), script("", "mine.py")
+    library("good")
+    script("", "mine.py")
     env = library("bad", f"open(os.path.dirname(__file__) + '/../../attempts', 'a').write('.')\n{source}")
     body = "import bad, good\nsay(bad.IMPORTED_BY != os.getpid(), good.IMPORTED_BY != os.getpid())"
     result = flexor("run", "--max-restarts=1", script(SAY + body + RESTART), env=env)
@@ -159,7 +161,8 @@ def test_a_bad_import_among_many_small_ones_makes_no_other_cold(script, library)
     library("ranked", "RANK = os.environ.get('RANK')")
     names = [f"lib{number}" for number in range(60)]
     env = [library(name) for name in names][-1]
-    names[50:50], names[5:5] = ["ranked"], ["crash"]
+    names.insert(50, "ranked")
+    names.insert(5, "crash")
     body = f"say([name for name in {names} if __import__(name).IMPORTED_BY == os.getpid()])"
     assert lines(flexor("run", "--max-restarts=1", script(SAY + body + RESTART), env=env))[1] == [["crash", "ranked"]]
 

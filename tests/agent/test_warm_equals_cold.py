@@ -129,7 +129,8 @@ def test_a_module_that_puts_another_in_its_place_is_the_same_warm_as_cold(script
 
 
 def test_an_edit_that_puts_a_patch_into_the_prologue_takes_effect(script, library):
-    library("base", BASE), script("", "mine.py")
+    library("base", BASE)
+    script("", "mine.py")
     edit = "open(mine.__file__, 'w').write('import base\\nbase.LIMIT = 2')"
     worker = script(f"{SAY}import base, mine, lib\nsay(lib.SEEN)\n{edit}\n{RESTART}")
     env = library("lib", "import base\nSEEN = base.LIMIT")
@@ -137,7 +138,8 @@ def test_an_edit_that_puts_a_patch_into_the_prologue_takes_effect(script, librar
 
 
 def test_what_an_import_does_to_the_process_happens_when_the_script_makes_it(script, library):
-    library("base", BASE), script("", "site-packages/base/extra.py")
+    library("base", BASE)
+    script("", "site-packages/base/extra.py")
     source = """
 import base.extra
 base.greet = lambda: "lib"

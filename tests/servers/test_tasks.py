@@ -45,7 +45,8 @@ def test_each_fault_restarts_only_what_it_must_and_loses_no_record(start, trail)
 
     assert tasks.finish() == [] and job.code() == 0
     assert tasks.latest("chief")["cluster"] == cluster, "addresses are stable"
-    failed, lost = "WorkerFailed", "PodLost"
+    failed = "WorkerFailed"
+    lost = "PodLost"
     assert charges(job) == [
         (failed, False),
         (lost, False),
@@ -123,7 +124,7 @@ def test_a_shard_that_keeps_killing_workers_ends_the_job_with_its_range(start):
     assert failed["reason"] == "PoisonedShard" and "records 120 to 129 have failed 3 times" in failed["message"]
 
 
-def test_it_is_skipped_if_the_script_says_so(start):
+def test_a_poisoned_shard_is_skipped_if_the_script_says_so(start):
     job, tasks = start("--poison=123", "--skip-poisoned")
     wait_for(lambda: "skipping a shard: records 120 to 129" in job.log, "the skip")
     assert tasks.finish() == list(range(120, 130)) and job.code() == 0

@@ -23,7 +23,7 @@ def python(source, folder):
     return json.loads(result.stdout)
 
 
-def spoil(path, line):
+def corrupt(path, line):
     lines = path.read_text().split("\n")
     lines[line - 1] = lines[line - 1].replace("\t", ",")
     path.write_text("\n".join(lines))
@@ -31,7 +31,7 @@ def spoil(path, line):
 
 def test_deepfm_trains_on_past_a_frozen_worker_and_skips_the_shard_of_a_bad_line(local, trail):
     arguments = deepfm(trail.folder, "--epochs=4", "--shard-size=1000", "--save-seconds=1", "--skip-poisoned")
-    spoil(trail.folder / "train.tsv", 12_345)
+    corrupt(trail.folder / "train.tsv", 12_345)
     job = local(with_servers(manifest([TENSORFLOW, *arguments], replicas=2, spec=PATIENT)))
     wait_for(lambda: "saved as" in job.log, "a checkpoint")
     [frozen] = psutil.Process(job.pods["job-edljob-worker-2"]).children()
@@ -57,9 +57,9 @@ def test_a_second_server_takes_its_share_with_only_the_chief_restarted(local, tr
     assert result_in(job.log)["skipped"] == 0
 
 
-def test_a_bad_line_ends_the_job_with_its_place(local, trail):
+def test_a_bad_line_ends_the_job_with_its_line_number(local, trail):
     arguments = deepfm(trail.folder, records=9000)
-    spoil(trail.folder / "train.tsv", 5000)
+    corrupt(trail.folder / "train.tsv", 5000)
     job = local(with_servers(manifest([TENSORFLOW, *arguments], spec=PATIENT)))
     assert job.wait(400) == 1 and job.status["round"] == 1
     message = condition(job.status, "Failed")["message"]

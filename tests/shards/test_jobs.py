@@ -33,7 +33,7 @@ def test_a_shard_that_keeps_failing_ends_the_job_with_its_range(local):
     assert "DataLoader worker" in failed["message"]
 
 
-def test_it_alone_is_skipped_if_the_script_says_so(local, trail):
+def test_only_the_poisoned_shard_is_skipped_if_the_script_says_so(local, trail):
     job = local(manifest([*SCRIPT, "--poison=123", "--skip-poisoned"], replicas=2))
     assert job.code() == 0 and reasons(job.status) == ["WorkerFailed"] * 2
     assert [index for index, count in enumerate(trail.wait("done")["counts"]) if count < 2] == list(range(120, 130))

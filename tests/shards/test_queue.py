@@ -27,7 +27,7 @@ def own_queue(monkeypatch):
         _line._start_own_queue.cache_clear()
 
 
-def test_it_imports_no_framework():
+def test_the_queue_imports_no_framework():
     source = "import flexor, sys; list(flexor.Shards(3, 2)); assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", source], check=True)
 
@@ -50,7 +50,8 @@ def test_a_shard_that_a_loop_let_go_of_before_its_break_is_not_trained_on_twice(
 
 
 def test_a_waiting_worker_gets_what_another_thread_adds_or_a_lost_one_held():
-    shards, seen = Shards(4, 4, growing=True), []
+    shards = Shards(4, 4, growing=True)
+    seen = []
     assert shards.take() == Shard(0, 0, 4)
     (worker := threading.Thread(target=lambda: seen.extend(shards))).start()
     shards.grow(6, final=True)
@@ -76,8 +77,10 @@ def test_a_failure_that_the_script_reports_counts_as_an_attempt():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_that_are_read_ahead_or_await_the_optimizer_finish_no_shard(workers):
-    shards, optimizer = Shards(40, 8), torch.optim.SGD([torch.zeros(1)])
-    seen, finished = [], []
+    shards = Shards(40, 8)
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    seen = []
+    finished = []
     batches = ShardedDataset(range(40), shards, 5, optimizer=optimizer, num_workers=workers)
     for number, batch in enumerate(batches):
         seen += batch.tolist()
@@ -105,7 +108,7 @@ def test_a_signals_handler_can_use_it_while_the_script_waits_for_a_shard():
     signal.signal(signal.SIGUSR1, before)
 
 
-def test_a_data_loader_that_would_read_ahead_is_refused_with_the_cure():
+def test_a_data_loader_that_would_read_ahead_is_refused_with_advice():
     loader = torch.utils.data.DataLoader(ShardedDataset(range(9), Shards(9, 3), 1), batch_size=None, num_workers=1)
     with pytest.raises(ShardError, match="give num_workers to"):
         list(loader)

@@ -67,7 +67,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, way):
     ],
     ids=["version", "kind", "no-version", "key", "split", "mesh", "tensor", "config-map", "two"],
 )
-def test_a_flaw_is_refused_with_its_place_and_its_arithmetic(text, words):
+def test_an_invalid_strategy_is_refused_with_its_field_and_its_arithmetic(text, words):
     result = flexor("validate", "-", input=text)
     assert result.returncode == 1 and words in result.stderr, result.stderr
 
@@ -89,7 +89,7 @@ def test_one_size_that_fits_is_enough():
     assert flexor("validate", "-", input=with_config_map("version: 7", name="other")).returncode == 0
 
 
-def test_a_launcher_refuses_a_flawed_file_and_one_that_its_workers_cannot_fit(tmp_path):
+def test_a_launcher_refuses_an_invalid_file_and_one_that_its_workers_cannot_fit(tmp_path):
     (file := tmp_path / "plan.yaml").write_text("version: 1\nmesh: {tensor: 2}")
     for path, words in {tmp_path / "absent": "No such file", file: "tensor 2 does not divide"}.items():
         result = flexor("run", "--nproc-per-node=3", f"--strategy={path}", "--no-python", "touch", tmp_path / "ran")

@@ -12,7 +12,7 @@ from harness import SCRIPTS, condition, manifest, pool_of
 from harness.processes import signal_tree
 
 TELLER = ["python", SCRIPTS / "teller.py"]
-SUMMER = """
+ALL_REDUCE = """
 import torch, torch.distributed as dist, flexor
 world = flexor.init()
 dist.all_reduce(total := torch.ones(()))
@@ -28,7 +28,7 @@ def job_of(spec=None, **pools):
     return manifest([], spec={"replicaSpecs": pools, **(spec or {})})
 
 
-def told(worker, *names):
+def flexor_variables(worker, *names):
     return [worker["env"].get(f"FLEXOR_{name}") for name in names]
 
 
@@ -43,29 +43,36 @@ def test_each_pool_gets_its_mesh_its_devices_and_a_hostfile_that_follows_the_rou
     job = local(job_of(spec, **pools), gated=True)
 
     first = trail.round(4)
-    assert [told(it, "DEVICE_TYPE", "DEVICE", "TENSOR_PARALLEL_SIZE", "DATA_PARALLEL_SIZE") for it in first[1:3]] == [
+    assert [
+        flexor_variables(it, "DEVICE_TYPE", "DEVICE", "TENSOR_PARALLEL_SIZE", "DATA_PARALLEL_SIZE") for it in first[1:3]
+    ] == [
         ["A800", "cuda", "2", "1"],
         ["b", "chip", "1", "2"],
     ]
     everywhere = ["DEVICE_TYPES", "PROCESS_MESHES", "LAYER_SPLIT", "PIPELINE_PARALLEL_SIZE", "CROSS_VENDOR", "BACKEND"]
-    assert all(told(it, *everywhere) == ["A800 b", "2 1 1 1 1 1 1 1 2 1", "7 5", "2", "1", "gloo"] for it in first)
+    assert all(
+        flexor_variables(it, *everywhere) == ["A800 b", "2 1 1 1 1 1 1 1 2 1", "7 5", "2", "1", "gloo"] for it in first
+    )
     assert [it["env"]["CHIPS"] for it in first[2:]] == ["0", "1"]
     assert first[0]["hostfile"] == "127.0.0.1 slots=2 type=A800\n" + "127.0.0.1 slots=1 type=b\n" * 2
 
     with job.newcomers_held():
         signal_tree(job.pods[first[2]["pod"]], signal.SIGKILL)
         second = trail.round(3, after=first)
-    assert second[0]["hostfile"].count("type=b") == 1 and told(second[0], "PROCESS_MESHES") == ["2 1 1 1 1 1 1 1 1 1"]
+    assert second[0]["hostfile"].count("type=b") == 1 and flexor_variables(second[0], "PROCESS_MESHES") == [
+        "2 1 1 1 1 1 1 1 1 1"
+    ]
 
 
-def test_a_build_of_pytorch_without_the_backend_is_named_with_the_cure(local, script):
-    job = local(job_of({"maxRestarts": 0}, worker=asking_for("gpu.intel.com/xe", 1, ["python", script(SUMMER)])))
+def test_a_build_of_pytorch_without_the_backend_is_named_with_advice(local, script):
+    job = local(job_of({"maxRestarts": 0}, worker=asking_for("gpu.intel.com/xe", 1, ["python", script(ALL_REDUCE)])))
     assert job.code() == 1
     assert "has no xccl backend: install an XPU build" in condition(job.status, "Failed")["message"]
 
 
 def test_pools_of_two_vendors_meet_on_gloo_when_one_lacks_flagcx(local, script):
-    command, folder = ["python", script(SUMMER)], script("raise AssertionError('imported')", "one/flagcx.py").parent
+    command = ["python", script(ALL_REDUCE)]
+    folder = script("raise AssertionError('imported')", "one/flagcx.py").parent
     pools = {
         "amd": asking_for("amd.com/gpu", 1, command, env=[{"name": "PYTHONPATH", "value": str(folder)}]),
         "nvidia": asking_for("nvidia.com/gpu", 1, command),

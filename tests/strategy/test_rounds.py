@@ -57,7 +57,7 @@ def test_only_sizes_that_fit_are_formed_and_a_surplus_pod_steps_in(local, trail)
     assert job.code() == 0 and (job.status["restarts"], job.status["round"]) == (0, fifth[0]["round"])
 
 
-def test_the_first_pods_file_holds_for_later_ones_and_a_flawed_one_keeps_only_its_pod_out(local, trail):
+def test_the_first_pods_file_holds_for_later_ones_and_an_invalid_one_keeps_only_its_pod_out(local, trail):
     (file := trail.folder / "plan.yaml").write_text("version: 1\nsharding: fsdp")
     job = local(manifest(TELLER, pool={"minReplicas": 1}, spec={"strategyFrom": {"file": "plan.yaml"}}))
     first = trail.round(1)
@@ -106,7 +106,8 @@ def test_a_job_whose_file_fits_no_size_fails_before_it_trains(local, trail):
 
 def test_a_scripts_strategy_resizes_the_job_and_a_resumed_job_takes_it_from_the_checkpoint(local, trail, script):
     (trail.folder / "plan.json").write_text(json.dumps(PAIRS))
-    saved, path = str(trail.folder / "saved"), [{"name": "PYTHONPATH", "value": str(SCRIPTS)}]
+    saved = str(trail.folder / "saved")
+    path = [{"name": "PYTHONPATH", "value": str(SCRIPTS)}]
     job = {"replicas": 3, "pool": {"minReplicas": 1}, "spec": {"checkpoint": {"path": saved}}, "env": path}
     first = local(manifest(["python", script(SAVER), "plan.json"], **job))
     workers = trail.round(2)

@@ -85,7 +85,8 @@ def test_logs_are_laid_out_as_torchrun_lays_them_out(script, trail):
 
 
 def test_the_prefix_of_teed_lines_follows_the_flag_and_else_the_variable(script):
-    worker, env = script("print('apple')"), {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "$role_name>"}
+    worker = script("print('apple')")
+    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "$role_name>"}
     assert flexor("run", "--tee=1", worker, env=env).stdout == "default>apple\n"
     flag = "--log-line-prefix-template=${hostname}:${rank}: "
     assert flexor("run", "--tee=1", flag, worker, env=env).stdout == f"{socket.gethostname()}:0: apple\n"
@@ -116,6 +117,6 @@ def test_rank_zero_hosts_the_store_when_the_agent_does_not(script, trail, env):
         (["absent.py"], "can't open file"),
     ],
 )
-def test_bad_input_is_refused_with_its_cure(arguments, advice, tmp_path):
+def test_bad_input_is_refused_with_advice(arguments, advice, tmp_path):
     result = flexor("run", *arguments, cwd=tmp_path)
     assert result.returncode != 0 and advice in result.stderr, result.stderr
