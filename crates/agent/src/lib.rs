@@ -1,40 +1,47 @@
 //! What runs in each pod.
 //!
-//! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the agent proper, which joins the
-//! rendezvous and supervises one attempt's workers after another. Off Kubernetes there is only [`run`].
-//! A pod of a parameter-server job has [`parameter_server`] in place of both.
+//! [`init`] is PID 1. It runs the pod's command, which ends up in [`run`]: the supervisor, which joins the rendezvous
+//! and runs the pod's workers in one round after another. Off Kubernetes there is only [`run`]. A pod of a
+//! parameter-server job runs [`parameter_server`] in place of both.
+//!
+//! The supervisor owns three things that have different lifetimes:
+//!
+//! | Module | Holds | Lives |
+//! |---|---|---|
+//! | `workers` | the workers' processes, their signals, and the sweep | as long as the agent |
+//! | `worker_channel` | the messages between the agent and its workers | as long as the agent |
+//! | `round` | the assignment, the store, the progress and the outcome | for one round |
 
-mod attempt;
-mod cold_imports;
+mod checkpoint_volume;
 mod config;
-mod contract;
+mod discovery;
 mod error;
 mod failure;
 mod health_check;
+mod heartbeat;
 pub mod init;
 mod leftovers;
-mod link;
-mod load;
 mod network;
-mod output;
 pub mod parameter_server;
-mod preloader;
 pub mod process;
 mod progress;
 mod python;
-mod round_layout;
+mod round;
+mod scratch;
 mod shards;
-mod shim;
 mod snapshots;
 mod spawner;
 mod stacks;
 mod standby;
+mod straggler;
 mod strategy;
 mod supervisor;
 mod usage;
-mod volume;
 mod watchdog;
 mod worker_channel;
+mod worker_env;
+mod worker_logs;
+mod workers;
 mod xid;
 
 pub use config::{Config, Logs, Meeting, Rendezvous, Streams};

@@ -1,7 +1,6 @@
 //! The agent's handle on one standby process. The other end is `flexor_shim/standby.py`.
 
 use std::{
-    collections::BTreeMap,
     io::{self, IoSlice},
     os::{
         fd::{AsRawFd, RawFd},
@@ -22,14 +21,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::{net::UnixDatagram, time::timeout};
 
+use super::import::{Import, Rejection};
 use crate::{
-    Error,
-    contract::Variables,
-    error::Context,
+    error::{Context, Error},
     process::{self, Pid, Signal},
+    worker_env::Variables,
 };
 
-/// A standby forks in milliseconds. One that takes this long is taken for broken.
+/// A standby forks in milliseconds. One that takes this long counts as broken.
 const FORK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -38,59 +37,29 @@ pub struct Standby {
     socket: UnixDatagram,
 }
 
-/// An import for a standby to make.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Import {
-    /// A module, or `module:a,b` for `from module import a, b`.
-    pub target: String,
-    /// The script's changes to the environment by then, if they are known.
-    pub env: Option<BTreeMap<String, Option<String>>>,
-    /// Whether code with effects may run before it. Only the script's prologue is known to have none.
-    #[serde(default = "yes")]
-    pub follows_code: bool,
-    /// What else the script has changed by then, in the words of `flexor_shim/settings.py`.
-    #[serde(default)]
-    pub changed_settings: Vec<String>,
-}
-
 /// What a standby has imported.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Warmth {
-    /// The imports that do not depend on what a worker puts in the environment, which is not for other pods to see.
+pub struct Preloaded {
+    /// The imports to share with other pods. Those that depend on a worker's changes to its environment stay private.
     pub imports: Vec<String>,
     /// Whether it can serve a TCPStore.
-    pub store: bool,
-    /// Whether the script's source speaks of saving.
+    pub can_serve_store: bool,
+    /// Whether the script's source mentions saving.
     pub may_save: bool,
 }
 
-/// Why workers must make an import themselves.
-#[derive(Debug, Deserialize)]
-pub struct Rejection {
-    /// The rest of a sentence that begins with the module's name.
-    pub why: String,
-    /// How long the import took.
-    pub seconds: f64,
-    /// The modules that it imports, which may still be fit.
-    #[serde(default)]
-    pub dependencies: Vec<String>,
-    /// Whether its only fault is that it imports a cold module.
-    #[serde(default)]
-    pub is_consequence: bool,
-}
-
-/// What a standby answers with a new process.
+/// A request for a new process. File descriptors come with it.
 #[derive(Debug, Serialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Fork<'a> {
     /// It comes with its standard output and error.
     Worker { env: &'a Variables, local_rank: u32 },
     /// A worker of the health check, with the same streams.
-    Check { env: &'a Variables },
+    HealthCheck { env: &'a Variables },
     /// It comes with the socket to serve on.
     Store,
     /// The next standby, which comes with a socket of its own. It must not import the `cold` modules.
-    /// While its imports are quick it goes on to `more`, in the same circumstances, since each fork takes time.
+    /// Each fork takes time, so while its imports are quick it goes on to `more`, with the same environment.
     Import {
         #[serde(flatten)]
         import: &'a Import,
@@ -99,40 +68,26 @@ pub enum Fork<'a> {
     },
 }
 
-/// The first thing that a new standby says.
+/// A new standby's first message.
 #[derive(Debug, Deserialize)]
-pub struct Greeting {
+pub struct StartupReport {
     /// How many of the imports that it was given have succeeded.
     pub done: usize,
     #[serde(flatten)]
-    pub state: State,
+    pub state: Startup,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum State {
+pub enum Startup {
     Ready {
         #[serde(flatten)]
-        warmth: Warmth,
+        preloaded: Preloaded,
         /// From the first standby: what to import before the first round.
         script: Option<Vec<Import>>,
     },
-    /// The next import has made it unfit.
+    /// The next import has made it unsafe to fork workers from.
     Rejected(Rejection),
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(tag = "event", rename_all = "snake_case")]
-enum Answer {
-    Forked { pid: i32 },
-    NotNeeded,
-}
-
-impl Import {
-    /// An import of which only the name is known.
-    pub fn named(target: String) -> Self {
-        Self { target, env: None, follows_code: true, changed_settings: Vec::new() }
-    }
 }
 
 impl Standby {
@@ -147,33 +102,33 @@ impl Standby {
     }
 
     /// Waits until a new standby has made its import, or has failed to. It is safe to cancel.
-    pub async fn greeting(&self) -> Greeting {
+    pub async fn startup_report(&self) -> StartupReport {
         match self.receive().await {
-            Ok(greeting) => greeting,
-            Err(_) => std::future::pending().await, // Its exit or its deadline tells the rest.
+            Ok(startup_report) => startup_report,
+            Err(_) => std::future::pending().await, // The preloader acts on its exit, or on its deadline.
         }
     }
 
-    /// Forks a process, which becomes a child of this one. None is an import that there is no need for.
+    /// Forks a process, which becomes a child of this one. `None` means that the import is not needed.
     pub async fn fork(&self, fork: &Fork<'_>, fds: &[RawFd]) -> io::Result<Option<Pid>> {
         let message = serde_json::to_vec(fork)?;
         let rights = [ControlMessage::ScmRights(fds)];
         sendmsg::<()>(self.socket.as_raw_fd(), &[IoSlice::new(&message)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
         match timeout(FORK_TIMEOUT, self.receive()).await?? {
-            Answer::Forked { pid } => Ok(Some(Pid::from_raw(pid))),
-            Answer::NotNeeded => Ok(None),
+            ForkReply::Forked { pid } => Ok(Some(Pid::from_raw(pid))),
+            ForkReply::NotNeeded => Ok(None),
         }
     }
 
     /// Forks the standby that tries `import`, and perhaps `more`.
-    pub async fn fork_successor(&self, import: &Import, more: Vec<&str>, cold: Vec<&str>) -> io::Result<Option<Self>> {
+    pub async fn fork_standby(&self, import: &Import, more: Vec<&str>, cold: Vec<&str>) -> io::Result<Option<Self>> {
         let (socket, theirs) = socket_pair()?;
         let pid = self.fork(&Fork::Import { import, more, cold }, &[theirs.as_raw_fd()]).await?;
         Ok(pid.map(|pid| Self { pid, socket }))
     }
 
-    /// Kills a standby whose exit has not been collected, with any process that an import has left.
-    pub fn end(self) {
+    /// Kills a standby that has not been reaped, with any process that an import has left.
+    pub fn kill(self) {
         _ = kill(self.pid, Signal::SIGKILL); // A new fork may not lead its group yet.
         process::signal_group(self.pid, Signal::SIGKILL);
     }
@@ -185,12 +140,15 @@ impl Standby {
     }
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+enum ForkReply {
+    Forked { pid: i32 },
+    NotNeeded,
+}
+
 fn socket_pair() -> io::Result<(UnixDatagram, net::UnixDatagram)> {
     let (ours, theirs) = net::UnixDatagram::pair()?;
     ours.set_nonblocking(true)?;
     Ok((UnixDatagram::from_std(ours)?, theirs))
-}
-
-fn yes() -> bool {
-    true
 }
