@@ -12,7 +12,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::quantity::Amounts;
+use crate::{labels, quantity::Amounts};
 
 /// What to change. It is applied once, whole or not at all, and a later edit has no effect.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,7 +30,9 @@ use crate::quantity::Amounts;
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 pub struct ScalePlanSpec {
-    /// The name of the ElasticJob, in the same namespace.
+    /// The name of the ElasticJob, in the same namespace. Without it, the plan's label `elasticjob.dlrover/name`
+    /// names the job, as in DLRover.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253), regex(pattern = "^[a-z0-9][-a-z0-9.]*$"))]
     pub owner_job: String,
 
@@ -39,7 +41,7 @@ pub struct ScalePlanSpec {
     #[schemars(extend("maxProperties" = 16))]
     pub replica_resource_specs: Option<BTreeMap<String, PoolChange>>,
 
-    /// Pods to end. Tsuccessor pool shrinks by as many, unless `replicaResourceSpecs` gives its size.
+    /// Pods to end. Their pool shrinks by as many, unless `replicaResourceSpecs` gives its size.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1000))]
     pub remove_pods: Option<Vec<PlannedPod>>,
@@ -126,7 +128,43 @@ pub enum PlanPhase {
     Failed,
 }
 
+impl ScalePlan {
+    /// The name of the job that the plan is for: `ownerJob`, or else the label that DLRover selects plans by.
+    pub fn job_name(&self) -> Option<&str> {
+        let label = self.metadata.labels.as_ref().and_then(|all| all.get(labels::JOB));
+        [Some(&self.spec.owner_job), label].into_iter().flatten().map(String::as_str).find(|name| !name.is_empty())
+    }
+}
+
 /// The CustomResourceDefinition of ScalePlan.
 pub fn scale_plan_crd() -> CustomResourceDefinition {
     crate::job::definition::<ScalePlan>()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use crate::manifest::{self, Document};
+
+    fn parse(labels: Value, spec: Value) -> Box<crate::ScalePlan> {
+        let plan = json!({
+            "apiVersion": "elastic.iml.github.io/v1alpha1",
+            "kind": "ScalePlan",
+            "metadata": {"name": "plan", "labels": labels},
+            "spec": spec,
+        });
+        match manifest::parse(&plan.to_string()).unwrap().remove(0) {
+            Document::Plan(plan) => plan,
+            other => panic!("it is not read as a plan: {other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_plan_with_no_owner_job_is_for_the_job_in_dlrovers_label() {
+        let labels = json!({"elasticjob.dlrover/name": "labelled", "scale-type": "manual"});
+        assert_eq!(parse(labels.clone(), json!({})).job_name(), Some("labelled"));
+        assert_eq!(parse(labels, json!({"ownerJob": "owner"})).job_name(), Some("owner"));
+        assert_eq!(crate::ScalePlan::new("plan", Default::default()).job_name(), None);
+    }
 }

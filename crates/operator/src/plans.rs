@@ -32,7 +32,7 @@ impl Plans {
     /// Runs for ever, and calls `wake` with the job of each plan that changes.
     pub async fn follow(&self, api: Api<DeserializeGuard<ScalePlan>>, wake: impl Fn(ObjectRef<Guarded>)) {
         let open = |plan: DeserializeGuard<ScalePlan>| plan.0.ok().filter(|plan| is_fresh(plan) || is_scaling(plan));
-        self.open.follow(api, watcher::Config::default(), open, |plan| wake(owner(plan))).await;
+        self.open.follow(api, watcher::Config::default(), open, |plan| owner(plan).into_iter().for_each(&wake)).await;
     }
 
     /// The oldest plan that `job` has not taken up. It waits until the `last` one has ended, or has been deleted.
@@ -58,16 +58,19 @@ impl Plans {
     /// Fails the plans whose job is not there. The API server is asked about any that is not known to be.
     pub async fn fail_orphans(&self, is_known: impl Fn(&ObjectRef<Guarded>) -> bool) -> Result<(), Error> {
         let is_old = |plan: &ScalePlan| plan.creation_timestamp().is_some_and(|it| it.0 + JOB_WAIT < Timestamp::now());
-        let orphans =
-            Vec::from_iter(self.open.lock().views.values().filter(|it| is_old(it) && !is_known(&owner(it))).cloned());
+        let is_orphan = |plan: &&ScalePlan| is_old(plan) && owner(plan).is_none_or(|job| !is_known(&job));
+        let orphans = Vec::from_iter(self.open.lock().views.values().filter(is_orphan).cloned());
         for plan in orphans {
+            let Some(name) = plan.job_name() else {
+                self.write(&plan, PlanPhase::Failed, "it names no job: set ownerJob in a new plan").await?;
+                continue;
+            };
             let jobs = Api::<ElasticJob>::namespaced(self.client.clone(), &plan.namespace().unwrap_or_default());
-            let by_name = ListParams::default().fields(&format!("metadata.name={}", plan.spec.owner_job));
+            let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
             if !jobs.list_metadata(&by_name).await.map_err(Error::api("look for a ScalePlan's job"))?.items.is_empty() {
                 continue;
             }
-            let why =
-                format!("this namespace has no ElasticJob {}: correct ownerJob in a new plan", plan.spec.owner_job);
+            let why = format!("this namespace has no ElasticJob {name}: correct ownerJob in a new plan");
             self.write(&plan, PlanPhase::Failed, &why).await?;
         }
         Ok(())
@@ -75,8 +78,7 @@ impl Plans {
 
     fn of(&self, job: &ElasticJob) -> Vec<ScalePlan> {
         let is_its = |plan: &&ScalePlan| {
-            job.metadata.name.as_ref() == Some(&plan.spec.owner_job)
-                && plan.metadata.namespace == job.metadata.namespace
+            plan.job_name() == job.metadata.name.as_deref() && plan.metadata.namespace == job.metadata.namespace
         };
         self.open.lock().views.values().filter(is_its).cloned().collect()
     }
@@ -102,8 +104,8 @@ impl Plans {
     }
 }
 
-fn owner(plan: &ScalePlan) -> ObjectRef<Guarded> {
-    ObjectRef::new(&plan.spec.owner_job).within(&plan.namespace().unwrap_or_default())
+fn owner(plan: &ScalePlan) -> Option<ObjectRef<Guarded>> {
+    Some(ObjectRef::new(plan.job_name()?).within(&plan.namespace().unwrap_or_default()))
 }
 
 fn is_recorded(plan: &ScalePlan, record: Option<&PlanRecord>) -> bool {
