@@ -1,16 +1,22 @@
 """`flexor local`: the operator's decisions and PID 1, with processes for pods."""
 
+import json
 import os
+import shutil
 import signal
+import site
+import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 
 import pytest
-from harness import SCRIPTS, condition, manifest, reasons, wait_for
+from harness import FLEXOR, SCRIPTS, condition, manifest, reasons, wait_for
 from harness.processes import is_alive
 
-TRAINER, SLEEPER = SCRIPTS / "trainer.py", SCRIPTS / "sleeper.py"
+TRAINER = SCRIPTS / "trainer.py"
+SLEEPER = SCRIPTS / "sleeper.py"
 BIN = Path(sys.executable).parent
 
 
@@ -250,7 +256,8 @@ def test_a_turn_of_the_loop_is_one_step_whatever_the_optimizers(local, script, o
                 super().step()
 
         torch.distributed.init_process_group("gloo")
-        a, b = torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1))
+        a = torch.nn.Parameter(torch.ones(1))
+        b = torch.nn.Parameter(torch.ones(1))
         torch.optim.SGD([a], lr=1)
         optimizers = {optimizers}
         for _ in range(7):
@@ -283,3 +290,39 @@ def test_a_distributed_checkpoint_counts_as_a_save_and_pickling_a_tensor_does_no
     """)
     job = local(manifest(["python", worker], spec={"maxRestarts": 0}))
     assert job.code() == 1 and (job.status["step"], job.status["incidents"][0]["lostSteps"]) == (4, 5)
+
+
+@pytest.fixture(scope="module")
+def environments(tmp_path_factory):
+    """Two virtual environments that borrow this one's PyTorch. The executable is installed only in `tool`."""
+    folder = tmp_path_factory.mktemp("environments")
+    for name in ["tool", "project"]:
+        venv.create(folder / name, symlinks=True)
+        [packages] = (folder / name).glob("lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    shutil.copy(FLEXOR, folder / "tool/bin/flexor")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "variables", "expected"),
+    [
+        ("python", {"VIRTUAL_ENV": "{project}", "PATH": "{project}/bin:{system}"}, "project"),
+        ("python", {"CONDA_PREFIX": "{project}"}, "project"),
+        ("python", {"CONDA_PREFIX": "{tool}", "PATH": "{project}/bin:{tool}/bin:{system}"}, "project"),
+        ("python", {}, "tool"),
+    ],
+    ids=["activated", "named-by-conda", "first-on-path", "none-active"],
+)
+def test_pods_use_the_active_environments_python_and_else_the_executables(
+    environments, trail, script, launcher, variables, expected
+):
+    worker = script("import sys; open('prefix', 'w').write(sys.prefix)")
+    script(json.dumps(manifest([launcher, worker], spec={"maxRestarts": 0})), "job.json")
+    folders = {"tool": environments / "tool", "project": environments / "project", "system": os.defpath}
+    env = {name: value.format(**folders) for name, value in {"PATH": "{system}", **variables}.items()}
+
+    subprocess.run([environments / "tool/bin/flexor", "local", "job.json"], cwd=trail.folder, env=env, timeout=120)
+
+    assert (trail.folder / "prefix").read_text() == str(environments / expected)

@@ -2,6 +2,7 @@
 
 mod pod;
 mod ports;
+mod python;
 mod template;
 
 use std::{

@@ -11,7 +11,7 @@ use flexor_agent::process::{self, Pid, Signal};
 use flexor_api::{ElasticJob, Pool};
 use flexor_operator::pod::{Details, NewPod, PodState, PodView, launch_flag, revision};
 
-use crate::template;
+use crate::{python, template};
 
 #[derive(Debug)]
 pub struct Pod {
@@ -76,12 +76,7 @@ fn spawn(job: &ElasticJob, pool: &Pool, new: &NewPod, credentials: &Path) -> io:
     let mut command = Command::new(env::current_exe()?);
     command.args(["agent", launch_flag(job, pool), "--"]);
     command.args(pool.template.command().iter().map(|word| template::expand(word, &variables)));
-    // The environment that Flexor is installed in stands for the image, whether it is activated or not.
-    if let Some(bin) = flexor_agent::own_environment() {
-        let path = env::var_os("PATH").unwrap_or_default();
-        command
-            .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path))).map_err(io::Error::other)?);
-    }
+    command.env("PATH", python::search_path()?);
     command.envs(variables).env(flexor_api::env::CREDENTIALS_DIR, credentials).stdin(Stdio::null());
     if let Some(folder) = template::working_dir(pool) {
         command.current_dir(folder);
