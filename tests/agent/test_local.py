@@ -300,6 +300,7 @@ def environments(tmp_path_factory):
         venv.create(folder / name, symlinks=True)
         [packages] = (folder / name).glob("lib/*/site-packages")
         (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (folder / "tool/bin/torchrun").touch()
     shutil.copy(FLEXOR, folder / "tool/bin/flexor")
     yield folder
     shutil.rmtree(folder)
@@ -311,9 +312,10 @@ def environments(tmp_path_factory):
         ("python", {"VIRTUAL_ENV": "{project}", "PATH": "{project}/bin:{system}"}, "project"),
         ("python", {"CONDA_PREFIX": "{project}"}, "project"),
         ("python", {"CONDA_PREFIX": "{tool}", "PATH": "{project}/bin:{tool}/bin:{system}"}, "project"),
+        ("python", {"CONDA_PREFIX": "{project}", "CONDA_DEFAULT_ENV": "base"}, "tool"),
         ("python", {}, "tool"),
     ],
-    ids=["activated", "named-by-conda", "first-on-path", "none-active"],
+    ids=["activated", "named-by-conda", "first-on-path", "only-condas-base", "none-active"],
 )
 def test_pods_use_the_active_environments_python_and_else_the_executables(
     environments, trail, script, launcher, variables, expected

@@ -11,7 +11,10 @@ use std::{
 pub fn search_path() -> io::Result<OsString> {
     let path = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     // With no active environment, as in `.venv/bin/flexor local`, the user means the one that Flexor is installed in.
-    let bin = active_environment(&path).or_else(flexor_agent::own_environment);
+    let own = flexor_agent::own_environment();
+    // Conda activates its base environment in every shell, so that one does not override an installation with PyTorch.
+    let own_has_pytorch = own.as_deref().is_some_and(has_pytorch);
+    let bin = active_environment(&path).filter(|bin| !(own_has_pytorch && is_conda_base(bin))).or(own);
     env::join_paths(bin.into_iter().chain(path)).map_err(io::Error::other)
 }
 
@@ -34,5 +37,14 @@ fn has_python(bin: &Path) -> bool {
 
 /// Whether `bin` belongs to a virtual or conda environment, or to any other Python that has PyTorch.
 fn is_environment(bin: &Path) -> bool {
-    ["../pyvenv.cfg", "../conda-meta", "torchrun"].iter().any(|marker| bin.join(marker).exists())
+    bin.join("../pyvenv.cfg").exists() || bin.join("../conda-meta").exists() || has_pytorch(bin)
+}
+
+fn has_pytorch(bin: &Path) -> bool {
+    bin.join("torchrun").exists()
+}
+
+fn is_conda_base(bin: &Path) -> bool {
+    env::var_os("CONDA_DEFAULT_ENV").is_some_and(|name| name == "base")
+        && env::var_os("CONDA_PREFIX").is_some_and(|root| Path::new(&root).join("bin") == bin)
 }
