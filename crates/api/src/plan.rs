@@ -136,6 +136,13 @@ impl ScalePlan {
     }
 }
 
+impl ScalePlanStatus {
+    /// Whether the plan is in `phase`. The field is a string, because DLRover's operator wrote other values.
+    pub fn has_phase(&self, phase: PlanPhase) -> bool {
+        self.phase == format!("{phase:?}")
+    }
+}
+
 /// The CustomResourceDefinition of ScalePlan.
 pub fn scale_plan_crd() -> CustomResourceDefinition {
     crate::job::definition::<ScalePlan>()

@@ -10,7 +10,8 @@ const NODES: usize = 1250;
 fn main() {
     let node = Resources { accelerators: 8, millicores: 96_000, memory_bytes: 1 << 40, pods: 110 };
     let cluster = Cluster { nodes: vec![node; NODES], quotas: Vec::new() };
-    let (everywhere, sizes) = (Vec::from_iter(0..NODES), Vec::from_iter(1..=256));
+    let everywhere = Vec::from_iter(0..NODES);
+    let sizes = Vec::from_iter(1..=256);
     let profiles = Vec::from_iter((0..JOBS).map(profile));
     let mut held = vec![Vec::new(); JOBS as usize];
 
@@ -48,7 +49,8 @@ fn main() {
 
 /// Of a workload that has been timed at every size up to 64, which is as much as a profile holds.
 fn profile(job: u32) -> Profile {
-    let (mut profile, serial) = (Profile::default(), f64::from(job % 17 + 1) / 400.0);
+    let mut profile = Profile::default();
+    let serial = f64::from(job % 17 + 1) / 400.0;
     for pods in 1..=64 {
         let nodes = u32::div_ceil(pods, 8);
         profile.record(Size { pods, nodes }, 1.0 / f64::from(pods) + serial * (2.0 - 1.0 / f64::from(nodes)));

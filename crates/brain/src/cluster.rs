@@ -1,23 +1,13 @@
-//! What there is to give out, and the placing of pods in it.
+//! The free capacity of nodes and quotas, and the bin packing of pods into it.
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use crate::Job;
+use crate::{job::Job, resources::Resources};
 
-/// How many more nodes than it has pods to place a job compares, so that a large cluster costs no more than a small one.
-const CHOICE: usize = 32;
+/// A job compares only this many more nodes than it has pods to place, so the cost does not grow with the cluster.
+const EXTRA_NODES_COMPARED: usize = 32;
 
-/// Amounts of all that a pod takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it")]
-pub struct Resources {
-    pub accelerators: u64,
-    pub millicores: u64,
-    pub memory_bytes: u64,
-    pub pods: u64,
-}
-
-/// What the jobs may share: all that nothing else takes. Tsuccessor own pods are not yet counted against it.
+/// What the jobs may share: everything that other workloads leave. The jobs' own pods are not subtracted.
 #[derive(Clone, Debug, Default)]
 pub struct Cluster {
     /// On each node.
@@ -26,49 +16,14 @@ pub struct Cluster {
     pub quotas: Vec<Resources>,
 }
 
-impl Resources {
-    fn amounts(self) -> [u64; 4] {
-        [self.accelerators, self.millicores, self.memory_bytes, self.pods]
-    }
-
-    /// What is left of it beside `other`.
-    pub fn less(self, other: Self) -> Self {
-        self.with(other, u64::saturating_sub)
-    }
-
-    fn with(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
-        Self {
-            accelerators: combine(self.accelerators, other.accelerators),
-            millicores: combine(self.millicores, other.millicores),
-            memory_bytes: combine(self.memory_bytes, other.memory_bytes),
-            pods: combine(self.pods, other.pods),
-        }
-    }
-
-    fn covers(self, pod: Self) -> bool {
-        self.amounts().into_iter().zip(pod.amounts()).all(|(have, need)| have >= need)
-    }
-
-    /// How many of `pod` fit in it.
-    pub fn holds(self, pod: Self) -> u32 {
-        let each = self.amounts().into_iter().zip(pod.amounts()).filter_map(|(have, need)| have.checked_div(need));
-        each.fold(u32::MAX, |least, count| least.min(count.try_into().unwrap_or(u32::MAX)))
-    }
-
-    /// The greatest share that it is of any one resource in `total`.
-    pub(crate) fn share_of(self, total: Self) -> f64 {
-        let shares = self.amounts().into_iter().zip(total.amounts()).map(|(own, all)| own as f64 / all.max(1) as f64);
-        shares.fold(f64::MIN_POSITIVE, f64::max)
-    }
-}
-
 impl Cluster {
     /// The nodes that `jobs` will hold once each has as many pods as `sizes` gives it, or as many of them as fit.
     pub fn anticipate(&self, jobs: &[Job<'_>], sizes: &[u32]) -> Vec<Vec<usize>> {
-        let mut room = Room::new(self);
+        let mut room = FreeCapacity::new(self);
         jobs.iter().for_each(|job| job.held.iter().for_each(|&node| room.keep(job, node)));
         let fill = |(position, (job, &size)): (usize, (&Job<'_>, &u32))| {
-            let (mut nodes, missing) = (job.held.to_vec(), size.saturating_sub(job.held.len() as u32));
+            let mut nodes = job.held.to_vec();
+            let missing = size.saturating_sub(job.held.len() as u32);
             if missing > 0 {
                 room.place(position, job, missing.min(room.left_for(job)), job.held, &mut nodes);
             }
@@ -82,8 +37,8 @@ impl Cluster {
     }
 }
 
-/// A cluster as it fills up.
-pub(crate) struct Room {
+/// What is free in a cluster while pods are being placed.
+pub(crate) struct FreeCapacity {
     free: Cluster,
     /// Whether more pods are there than fit, as when a node has shrunk. Taking one out may then free nothing.
     is_overfull: bool,
@@ -91,7 +46,7 @@ pub(crate) struct Room {
     full: HashMap<usize, usize>,
 }
 
-impl Room {
+impl FreeCapacity {
     pub fn new(cluster: &Cluster) -> Self {
         Self { free: cluster.clone(), is_overfull: false, full: HashMap::new() }
     }
@@ -100,15 +55,15 @@ impl Room {
     pub fn without(&self, job: &Job<'_>, nodes: &[usize]) -> Self {
         let mut room = Self { is_overfull: self.is_overfull, ..Self::new(&self.free) };
         for &node in nodes.iter().filter(|_| !self.is_overfull) {
-            room.holders(job, node).for_each(|free| *free = free.with(job.pod, u64::saturating_add));
+            room.budgets(job, node).for_each(|free| *free = free.with(job.pod, u64::saturating_add));
         }
         room
     }
 
-    /// Counts a pod that is there, whether it fits or not.
+    /// Counts an existing pod, whether it fits or not.
     pub fn keep(&mut self, job: &Job<'_>, node: usize) {
         let mut fits = true;
-        for free in self.holders(job, node) {
+        for free in self.budgets(job, node) {
             fits &= free.covers(job.pod);
             *free = free.with(job.pod, u64::saturating_sub);
         }
@@ -134,7 +89,7 @@ impl Room {
         true
     }
 
-    /// `near`, unless `count` more pods would be on fewer or fuller nodes if they did not begin there.
+    /// Returns `near`, or no nodes if `count` more pods pack more tightly without that preference.
     pub fn if_as_compact<'a>(&mut self, position: usize, job: &Job<'_>, count: u32, near: &'a [usize]) -> &'a [usize] {
         let mut spread = |near| {
             let plan = self.plan(position, job, count, near)?;
@@ -146,23 +101,24 @@ impl Room {
 
     /// How many more pods of `job` would fit.
     pub fn left_for(&self, job: &Job<'_>) -> u32 {
-        job.nodes.iter().map(|&node| self.slots(job, node)).fold(0, u32::saturating_add).min(self.allowance(job))
+        job.nodes.iter().map(|&node| self.slots(job, node)).fold(0, u32::saturating_add).min(self.quota_slots(job))
     }
 
     /// Whether each of `nodes` has room for as many pods of `job` as it is listed.
     pub fn has_room_on(&self, job: &Job<'_>, nodes: &[usize]) -> bool {
-        nodes.len() <= self.allowance(job) as usize
+        nodes.len() <= self.quota_slots(job) as usize
             && tally(nodes).iter().all(|&(node, pods)| pods <= self.slots(job, node))
     }
 
     fn plan(&mut self, position: usize, job: &Job<'_>, mut count: u32, near: &[usize]) -> Option<Vec<(usize, u32)>> {
-        if count > self.allowance(job) {
+        if count > self.quota_slots(job) {
             return None;
         }
         let is_open = |node: &usize| self.free.nodes.get(*node).is_some_and(|free| free.covers(job.pod));
         let full = self.full.entry(position).or_default();
         *full += job.nodes[*full..].iter().take_while(|node| !is_open(node)).count();
-        let (rest, near) = (&job.nodes[*full..], tally(near));
+        let rest = &job.nodes[*full..];
+        let near = tally(near);
 
         let mut plan = Vec::new();
         for &(node, _) in near.iter().filter(|(node, _)| is_open(node) && job.nodes.binary_search(node).is_ok()) {
@@ -170,13 +126,13 @@ impl Room {
             count -= plan[plan.len() - 1].1;
         }
         let others = rest.iter().filter(|node| is_open(node) && plan.iter().all(|(taken, _)| taken != *node));
-        let wanted = if count == 0 { 0 } else { count as usize + CHOICE };
+        let wanted = if count == 0 { 0 } else { count as usize + EXTRA_NODES_COMPARED };
         let mut others = Vec::from_iter(others.take(wanted).map(|&node| (node, self.slots(job, node))));
         others.sort_by_key(|&(node, slots)| (slots, Reverse(node)));
         while count > 0 {
-            // The fullest that takes all the rest, which keeps empty nodes whole. Failing that, the emptiest.
-            let snug = others.partition_point(|&(_, slots)| slots < count);
-            let (node, slots) = if snug < others.len() { others.remove(snug) } else { others.pop()? };
+            // Take the fullest node that holds all the rest, to keep empty nodes empty. Else take the emptiest.
+            let best_fit = others.partition_point(|&(_, slots)| slots < count);
+            let (node, slots) = if best_fit < others.len() { others.remove(best_fit) } else { others.pop()? };
             plan.push((node, slots.min(count)));
             count -= slots.min(count);
         }
@@ -184,7 +140,7 @@ impl Room {
     }
 
     /// The node and the quota that a pod counts against.
-    fn holders(&mut self, job: &Job<'_>, node: usize) -> impl Iterator<Item = &mut Resources> {
+    fn budgets(&mut self, job: &Job<'_>, node: usize) -> impl Iterator<Item = &mut Resources> {
         self.free.nodes.get_mut(node).into_iter().chain(job.quota.and_then(|quota| self.free.quotas.get_mut(quota)))
     }
 
@@ -192,7 +148,7 @@ impl Room {
         self.free.nodes.get(node).filter(|free| free.covers(job.pod)).map_or(0, |free| free.holds(job.pod))
     }
 
-    fn allowance(&self, job: &Job<'_>) -> u32 {
+    fn quota_slots(&self, job: &Job<'_>) -> u32 {
         job.quota.and_then(|quota| self.free.quotas.get(quota)).map_or(u32::MAX, |free| free.holds(job.pod))
     }
 }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Profile, Size};
+use crate::profile::{Profile, Size};
 
 /// What a resize is taken to cost until one has been timed.
-const RESIZE: Duration = Duration::from_secs(2);
+const DEFAULT_RESIZE_COST: Duration = Duration::from_secs(2);
 
 /// One workload on one type of device. A version may only gain fields that have a default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,17 +19,17 @@ pub struct History {
     batch: Option<u64>,
     /// The most memory that a pod has had.
     pub peak_memory_bytes: u64,
-    /// The most processor time that a pod has used, in thousandths of one.
+    /// The most CPU that a pod has used.
     pub peak_millicores: u32,
     /// The steps of the last run that succeeded.
     pub steps: Option<u64>,
     resize_milliseconds: Option<u32>,
 }
 
-/// Something that a job has found out.
+/// Something that a job has measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the names say it")]
-pub enum Lesson {
+pub enum Measurement {
     /// The mean time of some steps, and their global batch if it could be seen.
     Steps { size: Size, seconds: f64, batch: Option<u64> },
     /// The most that a pod uses.
@@ -41,27 +41,27 @@ pub enum Lesson {
 }
 
 impl History {
-    /// Takes it in.
-    pub fn learn(&mut self, lesson: Lesson) {
-        match lesson {
-            Lesson::Steps { size, seconds, batch } => {
+    /// Adds a measurement.
+    pub fn record(&mut self, measurement: Measurement) {
+        match measurement {
+            Measurement::Steps { size, seconds, batch } => {
                 self.batch = self.batch.or(batch).filter(|&batch| batch > 0);
                 self.profile.record(size, seconds / self.work_of_a_step(batch));
             }
-            Lesson::Usage { memory_bytes, millicores } => {
+            Measurement::Usage { memory_bytes, millicores } => {
                 self.peak_memory_bytes = self.peak_memory_bytes.max(memory_bytes);
                 self.peak_millicores = self.peak_millicores.max(millicores);
             }
-            Lesson::Resize(cost) => {
+            Measurement::Resize(cost) => {
                 let cost = self.resize_milliseconds.map_or(cost, |_| (cost + self.resize_cost()) / 2);
                 self.resize_milliseconds = Some(cost.as_millis().try_into().unwrap_or(u32::MAX));
             }
-            Lesson::Success { steps } => self.steps = Some(steps).filter(|&steps| steps > 0),
+            Measurement::Success { steps } => self.steps = Some(steps).filter(|&steps| steps > 0),
         }
     }
 
-    /// How many of the profile's steps one with a global batch of `batch` is worth. Where each rank's batch is fixed,
-    /// more pods make a step no shorter, but worth more.
+    /// The work in a step with a global batch of `batch`, as a multiple of the profile's step. If each rank's batch is
+    /// fixed, more pods do not shorten a step, but it does more work.
     pub fn work_of_a_step(&self, batch: Option<u64>) -> f64 {
         batch
             .zip(self.batch)
@@ -71,7 +71,7 @@ impl History {
 
     /// How long a resize stops it for.
     pub fn resize_cost(&self) -> Duration {
-        self.resize_milliseconds.map_or(RESIZE, |count| Duration::from_millis(count.into()))
+        self.resize_milliseconds.map_or(DEFAULT_RESIZE_COST, |count| Duration::from_millis(count.into()))
     }
 }
 
@@ -88,7 +88,7 @@ mod tests {
         for (batches, expected) in [([Some(32), Some(128)], 0.25), ([Some(32); 2], 1.0), ([None; 2], 1.0)] {
             let mut history = History::default();
             for (pods, batch) in [1, 4].into_iter().zip(batches) {
-                history.learn(Lesson::Steps { size: Size { pods, nodes: 1 }, seconds: 1.0, batch });
+                history.record(Measurement::Steps { size: Size { pods, nodes: 1 }, seconds: 1.0, batch });
             }
             assert_eq!(seconds(&history, 4), expected);
         }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Profile, Resources};
+use crate::{profile::Profile, resources::Resources};
 
-/// A job of like pods. Those that came first go first, among equals.
+/// A job of identical pods. Among jobs of equal priority, earlier ones come first.
 #[derive(Clone, Debug)]
 pub struct Job<'a> {
-    /// Higher ones start first, and take all that pays before lower ones grow. None takes another's minimum.
+    /// A job of higher priority starts first, and takes all worthwhile growth first. It never takes another's minimum.
     pub priority: i32,
     /// What each pod asks for.
     pub pod: Resources,
@@ -23,11 +23,11 @@ pub struct Job<'a> {
     pub held: &'a [usize],
     /// Whether those may be moved to other nodes.
     pub may_move: bool,
-    /// Its workload's.
+    /// The step times of its workload.
     pub profile: &'a Profile,
     /// The steps that it has left, if anything says so.
     pub steps_left: Option<f64>,
-    /// The time that its pods have had, added up. It stands in for `steps_left`.
+    /// The training time of all its pods so far. Without `steps_left`, it is the estimate of the work that is left.
     pub service: Duration,
     /// How long a resize stops it for.
     pub resize_cost: Duration,

@@ -1,22 +1,26 @@
 //! Sizes jobs from what they measure. It has no cluster and no clock.
 //!
 //! A [`Profile`] learns how long a workload's steps take. [`allocate`] divides a [`Cluster`] among [`Job`]s by their
-//! profiles, and [`simulate`] replays a workload through it. Parameter-server jobs have the rules in [`servers`].
+//! profiles, and [`simulate`] replays a workload through it.
+//! Parameter-server jobs have the rules in [`parameter_server`].
 
 mod allocate;
 mod cluster;
 mod history;
 mod job;
-mod place;
+pub mod parameter_server;
+mod placement;
+mod plan;
 mod profile;
-mod prospect;
 mod reason;
-pub mod servers;
+mod resources;
+mod scaling_curve;
 pub mod simulate;
 
 pub use allocate::{Decision, allocate};
-pub use cluster::{Cluster, Resources};
-pub use history::{History, Lesson};
+pub use cluster::Cluster;
+pub use history::{History, Measurement};
 pub use job::Job;
 pub use profile::{Estimate, Profile, Size};
 pub use reason::Reason;
+pub use resources::Resources;

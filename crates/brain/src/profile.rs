@@ -4,18 +4,18 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-/// The most sizes that are remembered. The one that was measured longest ago gives way.
-const MOST_POINTS: usize = 64;
+/// The most sizes that are remembered. Beyond that, the one that was measured longest ago is dropped.
+const MAX_POINTS: usize = 64;
 /// A size's time is the median of this many of its latest readings.
 const READINGS: usize = 5;
-/// A reading that is this many times off the estimate counts only once it has come again and again.
-const SURPRISE: f64 = 5.0;
+/// A reading that is this many times off the estimate is an outlier. It counts only after `CONFIRMATIONS` like it.
+const OUTLIER_FACTOR: f64 = 5.0;
 const CONFIRMATIONS: usize = 3;
 /// No real step is shorter or longer, in seconds.
 const PLAUSIBLE: std::ops::RangeInclusive<f64> = 1e-5..=1e5;
-/// Until sizes say otherwise, this share of a step on one pod is taken not to shrink with more.
+/// The prior for the share of a step on one pod that more pods do not shorten.
 const PRIOR_SERIAL: f64 = 0.02;
-/// How much that guess counts, beside a measured size's 1.
+/// The weight of that prior. A measured size has weight 1.
 const PRIOR_WEIGHT: f64 = 0.1;
 /// The relative error of a measured size, and what each doubling away from one adds.
 const NOISE: f64 = 0.02;
@@ -41,7 +41,7 @@ pub struct Estimate {
 /// The step times that have been measured, and a curve through them.
 ///
 /// The curve is `a / pods + b + c * (1 - 1 / nodes)`: work that divides, work that does not, and the network. Real jobs
-/// miss it by tens of percent, so it is bent to pass through every measured size.
+/// miss it by tens of percent, so it is corrected to pass through every measured size.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub struct Profile {
@@ -49,10 +49,10 @@ pub struct Profile {
     points: Vec<Point>,
     coefficients: [f64; 3],
     /// For each measured size, in order: the logarithm of its time over the curve's.
-    bends: Vec<(Size, f64)>,
+    residuals: Vec<(Size, f64)>,
 }
 
-/// Pods, nodes and seconds, for each size that is believed.
+/// Pods, nodes and seconds, for each size that is trusted.
 type Stored = Vec<(u32, u32, f64)>;
 
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ struct Point {
 }
 
 impl Profile {
-    /// Takes a reading. One that cannot be true is dropped, and one that is hard to believe waits for others like it.
+    /// Adds a step time. Invalid ones are discarded, and an outlier counts only once others confirm it.
     pub fn record(&mut self, size: Size, seconds: f64) {
         if !PLAUSIBLE.contains(&seconds) || !size.is_possible() {
             return;
@@ -79,7 +79,7 @@ impl Profile {
             point.readings.retain(|&other| is_near(other));
             point.is_trusted = true;
         }
-        self.points.drain(..(self.points.len() + 1).saturating_sub(MOST_POINTS));
+        self.points.drain(..(self.points.len() + 1).saturating_sub(MAX_POINTS));
         self.points.push(point);
         if is_expected || is_confirmed {
             self.fit();
@@ -92,27 +92,34 @@ impl Profile {
             return None;
         }
         let doublings = |other: Size| (f64::from(size.pods) / f64::from(other.pods)).log2().abs();
-        let above = self.bends.partition_point(|(measured, _)| *measured < size);
-        let (distance, bend) = match (above.checked_sub(1).map(|index| self.bends[index]), self.bends.get(above)) {
-            (_, Some(&(measured, bend))) if measured.pods == size.pods => (0.0, bend),
-            (Some((low, low_bend)), Some(&(high, high_bend))) => {
-                let (down, up) = (doublings(low), doublings(high));
-                (down.min(up), (low_bend * up + high_bend * down) / (down + up))
-            }
-            (Some((nearest, bend)), None) | (None, Some(&(nearest, bend))) => (doublings(nearest), bend),
-            (None, None) => return None,
-        };
-        Some(Estimate { seconds: self.curve(size) * bend.exp(), uncertainty: NOISE + ERROR_PER_DOUBLING * distance })
+        let above = self.residuals.partition_point(|(measured, _)| *measured < size);
+        let (distance, residual) =
+            match (above.checked_sub(1).map(|index| self.residuals[index]), self.residuals.get(above)) {
+                (_, Some(&(measured, residual))) if measured.pods == size.pods => (0.0, residual),
+                (Some((low, low_residual)), Some(&(high, high_residual))) => {
+                    let down = doublings(low);
+                    let up = doublings(high);
+                    (down.min(up), (low_residual * up + high_residual * down) / (down + up))
+                }
+                (Some((nearest, residual)), None) | (None, Some(&(nearest, residual))) => {
+                    (doublings(nearest), residual)
+                }
+                (None, None) => return None,
+            };
+        Some(Estimate {
+            seconds: self.curve(size) * residual.exp(),
+            uncertainty: NOISE + ERROR_PER_DOUBLING * distance,
+        })
     }
 
     /// The most pods that a step has been timed on.
     pub fn largest_measured(&self) -> Option<u32> {
-        self.bends.last().map(|(size, _)| size.pods)
+        self.residuals.last().map(|(size, _)| size.pods)
     }
 
     /// Whether a step has been timed on so many pods.
     pub fn has_measured(&self, pods: u32) -> bool {
-        self.bends.binary_search_by_key(&pods, |(size, _)| size.pods).is_ok()
+        self.residuals.binary_search_by_key(&pods, |(size, _)| size.pods).is_ok()
     }
 
     fn curve(&self, size: Size) -> f64 {
@@ -138,7 +145,7 @@ impl Profile {
             coefficients[index] = (coefficients[index] + slope / curvature).max(alone * 1e-9);
         }
         self.coefficients = coefficients;
-        self.bends = measured.iter().map(|&(size, seconds)| (size, (seconds / self.curve(size)).ln())).collect();
+        self.residuals = measured.iter().map(|&(size, seconds)| (size, (seconds / self.curve(size)).ln())).collect();
     }
 }
 
@@ -152,7 +159,7 @@ impl From<Profile> for Stored {
 impl From<Stored> for Profile {
     fn from(stored: Stored) -> Self {
         let mut profile = Self::default();
-        for (pods, nodes, seconds) in stored.into_iter().take(MOST_POINTS) {
+        for (pods, nodes, seconds) in stored.into_iter().take(MAX_POINTS) {
             let size = Size { pods, nodes };
             if size.is_possible() && PLAUSIBLE.contains(&seconds) && profile.points.iter().all(|it| it.size != size) {
                 profile.points.push(Point { size, readings: [seconds].into(), is_trusted: true });
@@ -172,7 +179,7 @@ impl Size {
 }
 
 impl Point {
-    /// Of those that agree with the earliest, which is the one that has been believed.
+    /// The median of the readings that agree with the earliest, which is the trusted one.
     fn median(&self) -> f64 {
         let mut readings = Vec::from_iter(self.readings.iter().copied().filter(|&it| are_near(it, self.readings[0])));
         readings.sort_by(f64::total_cmp);
@@ -181,7 +188,7 @@ impl Point {
 }
 
 fn are_near(one: f64, other: f64) -> bool {
-    (one / other).ln().abs() < SURPRISE.ln()
+    (one / other).ln().abs() < OUTLIER_FACTOR.ln()
 }
 
 fn terms(Size { pods, nodes }: Size) -> [f64; 3] {

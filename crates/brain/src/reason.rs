@@ -1,3 +1,5 @@
+//! Why the allocator chose a size, as a type and as a sentence for the job's status.
+
 use std::fmt;
 
 /// Why a job has the size that it has. Each `speed` is that of the other size, as a multiple of the present one's.

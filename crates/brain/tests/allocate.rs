@@ -1,4 +1,4 @@
-//! What the allocator promises, in scenes and for any cluster.
+//! What the allocator promises, in examples and for any cluster.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const LONG: Duration = Duration::from_secs(3600);
 
 /// A job that owns what a [`Job`] borrows, and whose steps take `serial + 1 / pods` seconds.
 #[derive(Clone, Debug)]
-struct Tenant {
+struct TestJob {
     priority: i32,
     pod: Resources,
     nodes: Vec<usize>,
@@ -32,8 +32,8 @@ fn cluster(nodes: usize) -> Cluster {
     Cluster { nodes: vec![gpus(4); nodes], quotas: Vec::new() }
 }
 
-fn tenant(sizes: impl IntoIterator<Item = u32>) -> Tenant {
-    Tenant {
+fn job(sizes: impl IntoIterator<Item = u32>) -> TestJob {
+    TestJob {
         priority: 0,
         pod: gpus(1),
         nodes: (0..8).collect(),
@@ -49,8 +49,8 @@ fn tenant(sizes: impl IntoIterator<Item = u32>) -> Tenant {
     }
 }
 
-fn decide(cluster: &Cluster, tenants: &[Tenant]) -> Vec<Decision> {
-    let jobs = Vec::from_iter(tenants.iter().map(|it| Job {
+fn decide(cluster: &Cluster, jobs: &[TestJob]) -> Vec<Decision> {
+    let jobs = Vec::from_iter(jobs.iter().map(|it| Job {
         priority: it.priority,
         pod: it.pod,
         nodes: &it.nodes,
@@ -69,106 +69,107 @@ fn decide(cluster: &Cluster, tenants: &[Tenant]) -> Vec<Decision> {
 }
 
 /// Carries the decisions out, and lets each job train until it has been timed. Returns whether anything changed.
-fn follow(tenants: &mut [Tenant], decisions: &[Decision]) -> bool {
+fn follow(jobs: &mut [TestJob], decisions: &[Decision]) -> bool {
     let mut has_changed = false;
-    for (tenant, decision) in tenants.iter_mut().zip(decisions) {
+    for (job, decision) in jobs.iter_mut().zip(decisions) {
         let mut nodes = decision.nodes.clone();
         nodes.sort();
-        has_changed |= std::mem::replace(&mut tenant.held, nodes.clone()) != nodes;
+        has_changed |= std::mem::replace(&mut job.held, nodes.clone()) != nodes;
         nodes.dedup();
-        if let pods @ 1.. = tenant.held.len() as u32 {
+        if let pods @ 1.. = job.held.len() as u32 {
             let size = Size { pods, nodes: nodes.len() as u32 };
-            (0..3).for_each(|_| tenant.profile.record(size, tenant.serial + 1.0 / f64::from(pods)));
-            tenant.settled = LONG;
+            (0..3).for_each(|_| job.profile.record(size, job.serial + 1.0 / f64::from(pods)));
+            job.settled = LONG;
         }
     }
     has_changed
 }
 
 /// The sizes at which the jobs come to rest.
-fn settle(cluster: &Cluster, tenants: &mut [Tenant]) -> Vec<usize> {
-    let rests = (0..30).any(|_| !follow(tenants, &decide(cluster, tenants)));
-    assert!(rests, "it flaps: {:#?}", decide(cluster, tenants));
-    tenants.iter().map(|tenant| tenant.held.len()).collect()
+fn settle(cluster: &Cluster, jobs: &mut [TestJob]) -> Vec<usize> {
+    let rests = (0..30).any(|_| !follow(jobs, &decide(cluster, jobs)));
+    assert!(rests, "it flaps: {:#?}", decide(cluster, jobs));
+    jobs.iter().map(|job| job.held.len()).collect()
 }
 
 #[test]
 fn a_job_grows_into_free_gpus_makes_room_for_a_second_and_grows_back() {
-    let (cluster, mut tenants) = (cluster(4), vec![tenant(1..=64)]);
-    assert_eq!(settle(&cluster, &mut tenants), [16]);
+    let cluster = cluster(4);
+    let mut jobs = vec![job(1..=64)];
+    assert_eq!(settle(&cluster, &mut jobs), [16]);
 
-    tenants.push(tenant([8]));
-    let reason = decide(&cluster, &tenants)[0].reason.to_string();
+    jobs.push(job([8]));
+    let reason = decide(&cluster, &jobs)[0].reason.to_string();
     assert_eq!(reason, "shrinks from 16 to 8, at 0.50x the speed, for jobs that need the room more");
-    assert_eq!(settle(&cluster, &mut tenants), [8, 8]);
-    assert_eq!(settle(&cluster, &mut tenants[..1]), [16]);
+    assert_eq!(settle(&cluster, &mut jobs), [8, 8]);
+    assert_eq!(settle(&cluster, &mut jobs[..1]), [16]);
 }
 
 #[test]
 fn a_job_that_does_not_speed_up_gives_back_what_it_tried() {
-    let mut tenants = [Tenant { serial: 100.0, ..tenant(1..=32) }];
-    assert_eq!(settle(&cluster(8), &mut tenants), [1]);
-    assert_eq!(tenants[0].profile.largest_measured(), Some(2));
-    assert!(matches!(decide(&cluster(8), &tenants)[0].reason, Reason::DoesNotPay { pods: 1, next: 2, .. }));
+    let mut jobs = [TestJob { serial: 100.0, ..job(1..=32) }];
+    assert_eq!(settle(&cluster(8), &mut jobs), [1]);
+    assert_eq!(jobs[0].profile.largest_measured(), Some(2));
+    assert!(matches!(decide(&cluster(8), &jobs)[0].reason, Reason::DoesNotPay { pods: 1, next: 2, .. }));
 }
 
 #[test]
 fn a_rerun_starts_where_the_last_run_ended() {
-    let mut tenants = [tenant([1, 2, 4, 8, 16])];
-    assert_eq!(decide(&cluster(4), &tenants)[0].reason, Reason::Starts { pods: 1, measured: None });
-    settle(&cluster(4), &mut tenants);
-    tenants[0].held.clear();
-    assert_eq!(decide(&cluster(4), &tenants)[0].reason, Reason::Starts { pods: 16, measured: Some(16) });
+    let mut jobs = [job([1, 2, 4, 8, 16])];
+    assert_eq!(decide(&cluster(4), &jobs)[0].reason, Reason::Starts { pods: 1, measured: None });
+    settle(&cluster(4), &mut jobs);
+    jobs[0].held.clear();
+    assert_eq!(decide(&cluster(4), &jobs)[0].reason, Reason::Starts { pods: 16, measured: Some(16) });
 }
 
 #[test]
 fn a_job_whose_next_size_is_far_off_still_tries_it() {
-    assert_eq!(settle(&cluster(4), &mut [tenant([1, 16])]), [16]);
+    assert_eq!(settle(&cluster(4), &mut [job([1, 16])]), [16]);
 }
 
 #[test]
 fn nothing_grows_on_no_measurement_or_for_less_than_the_resize_costs() {
-    let mut unmeasured = Tenant { held: vec![0], settled: LONG, ..tenant(1..=8) };
+    let mut unmeasured = TestJob { held: vec![0], settled: LONG, ..job(1..=8) };
     [f64::NAN, 0.0].into_iter().for_each(|seconds| unmeasured.profile.record(Size { pods: 1, nodes: 1 }, seconds));
     assert_eq!(decide(&cluster(2), &[unmeasured])[0].reason, Reason::Measuring { pods: 1 });
 
-    let nearly_done = Tenant { steps_left: Some(60.0), resize_cost: Duration::from_secs(120), ..tenant(1..=8) };
+    let nearly_done = TestJob { steps_left: Some(60.0), resize_cost: Duration::from_secs(120), ..job(1..=8) };
     assert_eq!(settle(&cluster(2), &mut [nearly_done]), [1]);
 }
 
 #[test]
 fn short_and_urgent_jobs_get_more_and_no_job_loses_its_minimum() {
-    let short = Tenant { steps_left: Some(1e3), ..tenant(1..=16) };
-    assert_eq!(settle(&cluster(4), &mut [tenant(2..=16), short.clone()]), [2, 14]);
-    assert_eq!(settle(&cluster(4), &mut [Tenant { priority: 1, ..tenant(2..=16) }, short]), [15, 1]);
+    let short = TestJob { steps_left: Some(1e3), ..job(1..=16) };
+    assert_eq!(settle(&cluster(4), &mut [job(2..=16), short.clone()]), [2, 14]);
+    assert_eq!(settle(&cluster(4), &mut [TestJob { priority: 1, ..job(2..=16) }, short]), [15, 1]);
 }
 
 #[test]
 fn of_two_jobs_that_each_need_most_of_the_cluster_one_runs_whole() {
-    let mut tenants = [tenant([12]), tenant([12])];
-    assert_eq!(settle(&cluster(4), &mut tenants), [12, 0]);
-    assert_eq!(decide(&cluster(4), &tenants)[1].reason, Reason::Waits { needs: 12, fit: 4 });
+    let mut jobs = [job([12]), job([12])];
+    assert_eq!(settle(&cluster(4), &mut jobs), [12, 0]);
+    assert_eq!(decide(&cluster(4), &jobs)[1].reason, Reason::Waits { needs: 12, fit: 4 });
 }
 
 #[test]
 fn small_jobs_pass_a_large_one_until_it_has_waited_long() {
-    let running = Tenant { held: vec![0; 4], ..tenant([4]) };
+    let running = TestJob { held: vec![0; 4], ..job([4]) };
     let small_starts = |settled, needs| {
-        let tenants = [running.clone(), Tenant { settled, ..tenant([needs]) }, tenant([1])];
-        !decide(&cluster(2), &tenants)[2].nodes.is_empty()
+        let jobs = [running.clone(), TestJob { settled, ..job([needs]) }, job([1])];
+        !decide(&cluster(2), &jobs)[2].nodes.is_empty()
     };
     assert!(small_starts(Duration::ZERO, 8) && !small_starts(LONG, 8));
     assert!(small_starts(LONG, 9), "one that can never fit holds nobody back");
 }
 
-fn any_tenant() -> impl Strategy<Value = Tenant> {
+fn any_job() -> impl Strategy<Value = TestJob> {
     let pod = (0..3u64, 1..5u64).prop_map(|(count, millicores)| Resources { millicores, ..gpus(count) });
     let place = (prop::collection::btree_set(0..8usize, 1..8), prop::option::of(0..2usize));
     let steps_left = prop_oneof![Just(None), Just(Some(f64::NAN)), Just(Some(0.0)), (1.0..1e7).prop_map(Some)];
     ((0..2, any::<bool>()), pod, place, prop::collection::btree_set(1..12u32, 1..6), 0.0..0.5, steps_left).prop_map(
         |((priority, may_move), pod, (nodes, quota), sizes, serial, steps_left)| {
             let nodes = nodes.into_iter().collect();
-            Tenant { priority, may_move, pod, nodes, quota, serial, steps_left, ..tenant(sizes) }
+            TestJob { priority, may_move, pod, nodes, quota, serial, steps_left, ..job(sizes) }
         },
     )
 }
@@ -184,35 +185,36 @@ proptest! {
     fn capacity_and_bounds_hold_as_jobs_come_and_go_and_nothing_flaps(
         nodes in prop::collection::vec(any_room(9), 8),
         quotas in prop::collection::vec(any_room(20), 2),
-        arrivals in prop::collection::vec((any_tenant(), any::<bool>()), 1..10),
+        arrivals in prop::collection::vec((any_job(), any::<bool>()), 1..10),
     ) {
-        let (cluster, mut tenants) = (Cluster { nodes, quotas }, Vec::new());
+        let cluster = Cluster { nodes, quotas };
+        let mut jobs = Vec::new();
         for (arrival, does_one_leave) in arrivals {
-            if does_one_leave && !tenants.is_empty() {
-                tenants.remove(0);
+            if does_one_leave && !jobs.is_empty() {
+                jobs.remove(0);
             }
-            tenants.push(arrival);
+            jobs.push(arrival);
             for _ in 0..4 {
-                let decisions = decide(&cluster, &tenants);
+                let decisions = decide(&cluster, &jobs);
                 let mut free = cluster.clone();
-                for (tenant, Decision { nodes, .. }) in tenants.iter().zip(&decisions) {
-                    let waits = nodes.is_empty() && tenant.held.is_empty();
-                    prop_assert!(waits || tenant.sizes.contains(&(nodes.len() as u32)));
+                for (job, Decision { nodes, .. }) in jobs.iter().zip(&decisions) {
+                    let waits = nodes.is_empty() && job.held.is_empty();
+                    prop_assert!(waits || job.sizes.contains(&(nodes.len() as u32)));
                     let on = |nodes: &[usize], node| nodes.iter().filter(|&&it| it == node).count();
-                    let stay: usize = (0..8).map(|node| on(nodes, node).min(on(&tenant.held, node))).sum();
-                    prop_assert!(tenant.may_move || stay == nodes.len().min(tenant.held.len()));
+                    let stay: usize = (0..8).map(|node| on(nodes, node).min(on(&job.held, node))).sum();
+                    prop_assert!(job.may_move || stay == nodes.len().min(job.held.len()));
                     for &node in nodes {
-                        prop_assert!(tenant.nodes.contains(&node));
-                        for room in [&mut free.nodes[node]].into_iter().chain(tenant.quota.map(|it| &mut free.quotas[it])) {
-                            prop_assert!(room.accelerators >= tenant.pod.accelerators && room.millicores >= tenant.pod.millicores);
-                            room.accelerators -= tenant.pod.accelerators;
-                            room.millicores -= tenant.pod.millicores;
+                        prop_assert!(job.nodes.contains(&node));
+                        for room in [&mut free.nodes[node]].into_iter().chain(job.quota.map(|it| &mut free.quotas[it])) {
+                            prop_assert!(room.accelerators >= job.pod.accelerators && room.millicores >= job.pod.millicores);
+                            room.accelerators -= job.pod.accelerators;
+                            room.millicores -= job.pod.millicores;
                         }
                     }
                 }
-                follow(&mut tenants, &decisions);
+                follow(&mut jobs, &decisions);
             }
         }
-        settle(&cluster, &mut tenants);
+        settle(&cluster, &mut jobs);
     }
 }

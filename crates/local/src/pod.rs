@@ -1,4 +1,4 @@
-//! A process that stands for a pod.
+//! A process that takes the place of a pod.
 
 use std::{
     env, io,
@@ -9,7 +9,7 @@ use std::{
 
 use flexor_agent::process::{self, Pid, Signal};
 use flexor_api::{ElasticJob, Pool};
-use flexor_operator::pod::{Details, NewPod, PodState, PodView, launch_flag, revision};
+use flexor_operator::pod::{NewPod, PodDetails, PodState, PodView, launch_flag, revision};
 
 use crate::{python, template};
 
@@ -42,9 +42,9 @@ impl Pod {
             index,
             revision,
             deleting: false,
-            lingers: started.is_ok(),
+            holds_resources: started.is_ok(),
             state,
-            details: Details::default(),
+            details: PodDetails::default(),
         };
         Self { view, pid: started.ok(), grace: pool.template.grace(), stopping_since: None }
     }
@@ -66,7 +66,8 @@ impl Pod {
 
     pub fn handle_exit(&mut self, pid: Pid, status: ExitStatus) {
         if self.pid.take_if(|own| *own == pid).is_some() {
-            (self.view.state, self.view.lingers) = (PodState::exited(process::exit_code(status).into(), ""), false);
+            self.view.state = PodState::exited(process::exit_code(status).into(), "");
+            self.view.holds_resources = false;
         }
     }
 }

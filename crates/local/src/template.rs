@@ -1,4 +1,4 @@
-//! The parts of a pod template that a plain process can honour, and the naming of the rest.
+//! Applies the parts of a pod template that work for a plain process, and warns of the rest.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,12 +23,14 @@ pub fn environment(job: &ElasticJob, pool: &Pool, new: &NewPod) -> BTreeMap<Stri
         all.insert("OMP_NUM_THREADS".into(), "1".into());
     }
     if let Some((kind, count)) = job.spec.accelerator(pool) {
-        let alike = |pool: &Pool| {
+        let devices_of_same_vendor = |pool: &Pool| {
             let (_, count) = job.spec.accelerator(pool).filter(|(other, _)| other.vendor() == kind.vendor())?;
             Some(count as usize * pool.pods() as usize)
         };
-        let earlier = job.spec.replica_specs.range(..new.pool.clone()).filter_map(|(_, pool)| alike(pool));
-        let (first, count) = (earlier.sum::<usize>() + count as usize * new.index as usize, count as usize);
+        let earlier =
+            job.spec.replica_specs.range(..new.pool.clone()).filter_map(|(_, pool)| devices_of_same_vendor(pool));
+        let first = earlier.sum::<usize>() + count as usize * new.index as usize;
+        let count = count as usize;
         let devices: Vec<_> = match env::var(&*kind.visible_devices) {
             Ok(listed) => listed.split(',').skip(first).take(count).map(String::from).collect(),
             Err(_) => (first..first + count).map(|device| device.to_string()).collect(),
@@ -39,7 +41,7 @@ pub fn environment(job: &ElasticJob, pool: &Pool, new: &NewPod) -> BTreeMap<Stri
     for variable in pool.template.main_container()["env"].as_array().into_iter().flatten() {
         let value = match variable.get("valueFrom") {
             None => Some(expand(variable["value"].as_str().unwrap_or_default(), &all)),
-            Some(source) => field(source, new.name.as_str()).map(String::from),
+            Some(source) => field_ref_value(source, new.name.as_str()).map(String::from),
         };
         all.extend(variable["name"].as_str().map(String::from).zip(value));
     }
@@ -53,7 +55,8 @@ pub fn working_dir(pool: &Pool) -> Option<&Path> {
 
 /// Replaces `$(NAME)` as the kubelet does: `$$` is a `$`, and an unknown name stays as it is.
 pub fn expand(text: &str, variables: &BTreeMap<String, String>) -> String {
-    let (mut expanded, mut rest) = (String::new(), text);
+    let mut expanded = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('$') {
         expanded += before;
         let reference = after.strip_prefix('(').and_then(|after| after.split_once(')'));
@@ -68,14 +71,14 @@ pub fn expand(text: &str, variables: &BTreeMap<String, String>) -> String {
 }
 
 /// Logs what `job` asks for that has no effect here, unless `before` asked for the same.
-pub fn report_unhonoured(job: &ElasticJob, before: Option<&ElasticJob>) {
-    let known = before.map(notes).unwrap_or_default();
-    notes(job).into_iter().filter(|note| !known.contains(note)).for_each(|note| tracing::warn!("{note}"));
+pub fn warn_of_ignored_settings(job: &ElasticJob, before: Option<&ElasticJob>) {
+    let known = before.map(ignored_settings).unwrap_or_default();
+    ignored_settings(job).into_iter().filter(|note| !known.contains(note)).for_each(|note| tracing::warn!("{note}"));
 }
 
-fn notes(ElasticJob { spec, .. }: &ElasticJob) -> Vec<String> {
+fn ignored_settings(ElasticJob { spec, .. }: &ElasticJob) -> Vec<String> {
     let of_pools = spec.replica_specs.iter().filter_map(|(name, pool)| {
-        let parts = Vec::from_iter(unhonoured(pool)).join(", ");
+        let parts = Vec::from_iter(ignored_fields(pool)).join(", ");
         (!parts.is_empty()).then(|| format!("with no containers, these parts of pool {name} have no effect: {parts}"))
     });
     let has_priority = spec.priority.is_some() || spec.replica_specs.values().any(|pool| pool.priority.is_some());
@@ -85,19 +88,20 @@ fn notes(ElasticJob { spec, .. }: &ElasticJob) -> Vec<String> {
         (has_priority, "priority", "there is no scheduler"),
         (spec.ttl_seconds_after_finished.is_some(), "ttlSecondsAfterFinished", "nothing is left of a job that ends"),
     ];
-    let idle = fields.into_iter().filter(|(is_set, ..)| *is_set);
-    of_pools.chain(idle.map(|(_, field, why)| format!("{field} has no effect: {why}"))).collect()
+    let ignored = fields.into_iter().filter(|(is_set, ..)| *is_set);
+    of_pools.chain(ignored.map(|(_, field, why)| format!("{field} has no effect: {why}"))).collect()
 }
 
-fn unhonoured(pool: &Pool) -> BTreeSet<String> {
-    let (spec, main) = (&pool.template.0["spec"], pool.template.main_container());
-    let keys = |value: &Value, honoured: &[&str]| -> Vec<String> {
+fn ignored_fields(pool: &Pool) -> BTreeSet<String> {
+    let spec = &pool.template.0["spec"];
+    let main = pool.template.main_container();
+    let keys = |value: &Value, supported: &[&str]| -> Vec<String> {
         value
             .as_object()
             .into_iter()
             .flatten()
             .map(|(key, _)| key.clone())
-            .filter(|key| !honoured.contains(&key.as_str()))
+            .filter(|key| !supported.contains(&key.as_str()))
             .collect()
     };
     let name = |value: &Value| value["name"].as_str().unwrap_or_default().to_owned();
@@ -111,13 +115,14 @@ fn unhonoured(pool: &Pool) -> BTreeSet<String> {
     let others = spec["containers"].as_array().into_iter().flatten().filter(|container| *container != main);
     parts.extend(others.map(|container| format!("the container {}", name(container))));
     let variables = main["env"].as_array().into_iter().flatten();
-    let unknown =
-        variables.filter(|variable| variable.get("valueFrom").is_some_and(|source| field(source, "").is_none()));
+    let unknown = variables
+        .filter(|variable| variable.get("valueFrom").is_some_and(|source| field_ref_value(source, "").is_none()));
     parts.extend(unknown.map(|variable| format!("the variable {}", name(variable))));
     parts
 }
 
-fn field<'a>(source: &Value, pod_name: &'a str) -> Option<&'a str> {
+/// The value of a variable's `valueFrom`, for the few fields that a process has too.
+fn field_ref_value<'a>(source: &Value, pod_name: &'a str) -> Option<&'a str> {
     match source["fieldRef"]["fieldPath"].as_str()? {
         "metadata.name" => Some(pod_name),
         "status.podIP" | "status.hostIP" => Some(LOOPBACK),

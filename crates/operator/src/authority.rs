@@ -21,7 +21,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-use crate::Error;
+use crate::error::Error;
 
 const SECRET: &str = "flexor-authority";
 const DAY: SignedDuration = SignedDuration::from_hours(24);
@@ -35,6 +35,7 @@ pub struct Authority {
     token_key: hmac::Key,
 }
 
+/// Holds the server's certificate, and issues a new one when it is a day old.
 #[derive(Debug)]
 struct Renewer {
     issuer: Arc<Issuer<'static, KeyPair>>,
@@ -97,13 +98,14 @@ impl ResolvesServerCert for Renewer {
     }
 }
 
-/// It is valid for some days before `now` too, for nodes whose clocks are wrong.
+/// The certificate is valid for some days before `now` too, for nodes whose clocks are wrong.
 fn issue(issuer: &Issuer<'static, KeyPair>, now: Timestamp) -> Result<Arc<CertifiedKey>, Error> {
-    let (key, mut parameters) = (KeyPair::generate()?, CertificateParams::new([SERVER_NAME.into()])?);
-    [parameters.not_before, parameters.not_after] =
-        [-VALID_DAYS, VALID_DAYS].map(|days| SystemTime::from(now + DAY * days).into());
-    let (chain, key) =
-        (vec![parameters.signed_by(&key, issuer)?.into()], PrivatePkcs8KeyDer::from(key.serialize_der()));
+    let key = KeyPair::generate()?;
+    let mut parameters = CertificateParams::new([SERVER_NAME.into()])?;
+    parameters.not_before = SystemTime::from(now - DAY * VALID_DAYS).into();
+    parameters.not_after = SystemTime::from(now + DAY * VALID_DAYS).into();
+    let chain = vec![parameters.signed_by(&key, issuer)?.into()];
+    let key = PrivatePkcs8KeyDer::from(key.serialize_der());
     Ok(CertifiedKey::from_der(chain, key.into(), &flexor_rendezvous::crypto_provider())?.into())
 }
 
@@ -147,7 +149,8 @@ mod tests {
 
     #[test]
     fn a_certificate_expires_and_an_operator_that_runs_for_years_has_a_valid_one() {
-        let (key, mut roots) = (KeyPair::generate().unwrap(), rustls::RootCertStore::empty());
+        let key = KeyPair::generate().unwrap();
+        let mut roots = rustls::RootCertStore::empty();
         roots.add(parameters().self_signed(&key).unwrap().into()).unwrap();
         let provider = flexor_rendezvous::crypto_provider().into();
         let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build().unwrap();
@@ -156,7 +159,8 @@ mod tests {
             verifier.verify_server_cert(&key.cert[0], &[], &SERVER_NAME.try_into().unwrap(), &[], at).is_ok()
         };
 
-        let (now, later) = (Timestamp::now(), Timestamp::now() + DAY * 4000);
+        let now = Timestamp::now();
+        let later = Timestamp::now() + DAY * 4000;
         let renewer = Renewer::new(Issuer::new(parameters(), key).into(), now).unwrap();
         let first = renewer.certificate(now);
         assert!(is_valid(&first, now) && !is_valid(&first, now + DAY * 8));

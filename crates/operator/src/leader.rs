@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::Error;
+use crate::error::Error;
 
 const LEASE: &str = "flexor-leader";
 const LEASE_SECONDS: u64 = 8;
@@ -21,8 +21,8 @@ const RENEW_SECONDS: u64 = 5;
 const MARGIN: Duration = Duration::from_millis(500);
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
-/// An agent that is told nothing asks again, and may then reach the leader itself.
-const SIGNPOST_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an agent waits for a redirect. Without one it calls again, and may then reach the leader directly.
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(1);
 /// However many agents ask, the Lease is read no more often than this.
 const CACHE_TIME: Duration = Duration::from_millis(500);
 
@@ -30,23 +30,24 @@ const CACHE_TIME: Duration = Duration::from_millis(500);
 ///
 /// The election alone is not enough, since a leader that cannot reach the API server never hears that it has lost.
 #[derive(Clone, Debug, Default)]
-pub struct Mandate(watch::Sender<Option<Instant>>);
+pub struct Leadership(watch::Sender<Option<Instant>>);
 
-/// Finds the leader.
+/// Reads the leader's address from the Lease.
 #[derive(Debug)]
-pub struct Signpost {
+pub struct LeaderLocator {
     leases: Api<Lease>,
     latest: Mutex<Option<(Instant, Option<SocketAddr>)>>,
 }
 
-/// A client of the Lease's own. One without timeouts would wait out TCP's back-off after an outage.
+/// A separate client for the Lease, with short timeouts. Without them it would wait out TCP's back-off after an outage.
 pub async fn client() -> Result<Client, Error> {
-    let impatient = |mut config: kube::Config| {
-        (config.connect_timeout, config.read_timeout) = (Some(REQUEST_TIMEOUT), Some(REQUEST_TIMEOUT));
+    let with_timeouts = |mut config: kube::Config| {
+        config.connect_timeout = Some(REQUEST_TIMEOUT);
+        config.read_timeout = Some(REQUEST_TIMEOUT);
         config.try_into()
     };
     let config = kube::Config::infer().await.map_err(kube::Error::InferConfig);
-    config.and_then(impatient).map_err(Error::api("find the cluster"))
+    config.and_then(with_timeouts).map_err(Error::api("find the cluster"))
 }
 
 pub fn identity(pod_name: &str, address: SocketAddr) -> String {
@@ -60,8 +61,8 @@ pub async fn candidate(client: Client, pod_name: &str, address: SocketAddr) -> R
     Ok(builder.with_duration(LEASE_SECONDS).with_grace(RENEW_SECONDS).build().await?)
 }
 
-impl Mandate {
-    /// Keeps it up to date, for as long as the election goes on.
+impl Leadership {
+    /// Reads the Lease every second while this replica is elected. Returns when the election has stopped.
     pub async fn confirm(&self, client: Client, identity: String, mut is_elected: watch::Receiver<bool>) {
         let leases = Api::default_namespaced(client);
         while is_elected.wait_for(|&is_elected| is_elected).await.is_ok() {
@@ -77,11 +78,13 @@ impl Mandate {
         self.0.borrow().is_some_and(|end| Instant::now() < end)
     }
 
-    pub async fn granted(&self) {
+    /// Waits until this replica leads.
+    pub async fn acquired(&self) {
         _ = self.0.subscribe().wait_for(|end| end.is_some_and(|end| Instant::now() < end)).await;
     }
 
-    pub async fn lapsed(&self) {
+    /// Waits until this replica no longer leads.
+    pub async fn lost(&self) {
         let mut ends = self.0.subscribe();
         while let Some(end) = { *ends.borrow_and_update() }
             && timeout_at(end, ends.changed()).await.is_ok()
@@ -89,7 +92,7 @@ impl Mandate {
     }
 }
 
-impl Signpost {
+impl LeaderLocator {
     pub fn new(client: Client) -> Self {
         Self { leases: Api::default_namespaced(client), latest: Mutex::new(None) }
     }
@@ -97,7 +100,7 @@ impl Signpost {
     pub async fn leader(&self) -> Option<SocketAddr> {
         let mut latest = self.latest.lock().await;
         if latest.is_none_or(|(read, _)| read.elapsed() > CACHE_TIME) {
-            let lease = timeout(SIGNPOST_TIMEOUT, read(&self.leases)).await.ok().flatten();
+            let lease = timeout(LOCATE_TIMEOUT, read(&self.leases)).await.ok().flatten();
             let holder = lease.and_then(|lease| lease.holder_identity);
             *latest = Some((Instant::now(), holder.and_then(|holder| holder.split_once('@')?.1.parse().ok())));
         }

@@ -1,23 +1,30 @@
 //! The Kubernetes controller of ElasticJobs.
 //!
-//! [`job`] decides, from a job's spec and what is seen of its pods, and does no I/O. [`pod`] builds pods and
-//! reads them. The rest is the shell that watches and writes. `flexor local` is another shell around [`job`].
+//! [`job`] makes the decisions, from a job's spec and its pods, and does no I/O. [`pod`] builds pods and reads their
+//! status. The rest watches Kubernetes and writes to it. `flexor local` uses the same [`job`], with processes for pods.
 
 mod authority;
+mod bad_nodes;
 mod brain;
-mod directory;
+mod config;
+mod controller;
+mod endpoints;
+mod error;
 pub mod job;
+mod job_ref;
 mod leader;
 mod metrics;
-mod mirror;
-mod nodes;
-mod plans;
+mod node_labels;
 pub mod pod;
 mod reconcile;
+mod registry;
 mod run;
-mod services;
-mod takeover;
-mod topology;
+mod scale_plans;
+mod sized_job;
+mod tracked_job;
+mod watch_cache;
 
-pub use nodes::NodePolicy;
-pub use run::{Config, Error, run};
+pub use bad_nodes::NodePolicy;
+pub use config::Config;
+pub use error::Error;
+pub use run::run;

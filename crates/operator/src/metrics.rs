@@ -1,36 +1,34 @@
-//! The operator's health and Prometheus endpoints. A job's series go when it does, and their number is bounded.
+//! The operator's Prometheus metrics.
+//!
+//! To add a gauge for each job, add a row to [`JOB_GAUGES`]. Any other metric is a field of [`Metrics`]. The number of
+//! series for a job is bounded, and they disappear with it.
 
-use std::{
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{sync::LazyLock, time::Duration};
 
-use axum::{Router, extract::State, http::header::CONTENT_TYPE, response::IntoResponse, routing::get};
 use flexor_api::{ConditionType, ElasticJob, ElasticJobStatus, Phase, defaults};
 use kube::ResourceExt;
 use prometheus::{
-    GaugeVec, Histogram, IntCounterVec, IntGauge, IntGaugeVec, Opts, TEXT_FORMAT, TextEncoder, core::Collector,
-    exponential_buckets, proto::MetricFamily, register_histogram, register_int_counter_vec, register_int_gauge,
-    register_int_gauge_vec,
+    GaugeVec, Histogram, IntCounterVec, IntGauge, IntGaugeVec, Opts, TextEncoder, core::Collector, exponential_buckets,
+    proto::MetricFamily, register_histogram, register_int_counter_vec, register_int_gauge, register_int_gauge_vec,
 };
 
-use crate::{directory::Jobs, job::Event};
+use crate::job::{Event, is_true};
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics::register().expect("the names are valid and distinct"));
 
 const PHASES: [Phase; 6] =
     [Phase::Pending, Phase::Running, Phase::Recovering, Phase::Suspended, Phase::Succeeded, Phase::Failed];
-const TROUBLES: [ConditionType; 4] = [
+const TROUBLE_CONDITIONS: [ConditionType; 4] = [
     ConditionType::Stalled,
     ConditionType::Straggling,
     ConditionType::CheckpointsDegraded,
     ConditionType::StrategyRefused,
 ];
 
-type Reading = fn(&ElasticJobStatus) -> Option<f64>;
+type ReadGauge = fn(&ElasticJobStatus) -> Option<f64>;
 
-/// The gauges of each job, after `flexor_job_`.
-const OF_A_JOB: [(&str, &str, Reading); 10] = [
+/// The gauges of each job: the name after `flexor_job_`, the help text, and how to read the value from status.
+const JOB_GAUGES: [(&str, &str, ReadGauge); 10] = [
     ("workers", "The workers that train now.", |it| Some(it.workers().into())),
     ("step", "The steps that were kept.", |it| Some(it.step as f64)),
     ("total_steps", "The step at which training will end.", |it| Some(it.total_steps? as f64)),
@@ -53,11 +51,11 @@ const OF_A_JOB: [(&str, &str, Reading); 10] = [
 
 /// What is exported of one job, as of its last reconciliation.
 #[derive(Clone, Debug, Default)]
-pub struct Sample {
+pub struct JobMetrics {
     /// Its namespace and name.
     labels: [String; 2],
     phase: Phase,
-    readings: [Option<f64>; OF_A_JOB.len()],
+    values: [Option<f64>; JOB_GAUGES.len()],
     troubles: Vec<String>,
     persist_every: Duration,
 }
@@ -71,12 +69,6 @@ struct Metrics {
     downtime: Histogram,
     reconciles: IntCounterVec,
     reconcile_time: Histogram,
-}
-
-/// `/healthz`, `/readyz` and `/metrics`. A follower is ready too: it sends agents to the leader.
-pub fn routes(jobs: Arc<Jobs>) -> Router {
-    let ok = get(async || "ok");
-    Router::new().route("/healthz", ok.clone()).route("/readyz", ok).route("/metrics", get(scrape)).with_state(jobs)
 }
 
 pub fn set_watching(is_watching: bool) {
@@ -95,58 +87,57 @@ pub fn record_reconcile(ok: bool, took: Duration) {
     METRICS.reconcile_time.observe(took.as_secs_f64());
 }
 
-async fn scrape(State(jobs): State<Arc<Jobs>>) -> impl IntoResponse {
-    METRICS.leader.set(jobs.mandate.is_valid().into());
-    let jobs: Vec<_> = jobs.by_uid().values().cloned().collect();
-    METRICS.agents.set(jobs.iter().map(|job| job.host.connections() as i64).sum());
+/// All metrics, in Prometheus's text format.
+pub fn render(is_leader: bool, agents: usize, jobs: &[&JobMetrics]) -> String {
+    METRICS.leader.set(is_leader.into());
+    METRICS.agents.set(agents as i64);
     for phase in PHASES {
-        let count = jobs.iter().filter(|job| job.sample.phase == phase).count();
+        let count = jobs.iter().filter(|job| job.phase == phase).count();
         METRICS.jobs.with_label_values(&[format!("{phase:?}")]).set(count as i64);
     }
-    let samples = Vec::from_iter(jobs.iter().map(|job| &job.sample));
-    let families = [prometheus::gather(), of_jobs(&samples).expect("the names are valid")].concat();
-    ([(CONTENT_TYPE, TEXT_FORMAT)], TextEncoder::new().encode_to_string(&families).unwrap_or_default())
+    let families = [prometheus::gather(), job_families(jobs).expect("the names are valid")].concat();
+    TextEncoder::new().encode_to_string(&families).unwrap_or_default()
 }
 
-/// They are made anew for each scrape, so none outlives its job.
-fn of_jobs(samples: &[&Sample]) -> prometheus::Result<Vec<MetricFamily>> {
-    // Prometheus gives the labels `job` and `namespace` to the operator itself.
+impl JobMetrics {
+    pub fn of(job: &ElasticJob, status: &ElasticJobStatus) -> Self {
+        let is_live = !status.phase.is_finished() && status.phase != Phase::Suspended;
+        let lacks_pods = status.condition(ConditionType::PodsReady).is_some_and(|it| !is_true(it));
+        let conditions = TROUBLE_CONDITIONS.into_iter().filter_map(|kind| Some(status.condition(kind)?.type_.clone()));
+        let conditions = conditions.chain(lacks_pods.then(|| "PodsMissing".into())).filter(|_| is_live);
+        // Storing counts for a job that has ended too, because it still holds its pods.
+        let storing = status.condition(ConditionType::Storing).map(|condition| condition.type_.clone());
+        let persist_every = job.spec.checkpoint.as_ref().and_then(|checkpoint| checkpoint.persist_every);
+        Self {
+            labels: [job.namespace().unwrap_or_default(), job.name_any()],
+            phase: status.phase,
+            values: JOB_GAUGES.map(|(.., read)| read(status)),
+            troubles: conditions.chain(storing).collect(),
+            persist_every: persist_every.map_or(defaults::PERSIST_EVERY, Duration::from),
+        }
+    }
+}
+
+/// The jobs' gauges are built for each scrape, so that no series outlives its job.
+fn job_families(jobs: &[&JobMetrics]) -> prometheus::Result<Vec<MetricFamily>> {
+    // Prometheus uses the labels `job` and `namespace` for the operator itself.
     let gauge = |name: &str, help: &str, more: &[&str]| {
         GaugeVec::new(Opts::new(format!("flexor_job_{name}"), help), &[&["job_namespace", "job_name"], more].concat())
     };
     let phases = gauge("phase", "1 for the phase that it is in.", &["phase"])?;
     let troubles = gauge("trouble", "1 for each condition that is amiss.", &["condition"])?;
     let intervals = gauge("persist_interval_seconds", "Its checkpoint.persistEvery.", &[])?;
-    let gauges = OF_A_JOB.iter().map(|(name, help, _)| gauge(name, help, &[])).collect::<Result<Vec<_>, _>>()?;
-    for Sample { labels: [namespace, name], phase, readings, troubles: amiss, persist_every } in samples {
+    let gauges = JOB_GAUGES.iter().map(|(name, help, _)| gauge(name, help, &[])).collect::<Result<Vec<_>, _>>()?;
+    for JobMetrics { labels: [namespace, name], phase, values, troubles: conditions, persist_every } in jobs {
         intervals.with_label_values(&[namespace, name]).set(persist_every.as_secs_f64());
         phases.with_label_values(&[namespace, name, &format!("{phase:?}")]).set(1.0);
-        amiss.iter().for_each(|condition| troubles.with_label_values(&[namespace, name, condition]).set(1.0));
-        for (gauge, reading) in gauges.iter().zip(readings).filter_map(|(gauge, it)| Some((gauge, (*it)?))) {
-            gauge.with_label_values(&[namespace, name]).set(reading);
+        conditions.iter().for_each(|condition| troubles.with_label_values(&[namespace, name, condition]).set(1.0));
+        for (gauge, value) in gauges.iter().zip(values).filter_map(|(gauge, it)| Some((gauge, (*it)?))) {
+            gauge.with_label_values(&[namespace, name]).set(value);
         }
     }
     let families = gauges.iter().chain([&phases, &troubles, &intervals]).flat_map(Collector::collect);
     Ok(families.filter(|family| !family.get_metric().is_empty()).collect())
-}
-
-impl Sample {
-    pub fn of(job: &ElasticJob, status: &ElasticJobStatus) -> Self {
-        let is_live = !status.phase.is_finished() && status.phase != Phase::Suspended;
-        let lacks_pods = status.condition(ConditionType::PodsReady).is_some_and(|it| it.status != "True");
-        let amiss = TROUBLES.into_iter().filter_map(|kind| Some(status.condition(kind)?.type_.clone()));
-        let amiss = amiss.chain(lacks_pods.then(|| "PodsMissing".into())).filter(|_| is_live);
-        // A job that has failed holds its pods too.
-        let storing = status.condition(ConditionType::Storing).map(|condition| condition.type_.clone());
-        let persist_every = job.spec.checkpoint.as_ref().and_then(|checkpoint| checkpoint.persist_every);
-        Self {
-            labels: [job.namespace().unwrap_or_default(), job.name_any()],
-            phase: status.phase,
-            readings: OF_A_JOB.map(|(.., read)| read(status)),
-            troubles: amiss.chain(storing).collect(),
-            persist_every: persist_every.map_or(defaults::PERSIST_EVERY, Duration::from),
-        }
-    }
 }
 
 impl Metrics {
@@ -184,8 +175,8 @@ mod tests {
         let exported = |status: &ElasticJobStatus| {
             let spec = json!({"replicaSpecs": {}, "checkpoint": {"path": "/saved", "persistEvery": "90s"}});
             let job = json!({"metadata": {"namespace": "team", "name": "late"}, "spec": spec});
-            let sample = Sample::of(&serde_json::from_value(job).unwrap(), status);
-            TextEncoder::new().encode_to_string(&of_jobs(&[&sample]).unwrap()).unwrap()
+            let metrics = JobMetrics::of(&serde_json::from_value(job).unwrap(), status);
+            TextEncoder::new().encode_to_string(&job_families(&[&metrics]).unwrap()).unwrap()
         };
         let unstored_since = serde_json::from_value(json!("1970-01-01T01:00:00Z")).unwrap();
         let waiting = exported(&ElasticJobStatus { unstored_since, ..Default::default() });

@@ -1,46 +1,23 @@
-//! Builds a pod from the user's template. It adds to the template, and replaces only `command` and `restartPolicy`,
-//! the memory once that has proved too little, and what a ScalePlan says.
+//! Builds a pod from the user's template.
+//!
+//! The template is added to. Only `command` and `restartPolicy` are replaced, and the resources if an OOM kill, a
+//! ScalePlan or the brain has changed them.
 
-use std::time::Duration;
-
-use flexor_api::{
-    AGENT_DIR, ElasticJob, ElasticJobSpec, Pool, StrategySource, env, labels,
-    quantity::{self, Amounts},
-};
-use flexor_rendezvous::PodName;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::{Resource, ResourceExt};
-use ring::digest::{SHA256, digest};
+use flexor_api::{AGENT_DIR, ElasticJob, Pool, StrategySource, env, labels, quantity};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use super::{
+    new_pod::NewPod,
+    ownership::{object_name, owner_reference},
+    revision::revision,
+    worker_env::{STRATEGY_DIR, variables},
+};
+
 const CREDENTIALS_DIR: &str = "/.flexor-credentials";
-const STRATEGY_DIR: &str = "/.flexor-strategy";
 const SHARED_MEMORY: &str = "/dev/shm";
 /// The user of Flexor's image.
 const NOBODY: u32 = 65532;
-
-/// A pod that is to be made.
-#[derive(Clone, Debug, PartialEq)]
-pub struct NewPod {
-    /// Its name, which is DLRover's: `<job>-edljob-<pool>-<id>`.
-    pub name: PodName,
-    /// The name of its pool.
-    pub pool: String,
-    /// Its id within the job.
-    pub id: u64,
-    /// Its place within the pool.
-    pub index: u32,
-    /// The nodes that it is to avoid.
-    pub avoids: Vec<String>,
-    /// Its main container's limit in bytes, if that is above the template's.
-    pub memory: Option<u64>,
-    /// The processors that it asks for, in thousandths, if that is above its pool's.
-    pub millicores: Option<u64>,
-    /// The node that the brain would like it on.
-    pub prefers: Option<String>,
-    /// Its main container's requests and limits, where they are not its pool's.
-    pub resources: Amounts,
-}
 
 /// The image that the init container copies the agent from.
 #[derive(Clone, Debug)]
@@ -53,73 +30,7 @@ pub struct AgentImage {
     pub pull_secrets: Vec<String>,
 }
 
-/// A digest of all in the spec that a pod of `pool` is built from, apart from the pool's size.
-pub fn revision(job: &ElasticJob, pool: &Pool) -> String {
-    let ElasticJobSpec { checkpoint, strategy, strategy_from, accelerators, .. } = &job.spec;
-    let mut parts = json!([pool.template, pool.processes_per_pod, pool.launch, checkpoint]);
-    // These count only where they are used, or an upgrade would replace the pods of every job. An edit of
-    // `strategy` needs no new pods, but having one does: older agents would not pass it on.
-    let rare = json!([strategy.as_ref().map(|_| true), strategy_from, pool.device_type, accelerators]);
-    if rare != json!([null, null, null, null]) {
-        list(&mut parts).push(rare);
-    }
-    fingerprint(&parts)
-}
-
-/// A digest of `parts`, in 16 hexadecimal digits.
-pub fn fingerprint(parts: &Value) -> String {
-    hex::encode(&digest(&SHA256, parts.to_string().as_bytes()).as_ref()[..8])
-}
-
-/// The variables that a pod's main container gets, less its addresses and paths. The first seven are DLRover's.
-pub fn variables(job: &ElasticJob, pool: &Pool, pod: &NewPod) -> Vec<(&'static str, String)> {
-    // Beside parameter servers only the workers are counted, and each pool has ranks of its own.
-    let counted = job.spec.replica_specs.iter().filter(|(name, _)| !job.spec.has_servers() || *name == "worker");
-    let pods = counted.clone().map(|(_, pool)| pool.replicas).sum::<u32>().to_string();
-    let earlier_pools: u32 = counted.filter(|(name, _)| **name < pod.pool).map(|(_, pool)| pool.replicas).sum();
-    let always = [
-        ("NODE_NUM", pods.clone()),
-        ("WORKER_NUM", pods),
-        ("NODE_RANK", (earlier_pools + pod.index).to_string()),
-        ("NODE_ID", pod.id.to_string()),
-        ("NODE_TYPE", pod.pool.clone()),
-        ("ELASTIC_JOB_NAME", job.name_any()),
-        ("POD_NAME", pod.name.to_string()),
-        (env::POD_NAME, pod.name.to_string()),
-        (env::JOB_NAME, job.name_any()),
-        (env::JOB_UID, job.uid().unwrap_or_default()),
-        (env::GRACE_SECONDS, pool.template.grace().as_secs().to_string()),
-        (env::DEVICE_TYPE, pool.device_type.as_ref().unwrap_or(&pod.pool).clone()),
-    ];
-    let of_accelerator = job.spec.accelerator(pool).into_iter().flat_map(|(kind, count)| {
-        let always = [
-            (env::ACCELERATORS, count.to_string()),
-            (env::VENDOR, kind.vendor().into()),
-            (env::DEVICE, kind.device.to_string()),
-            (env::BACKEND, kind.backend.to_string()),
-            (env::VISIBLE_DEVICES_VARIABLE, kind.visible_devices.to_string()),
-        ];
-        always.into_iter().chain(kind.module.as_ref().map(|module| (env::DEVICE_MODULE, module.to_string())))
-    });
-    let strategy_file = |source: &StrategySource| match source.config_map() {
-        Some((_, key)) => Some(format!("{STRATEGY_DIR}/{key}")),
-        None => source.file.clone(),
-    };
-    let checkpoint = job.spec.checkpoint.as_ref();
-    let sometimes = [
-        pool.processes_per_pod.map(|count| (env::PROCESSES, count.to_string())),
-        job.spec.strategy_from.as_ref().and_then(strategy_file).map(|file| (env::STRATEGY_FROM, file)),
-        job.spec.strategy.as_ref().map(|_| (env::STRATEGY_FROM, String::new())),
-        checkpoint.map(|it| (env::CHECKPOINT_PATH, it.path.clone())),
-        checkpoint
-            .and_then(|it| Some((env::PERSIST_SECONDS, Duration::from(it.persist_every?).as_secs_f64().to_string()))),
-        checkpoint.and_then(|it| Some((env::CHECKPOINT_KEEP, it.keep?.to_string()))),
-        checkpoint.and_then(|it| Some((env::RESUME_FROM, it.resume_from?.to_string()))),
-    ];
-    always.into_iter().chain(of_accelerator).chain(sometimes.into_iter().flatten()).collect()
-}
-
-/// Tells the agent what the command of `pool` is.
+/// The flag that tells the agent whether the command of `pool` is a worker, a launcher or a task.
 pub fn launch_flag(job: &ElasticJob, pool: &Pool) -> &'static str {
     match pool.command_is_worker() {
         _ if job.spec.has_servers() => "--launch=task",
@@ -128,16 +39,7 @@ pub fn launch_flag(job: &ElasticJob, pool: &Pool) -> &'static str {
     }
 }
 
-/// The Secret with the job's credentials. The UID keeps it apart from the user's, and from an earlier job's.
-pub fn secret_name(job: &ElasticJob) -> String {
-    format!("{}-flexor-{:.8}", job.name_any(), job.uid().unwrap_or_default())
-}
-
-/// Makes an object the job's. It does not block the job's deletion, which would need rights over its finalizers.
-pub fn owner_reference(job: &ElasticJob) -> Option<OwnerReference> {
-    job.controller_owner_ref(&()).map(|owner| OwnerReference { block_owner_deletion: None, ..owner })
-}
-
+/// The pod, as JSON for the API server. `job` has the sizes and resources that are in force.
 pub fn build(job: &ElasticJob, pool: &Pool, new: &NewPod, agent: &AgentImage) -> Value {
     let metadata = metadata(job, pool, new);
     let pool = &mut pool.clone();
@@ -147,15 +49,73 @@ pub fn build(job: &ElasticJob, pool: &Pool, new: &NewPod, agent: &AgentImage) ->
     let spec = &mut pod["spec"];
     // A container that restarted in place would rejoin with no diagnosis, and could never let the job end.
     spec["restartPolicy"] = "Never".into();
-    avoid(spec, &new.avoids);
+    avoid_nodes(spec, &new.avoided_nodes);
     if let Some(class) = pool.priority_class(new.index).filter(|_| spec["priorityClassName"].is_null()) {
         spec["priorityClassName"] = class.into();
     }
-    if let Some(node) = &new.prefers {
-        let field = json!({"key": "metadata.name", "operator": "In", "values": [node]});
-        let preferred = &mut spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
-        list(preferred).push(json!({"weight": 100, "preference": {"matchFields": [field]}}));
+    if let Some(node) = &new.preferred_node {
+        prefer_node(spec, node);
     }
+    raise_resources(spec, pool, new);
+    let installer = installer(spec, pool, agent);
+    list(&mut spec["initContainers"]).insert(0, installer);
+    for name in &agent.pull_secrets {
+        let secrets = list(&mut spec["imagePullSecrets"]);
+        let secret = json!({"name": name});
+        if !secrets.contains(&secret) {
+            secrets.push(secret);
+        }
+    }
+
+    add_volumes(spec, job, pool);
+    wrap_command(&mut spec["containers"][pool.template.main_index()], job, pool, new);
+    pod
+}
+
+fn metadata(job: &ElasticJob, pool: &Pool, new: &NewPod) -> Value {
+    let mut metadata = Some(pool.template.0["metadata"].clone()).filter(Value::is_object).unwrap_or(json!({}));
+    metadata["name"] = new.name.as_str().into();
+    metadata["namespace"] = job.namespace().into();
+    list(&mut metadata["ownerReferences"]).push(json!(owner_reference(job)));
+    metadata["annotations"][labels::REVISION] = revision(job, pool).into();
+    if !new.avoided_nodes.is_empty() {
+        metadata["annotations"][labels::AVOIDS] = new.avoided_nodes.join(",").into();
+    }
+    for (label, value) in [
+        (labels::JOB, job.name_any()),
+        (labels::POOL, new.pool.clone()),
+        (labels::ID, new.id.to_string()),
+        (labels::INDEX, new.index.to_string()),
+        (labels::MANAGED_BY, labels::MANAGER.into()),
+    ] {
+        metadata["labels"][label] = value.into();
+    }
+    metadata
+}
+
+/// Keeps the pod off `nodes`.
+///
+/// A node needs to meet only one term, so each of the user's terms gets every exclusion. `matchFields` takes a single
+/// value, so each node needs its own entry.
+fn avoid_nodes(spec: &mut Value, nodes: &[String]) {
+    for node in nodes {
+        let required = &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        let terms = list(&mut required["nodeSelectorTerms"]);
+        terms.resize(terms.len().max(1), json!({}));
+        for term in terms {
+            list(&mut term["matchFields"]).push(json!({"key": "metadata.name", "operator": "NotIn", "values": [node]}));
+        }
+    }
+}
+
+fn prefer_node(spec: &mut Value, node: &str) {
+    let field = json!({"key": "metadata.name", "operator": "In", "values": [node]});
+    let preferred = &mut spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+    list(preferred).push(json!({"weight": 100, "preference": {"matchFields": [field]}}));
+}
+
+/// Applies the memory after an OOM kill, and the CPU of an enlarged parameter server.
+fn raise_resources(spec: &mut Value, pool: &Pool, new: &NewPod) {
     if let Some((raised, limit)) = new.memory.zip(pool.template.memory()).filter(|(raised, limit)| raised > limit) {
         let resources = &mut spec["containers"][pool.template.main_index()]["resources"];
         resources["limits"]["memory"] = quantity::of_bytes(raised);
@@ -172,21 +132,15 @@ pub fn build(job: &ElasticJob, pool: &Pool, new: &NewPod, agent: &AgentImage) ->
             *limit = format!("{millicores}m").into();
         }
     }
-    let installer = installer(spec, pool, agent);
-    list(&mut spec["initContainers"]).insert(0, installer);
-    for name in &agent.pull_secrets {
-        let (secrets, secret) = (list(&mut spec["imagePullSecrets"]), json!({"name": name}));
-        if !secrets.contains(&secret) {
-            secrets.push(secret);
-        }
-    }
+}
 
+fn add_volumes(spec: &mut Value, job: &ElasticJob, pool: &Pool) {
     let mut volumes = vec![
         ("flexor-agent", AGENT_DIR, json!({"emptyDir": {}})),
         (
             "flexor-credentials",
             CREDENTIALS_DIR,
-            json!({"secret": {"secretName": secret_name(job), "defaultMode": 0o444}}),
+            json!({"secret": {"secretName": object_name(job), "defaultMode": 0o444}}),
         ),
     ];
     if let Some((name, _)) = job.spec.strategy_from.as_ref().and_then(StrategySource::config_map) {
@@ -204,41 +158,6 @@ pub fn build(job: &ElasticJob, pool: &Pool, new: &NewPod, agent: &AgentImage) ->
         list(&mut spec["volumes"]).push(volume);
         let main = &mut spec["containers"][pool.template.main_index()];
         list(&mut main["volumeMounts"]).push(json!({"name": name, "mountPath": path}));
-    }
-    wrap(&mut spec["containers"][pool.template.main_index()], job, pool, new);
-    pod
-}
-
-fn metadata(job: &ElasticJob, pool: &Pool, new: &NewPod) -> Value {
-    let mut metadata = Some(pool.template.0["metadata"].clone()).filter(Value::is_object).unwrap_or(json!({}));
-    metadata["name"] = new.name.as_str().into();
-    metadata["namespace"] = job.namespace().into();
-    list(&mut metadata["ownerReferences"]).push(json!(owner_reference(job)));
-    metadata["annotations"][labels::REVISION] = revision(job, pool).into();
-    if !new.avoids.is_empty() {
-        metadata["annotations"][labels::AVOIDS] = new.avoids.join(",").into();
-    }
-    for (label, value) in [
-        (labels::JOB, job.name_any()),
-        (labels::POOL, new.pool.clone()),
-        (labels::ID, new.id.to_string()),
-        (labels::INDEX, new.index.to_string()),
-        (labels::MANAGED_BY, labels::MANAGER.into()),
-    ] {
-        metadata["labels"][label] = value.into();
-    }
-    metadata
-}
-
-/// A node must meet any one of the terms, so each of the user's gets every exclusion. A field takes one value only.
-fn avoid(spec: &mut Value, nodes: &[String]) {
-    for node in nodes {
-        let required = &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-        let terms = list(&mut required["nodeSelectorTerms"]);
-        terms.resize(terms.len().max(1), json!({}));
-        for term in terms {
-            list(&mut term["matchFields"]).push(json!({"key": "metadata.name", "operator": "NotIn", "values": [node]}));
-        }
     }
 }
 
@@ -275,7 +194,7 @@ fn installer(spec: &Value, pool: &Pool, agent: &AgentImage) -> Value {
 }
 
 /// Makes the agent the main container's first process.
-fn wrap(main: &mut Value, job: &ElasticJob, pool: &Pool, new: &NewPod) {
+fn wrap_command(main: &mut Value, job: &ElasticJob, pool: &Pool, new: &NewPod) {
     let agent = format!("{AGENT_DIR}/flexor");
     list(&mut main["command"]).splice(..0, [&agent, "agent", launch_flag(job, pool), "--"].map(Value::from));
     if main["terminationMessagePolicy"].is_null() {
@@ -300,6 +219,7 @@ fn wrap(main: &mut Value, job: &ElasticJob, pool: &Pool, new: &NewPod) {
     theirs.splice(..0, ours);
 }
 
+/// `value` as an array. Anything else, such as a missing field, is replaced by an empty one.
 fn list(value: &mut Value) -> &mut Vec<Value> {
     if !value.is_array() {
         *value = json!([]);
@@ -309,6 +229,8 @@ fn list(value: &mut Value) -> &mut Vec<Value> {
 
 #[cfg(test)]
 mod tests {
+    use flexor_api::quantity::Amounts;
+
     use super::*;
 
     #[test]
@@ -339,10 +261,10 @@ mod tests {
             pool: "worker".into(),
             id: 5,
             index: 1,
-            avoids: vec!["bad".into()],
+            avoided_nodes: vec!["bad".into()],
             memory: Some(3000),
             millicores: Some(600),
-            prefers: None,
+            preferred_node: None,
             resources: Amounts::new(),
         };
         let agent =
@@ -350,7 +272,8 @@ mod tests {
 
         let pod = build(&job, &job.spec.replica_specs["worker"], &new, &agent);
 
-        let (spec, main) = (&pod["spec"], &pod["spec"]["containers"][1]);
+        let spec = &pod["spec"];
+        let main = &pod["spec"]["containers"][1];
         let variable = |name| {
             main["env"].as_array().unwrap().iter().filter(move |each| each["name"] == name).map(|each| &each["value"])
         };

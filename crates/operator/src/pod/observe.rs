@@ -1,13 +1,19 @@
+//! Reads a Kubernetes pod into a [`PodView`].
+
 use flexor_api::{labels, quantity};
 use flexor_rendezvous::ContainerFailure;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
 use kube::ResourceExt;
 
-use super::{Details, PodState, PodView, Trouble};
+use super::{
+    problem::{PodProblem, ProblemKind},
+    view::{Disruption, PodDetails, PodState, PodView},
+};
 
 /// Returns `None` for a pod that lacks the operator's labels.
 pub fn observe(pod: &Pod) -> Option<PodView> {
-    let (spec, no_status) = (pod.spec.as_ref()?, PodStatus::default());
+    let spec = pod.spec.as_ref()?;
+    let no_status = PodStatus::default();
     let status = pod.status.as_ref().unwrap_or(&no_status);
     let main = spec.containers.iter().find(|container| container.name == "main").or(spec.containers.first())?;
     let containers = status.container_statuses.as_deref().unwrap_or_default();
@@ -18,14 +24,20 @@ pub fn observe(pod: &Pod) -> Option<PodView> {
     let ended = main_status.and_then(|main| main.state.as_ref()?.terminated.as_ref());
     let memory = main.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("memory"));
     let cpu = main.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get("cpu"));
-    let details = Details {
+    let details = PodDetails {
         millicores: cpu.and_then(|cpu| quantity::thousandths(&cpu.0.as_str().into())).filter(|&it| it > 0),
         uid: pod.uid(),
         node: spec.node_name.clone(),
-        avoids: pod.annotations().get(labels::AVOIDS).iter().flat_map(|it| it.split(',')).map(String::from).collect(),
+        avoided_nodes: pod
+            .annotations()
+            .get(labels::AVOIDS)
+            .iter()
+            .flat_map(|it| it.split(','))
+            .map(String::from)
+            .collect(),
         memory: memory.and_then(|memory| quantity::bytes(&memory.0.as_str().into())),
         disruption: disruption(status),
-        last_words: ended.and_then(|ended| Some((ended.finished_at.as_ref()?.0, ended.message.clone()?))),
+        last_output: ended.and_then(|ended| Some((ended.finished_at.as_ref()?.0, ended.message.clone()?))),
     };
     Some(PodView {
         name: pod.name_any().as_str().into(),
@@ -34,7 +46,7 @@ pub fn observe(pod: &Pod) -> Option<PodView> {
         index: pod.labels().get(labels::INDEX)?.parse().ok()?,
         revision: pod.annotations().get(labels::REVISION).cloned().unwrap_or_default(),
         deleting: pod.metadata.deletion_timestamp.is_some(),
-        lingers: !is_ending,
+        holds_resources: !is_ending,
         state: state(status, main_status),
         details,
     })
@@ -48,14 +60,12 @@ fn state(status: &PodStatus, main: Option<&ContainerStatus>) -> PodState {
 
     if let Some(ended) = ended {
         return match disruption {
-            Some(disruption) if ended.exit_code != 0 => {
-                PodState::Disrupted(format!("was {}: {}", disruption.reason.to_lowercase(), disruption.message))
-            }
-            // The runtime found the container dead when it came back, and made up an exit code.
+            Some(disruption) if ended.exit_code != 0 => PodState::Disrupted(disruption.to_string()),
+            // After a restart, the runtime found the container dead and made up an exit code.
             _ if matches!(ended.reason.as_deref(), Some("Unknown" | "ContainerStatusUnknown")) => {
                 PodState::Disrupted("did not survive a restart of its node".into())
             }
-            // Under cgroup v1 the reason stays from any earlier kill, which the container has outlived.
+            // Under cgroup v1 a container can outlive an OOM kill of one process, and still keeps this reason.
             _ if !matches!(ended.exit_code, 0 | 143) && ended.reason.as_deref() == Some("OOMKilled") => {
                 let how = "ran out of memory: raise resources.limits.memory".into();
                 PodState::Failed(ContainerFailure {
@@ -88,41 +98,36 @@ fn state(status: &PodStatus, main: Option<&ContainerStatus>) -> PodState {
     }
 
     let unschedulable = condition(status, "PodScheduled").filter(|condition| condition.status == "False");
-    let unschedulable = unschedulable.map(|condition| Trouble {
-        reason: "Unschedulable",
-        message: format!("cannot be scheduled: {}", text(&condition.message)),
-    });
+    let unschedulable = unschedulable.map(|condition| PodProblem::unschedulable(&text(&condition.message)));
     let containers = init.iter().chain(status.container_statuses.iter().flatten());
-    unschedulable.or_else(|| containers.filter_map(trouble).next()).map_or(PodState::Coming, PodState::Stuck)
+    unschedulable.or_else(|| containers.filter_map(why_waiting).next()).map_or(PodState::Starting, PodState::Stuck)
 }
 
-fn trouble(container: &ContainerStatus) -> Option<Trouble> {
+fn why_waiting(container: &ContainerStatus) -> Option<PodProblem> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
     match waiting.reason.as_deref()? {
         "ContainerCreating" | "PodInitializing" => None,
-        // The kubelet's own message alternates between the error and its back-off, which would rewrite status each time.
-        reason if reason.contains("Image") || reason == "RegistryUnavailable" => Some(Trouble {
-            reason: "ImageUnavailable",
-            message: format!(
-                "cannot get the image {}: check its name, imagePullPolicy and imagePullSecrets",
-                container.image
-            ),
-        }),
-        reason => Some(Trouble {
-            reason: "CannotStart",
-            message: format!(
-                "cannot start its container {}: {}",
-                container.name,
-                waiting.message.as_deref().unwrap_or(reason)
-            ),
-        }),
+        // The kubelet's message alternates between the error and its back-off, which would keep rewriting status.
+        reason if reason.contains("Image") || reason == "RegistryUnavailable" => {
+            let image = &container.image;
+            let message = format!("cannot get the image {image}: check its name, imagePullPolicy and imagePullSecrets");
+            Some(PodProblem::new(ProblemKind::ImageUnavailable, message))
+        }
+        reason => {
+            let why = waiting.message.as_deref().unwrap_or(reason);
+            let message = format!("cannot start its container {}: {why}", container.name);
+            Some(PodProblem::new(ProblemKind::CannotStart, message))
+        }
     }
 }
 
-fn disruption(status: &PodStatus) -> Option<Trouble> {
+fn disruption(status: &PodStatus) -> Option<Disruption> {
     let condition = condition(status, "DisruptionTarget").filter(|condition| condition.status == "True")?;
-    let reason = if condition.reason.as_deref() == Some("PreemptionByScheduler") { "Preempted" } else { "Evicted" };
-    Some(Trouble { reason, message: condition.message.clone().unwrap_or_default() })
+    let message = condition.message.clone().unwrap_or_default();
+    Some(match condition.reason.as_deref() {
+        Some("PreemptionByScheduler") => Disruption::Preempted(message),
+        _ => Disruption::Evicted(message),
+    })
 }
 
 fn condition<'a>(status: &'a PodStatus, kind: &str) -> Option<&'a PodCondition> {
