@@ -1,4 +1,4 @@
-//! A process that stands for a pod.
+//! A process that takes the place of a pod.
 
 use std::{
     env, io,
@@ -9,9 +9,9 @@ use std::{
 
 use flexor_agent::process::{self, Pid, Signal};
 use flexor_api::{ElasticJob, Pool};
-use flexor_operator::pod::{Details, NewPod, PodState, PodView, launch_flag, revision};
+use flexor_operator::pod::{NewPod, PodDetails, PodState, PodView, launch_flag, revision};
 
-use crate::template;
+use crate::{python, template};
 
 #[derive(Debug)]
 pub struct Pod {
@@ -42,9 +42,9 @@ impl Pod {
             index,
             revision,
             deleting: false,
-            lingers: started.is_ok(),
+            holds_resources: started.is_ok(),
             state,
-            details: Details::default(),
+            details: PodDetails::default(),
         };
         Self { view, pid: started.ok(), grace: pool.template.grace(), stopping_since: None }
     }
@@ -66,7 +66,8 @@ impl Pod {
 
     pub fn handle_exit(&mut self, pid: Pid, status: ExitStatus) {
         if self.pid.take_if(|own| *own == pid).is_some() {
-            (self.view.state, self.view.lingers) = (PodState::exited(process::exit_code(status).into(), ""), false);
+            self.view.state = PodState::exited(process::exit_code(status).into(), "");
+            self.view.holds_resources = false;
         }
     }
 }
@@ -76,12 +77,7 @@ fn spawn(job: &ElasticJob, pool: &Pool, new: &NewPod, credentials: &Path) -> io:
     let mut command = Command::new(env::current_exe()?);
     command.args(["agent", launch_flag(job, pool), "--"]);
     command.args(pool.template.command().iter().map(|word| template::expand(word, &variables)));
-    // The environment that Flexor is installed in stands for the image, whether it is activated or not.
-    if let Some(bin) = flexor_agent::own_environment() {
-        let path = env::var_os("PATH").unwrap_or_default();
-        command
-            .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path))).map_err(io::Error::other)?);
-    }
+    command.env("PATH", python::search_path()?);
     command.envs(variables).env(flexor_api::env::CREDENTIALS_DIR, credentials).stdin(Stdio::null());
     if let Some(folder) = template::working_dir(pool) {
         command.current_dir(folder);
