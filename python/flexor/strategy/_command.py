@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import warnings
 from typing import Any
 
 from ..runtime.executable import find_executable
@@ -73,4 +74,6 @@ def _run(*arguments: str, text: str) -> str:
         raise StrategyError(f"the strategy could not be read within {_TIMEOUT_S} s: check its storage") from None
     if result.returncode:
         raise StrategyError(result.stderr.strip().removeprefix("flexor: error: "))
+    for line in result.stderr.splitlines():
+        warnings.warn(line.removeprefix("flexor: warning: "), stacklevel=2)
     return result.stdout
