@@ -14,7 +14,10 @@ from .launching import Launches
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
     modules = dict.fromkeys(item.module for item in request.session.items if "launches" in item.fixturenames)
-    return Launches(tmp_path_factory.mktemp("loop"), modules)
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "launches"
+    folder.mkdir(exist_ok=True)
+    return Launches(folder, modules)
 
 
 @pytest.fixture(scope="module")

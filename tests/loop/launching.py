@@ -1,5 +1,6 @@
 """Runs the cases of all test modules in one launch for each size, since a launch costs more than any case."""
 
+import fcntl
 import json
 import subprocess
 from pathlib import Path
@@ -12,7 +13,10 @@ SIZES = (3, 2, 1)
 
 
 class Launches:
-    """A module takes part by having `launched(folder)`, which returns its cases by size and name."""
+    """A module takes part by having `launched(folder)`, which returns its cases by size and name.
+
+    Processes of pytest that are given the same folder share each launch: the first that needs it runs it.
+    """
 
     def __init__(self, folder, modules):
         self._folder = folder
@@ -26,15 +30,25 @@ class Launches:
         for size in SIZES:
             if size in cases and size not in self._ranks:
                 self._ranks[size] = None
-                self._ranks[size] = self._launch(size)
+                self._ranks[size] = self._ranks_of(size)
             assert size not in cases or self._ranks[size], f"the launch of {size} ranks has failed"
         return {
             size: {name: [rank[f"{module} {name}"] for rank in self._ranks[size]] for name in named}
             for size, named in cases.items()
         }
 
-    def _launch(self, size):
-        (folder := self._folder / f"{size} ranks").mkdir(exist_ok=True)
+    def _ranks_of(self, size):
+        folder = self._folder / f"{size} ranks"
+        with (self._folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                folder.mkdir()
+                self._launch(size, folder)
+        assert (folder / "output").exists(), f"the launch of {size} ranks has failed in another process"
+        self.output += (folder / "output").read_text()
+        return [torch.load(folder / f"{rank}.pt") for rank in range(size)]
+
+    def _launch(self, size, folder):
         cases = {
             f"{module} {name}": case
             for module, by_size in self._cases.items()
@@ -45,8 +59,7 @@ class Launches:
         command = [FLEXOR, "run", f"--nproc-per-node={size}", script, folder / "cases.json", folder]
         run = subprocess.run(command, capture_output=True, text=True, timeout=400)
         assert run.returncode == 0, run.stdout + run.stderr
-        self.output += run.stdout + run.stderr
-        return [torch.load(folder / f"{rank}.pt") for rank in range(size)]
+        (folder / "output").write_text(run.stdout + run.stderr)
 
 
 def distance(one, other):
