@@ -84,10 +84,10 @@ with context.wrap_socket(socket.create_connection((address, 8443)), server_hostn
         command = ["python", "knock.py", pod["status"]["podIP"], version, token]
         return sleeping.namespace.kubectl("exec", worker["pod"], "--", *command).stdout
 
-    assert " 101 " in knock(leader, "v1", "own")
-    assert " 401 " in knock(leader, "v1", "0" * 64)
-    assert " 426 " in knock(leader, "v0", "own")
-    assert f"location: //{leader['status']['podIP']}:8443/" in knock(follower, "v1", "own")
+    assert " 101 " in knock(leader, "v2", "own")
+    assert " 401 " in knock(leader, "v2", "0" * 64)
+    assert " 426 " in knock(leader, "v1", "own")
+    assert f"location: //{leader['status']['podIP']}:8443/" in knock(follower, "v2", "own")
 
 
 def test_status_is_not_written_while_nothing_changes(operator, job):

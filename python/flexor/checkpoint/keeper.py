@@ -1,7 +1,7 @@
 """The connection to the keeper, which owns the snapshots' memory and talks to peers and storage.
 
 Under `flexor run` the keeper is in the agent. Elsewhere each process starts its own.
-The other end is `crates/checkpoint/src/keeper/protocol.rs`.
+The other end is `crates/checkpoint/src/keeper/worker_protocol.rs`.
 """
 
 import atexit
