@@ -56,7 +56,7 @@ def test_a_waiting_worker_gets_what_another_thread_adds_or_a_lost_one_held():
     (worker := threading.Thread(target=lambda: seen.extend(shards))).start()
     shards.grow(6, final=True)
     assert not shards.progress().is_over
-    shards._own.line.close()
+    shards._own.connection.close()
     worker.join(60)
     assert sorted(seen) == [Shard(0, 0, 4), Shard(0, 4, 6)] and not worker.is_alive()
 

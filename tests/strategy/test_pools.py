@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from flexor._accelerator import across_vendors
+from flexor.runtime.accelerator import across_vendors
 from harness import SCRIPTS, condition, manifest, pool_of
 from harness.processes import signal_tree
 

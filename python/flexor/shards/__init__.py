@@ -3,7 +3,7 @@
 `flexor.shards.torch` and `flexor.shards.tensorflow` adapt it, and each imports only its own framework.
 """
 
-from ._line import PoisonedShardError, ShardError
+from ._connection import PoisonedShardError, ShardError
 from ._shards import Progress, Shard, Shards
 
 __all__ = ["PoisonedShardError", "Progress", "Shard", "ShardError", "Shards"]

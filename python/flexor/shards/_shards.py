@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._line import Message, QueueConnection, ShardError, seat, task_type
+from ._connection import Message, QueueConnection, ShardError, seat, task_type
 
 #: How often this process has loaded each queue. It tells a second load from another rank's first.
 _loads: Counter[str] = Counter()
@@ -130,10 +130,10 @@ class Shards:
 
     def close(self) -> None:
         """Put back what this thread holds, with nothing held against it."""
-        if line := self._own.line:
+        if connection := self._own.connection:
             self._ask("close")
-            line.close()
-        self._own.line = self._own.current = None
+            connection.close()
+        self._own.connection = self._own.current = None
 
     def _hold_for_others(self) -> None:
         """From now on, the loss of this process counts against none of its shards."""
@@ -153,14 +153,14 @@ class Shards:
                 "a process that reads ahead cannot know when a shard has been trained on: use Shards in the process "
                 "that trains, and give num_workers to flexor.shards.torch.ShardedDataset, not to a DataLoader"
             )
-        self._own.line = self._own.line or QueueConnection(self._opening, self._timeout)
-        return self._own.line.ask(request, **fields)
+        self._own.connection = self._own.connection or QueueConnection(self._opening, self._timeout)
+        return self._own.connection.ask(request, **fields)
 
 
 class _OfThread(threading.local):
     """Each thread has a connection of its own, so that one can grow the data set while another waits for it."""
 
-    line: QueueConnection | None = None
+    connection: QueueConnection | None = None
     current: Shard | None = None
 
     def let_go(self, shards: Sequence[Shard]) -> None:
