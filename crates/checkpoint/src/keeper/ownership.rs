@@ -162,9 +162,13 @@ pub async fn release(keeper: &Shared, store: &SnapshotStore) {
         state.ownership.checked = Stamp::default();
     });
     keeper.news.set_trouble(Trouble::Heartbeat, None);
-    let Some(own) = place(keeper, &session).filter(|_| was_owner) else { return };
+    let Some(own) = place(keeper, &session) else { return };
     let remove = async {
+        // An earlier call may still be deleting them, and the keeper must not end before that is done.
         let _alone = store.beating.lock().await;
+        if !was_owner {
+            return;
+        }
         // Keepers of a larger round may have left theirs.
         for place in (0..HEARTBEAT_FILES).filter(|&place| place == own || (own == 0 && place >= session.members.len()))
         {
