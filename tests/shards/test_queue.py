@@ -12,7 +12,7 @@ import threading
 
 import pytest
 import torch
-from flexor.shards import PoisonedShardError, Shard, ShardError, Shards, _line
+from flexor.shards import PoisonedShardError, Shard, ShardError, Shards, _connection
 from flexor.shards.torch import ShardedDataset
 from harness import FLEXOR
 
@@ -22,9 +22,9 @@ def own_queue(monkeypatch):
     monkeypatch.setenv("FLEXOR_EXECUTABLE", FLEXOR)
     yield
     gc.collect()  # Ends the loaders' workers.
-    if _line._start_own_queue.cache_info().currsize:
-        _line._start_own_queue()[-1].communicate(timeout=10)
-        _line._start_own_queue.cache_clear()
+    if _connection._start_own_queue.cache_info().currsize:
+        _connection._start_own_queue()[-1].communicate(timeout=10)
+        _connection._start_own_queue.cache_clear()
 
 
 def test_the_queue_imports_no_framework():
@@ -144,7 +144,7 @@ def test_a_caller_without_the_key_gets_nothing_and_harms_nothing():
         (b"\xff\n", b"cannot read"),
         (b"x" * 9999, b""),
     ]:
-        with socket.create_connection(_line._find_queue()[:2]) as caller, contextlib.suppress(ConnectionResetError):
+        with socket.create_connection(_connection._find_queue()[:2]) as caller, contextlib.suppress(ConnectionResetError):
             caller.sendall(hello)
             assert answer in caller.makefile("rb").read()
     assert len(list(shards)) == 5
