@@ -1,6 +1,7 @@
 """Scripts that skip their finished trials after a restart, where trials have the same data and learning rate."""
 
 import contextlib
+import datetime
 import gc
 import itertools
 import time
@@ -55,6 +56,18 @@ class Sweep:
         for _place, settings in enumerate([{"value": it} for it in VALUES if it not in self.results]):
             self.trial(settings["value"])
 
+    def with_a_row_of_results(self):
+        for settings in [{"value": it} for it in VALUES if it not in self.results]:
+            row = {}
+            row["value"] = settings["value"]
+            settings["value"] = float(settings["value"])
+            self.trial(row["value"])
+
+    def with_long_words(self):
+        losses = dict(zip(["cross_entropy", "label_smoothing", "focal_loss_v2"], VALUES, strict=True))
+        for settings in [{"loss": name} for name, it in losses.items() if it not in self.results]:
+            self.trial(losses[settings["loss"]])
+
     def with_a_comprehension(self):
         return [self.trial(value) for value in VALUES if value not in self.results]
 
@@ -79,6 +92,7 @@ def undisturbed(tmp_path, monkeypatch, restart):
     ("form", "differs_in", "crash_at"),
     [
         *itertools.product(["with_continue", "with_a_list_to_do", "with_a_comprehension"], ["loss"], [0, 2]),
+        *itertools.product(["with_a_row_of_results", "with_long_words"], ["loss"], [0, 2]),
         ("with_while", "dropout", 0),
         ("with_while", "dropout", 2),
         ("with_while", "seed", 2),
@@ -210,6 +224,24 @@ def test_a_path_with_the_time_in_it_resumes_the_jobs_earlier_one(tmp_path, monke
         with contextlib.suppress(Crash):
             taken.append(script(attempt, crash=5 if attempt == 2 else None))
     assert taken == [([0, 1, 2], [3, 4, 5]), ([], [5])]
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y%m%d_%H%M%S_%f", "%Y%m%d%H%M%S%f", "%Y.%m.%d.%H.%M.%S", "%Y-%m-%d_%H", "%Y_%m_%d__%H_%M"]
+)
+def test_a_path_with_the_time_resumes_in_any_form_and_from_a_trials_settings(tmp_path, monkeypatch, restart, form):
+    def script(number, crash=None):
+        restart()
+        monkeypatch.setenv("FLEXOR_ROUND", str(number))
+        now = datetime.datetime.now().replace(hour=number)
+        for settings in [{"value": 1, "out": tmp_path / now.strftime(form)}]:
+            return Toy(checkpoint=settings["out"], snapshot_every=1).train(crash)
+
+    taken = []
+    for attempt in (1, 2):
+        with contextlib.suppress(Crash):
+            taken.append(script(attempt, crash=2 if attempt == 1 else None))
+    assert taken == [[2]]
 
 
 def test_trials_with_the_time_in_their_paths_stay_apart(tmp_path, monkeypatch, restart):

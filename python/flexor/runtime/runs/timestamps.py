@@ -5,7 +5,8 @@ import os
 import re
 import time
 
-_DATE = r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T ]?\d\d(?:[-_:.]?\d\d){1,2}(?:\.\d+)?)?"
+_TIME_OF_DAY = r"[-_.T ]{0,2}\d\d(?:(?:[-_:.]?\d\d){1,2}(?:\.\d+|[-_]?\d{6})?)?"
+_DATE = rf"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:{_TIME_OF_DAY})?"
 _CLOCK = r"\d\d[-_:]\d\d[-_:]\d\d"
 _SECONDS = r"[12]\d{9}(?:\.?\d+)?"
 #: A whole date, time of day or Unix time. It is strict, since a false match would resume from a wrong folder.

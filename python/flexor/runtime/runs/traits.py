@@ -13,6 +13,7 @@ import inspect
 import itertools
 import numbers
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -23,9 +24,11 @@ from torch import nn
 
 from ...checkpoint.state import module_key, unwrapped
 from .. import script
-from .timestamps import without_timestamps
+from .timestamps import parts_around_now, without_timestamps
 
 Traits = dict[str, int]
+#: The `id` of a dict, and a key in it.
+Field = tuple[int, object]
 
 #: How the names of strong traits begin. If one of them differs, the script is assumed to be at another trial.
 VARIABLE = "the variable "
@@ -40,7 +43,11 @@ _MOST_SETTINGS = 48
 #: How deep a variable is inspected, and how many items of a container are.
 _DEPTH = 3
 _ITEMS = 64
-#: A text of this length in a configuration may be a random name for the run.
+#: A text in a configuration that may differ at each start: a path, a hexadecimal id, or letters mixed with digits.
+_RANDOM_TEXT = re.compile(r"/|(?=[a-f]*\d)[\da-f]{6}|[a-z]\d+[a-z]|\d[a-z]+\d", re.IGNORECASE)
+#: So may a text under such a key, whatever it looks like.
+_KEY_OF_A_RUN = re.compile(r"(^|_)(id|uuid|dir|path)$|^((run|exp|experiment)_?)?name$", re.IGNORECASE)
+#: A shorter text is never taken for either.
 _NAME_LENGTH = 8
 
 
@@ -49,7 +56,7 @@ def collect(model: nn.Module, weights: str) -> Traits:
     if optuna := sys.modules.get("optuna"):
         texts[TRIAL] = _trial_in(optuna)
     stack = [(frame, script.nodes_around(frame)) for frame in script.frames()]
-    assigned = _assigned_fields(nodes for _, nodes in stack)
+    assigned = _assigned_fields(stack)
     for frame, nodes in stack:
         for name, text in _traits_of(frame, nodes, assigned):
             texts[name] = texts.get(name, "") + text
@@ -84,15 +91,55 @@ def _trial_in(optuna: Any) -> str:
     return ""
 
 
-def _assigned_fields(stack: Iterable[list[ast.AST]]) -> set[object]:
+def _assigned_fields(stack: Iterable[tuple[FrameType, list[ast.AST]]]) -> set[Field]:
     """The keys and attributes that the running loops and functions set, perhaps to a time or a port."""
-    scopes = [node for nodes in stack for node in nodes if isinstance(node, ast.For | ast.FunctionDef)]
-    stores = [it for scope in scopes for it in ast.walk(scope) if isinstance(getattr(it, "ctx", None), ast.Store)]
-    keys = {it.slice.value for it in stores if isinstance(it, ast.Subscript) and isinstance(it.slice, ast.Constant)}
-    return {*keys, *(it.attr for it in stores if isinstance(it, ast.Attribute))}
+    fields = set()
+    for frame, nodes in stack:
+        scopes = [node for node in nodes if isinstance(node, ast.For | ast.FunctionDef)]
+        assignments = [it for scope in scopes for it in ast.walk(scope) if isinstance(it, ast.Assign)]
+        variables = script.variables(frame) if assignments else {}
+        for assignment in assignments:
+            # A field that is computed from itself, as by `float`, still tells trials apart.
+            read = {_field_of(each, variables) for each in ast.walk(assignment.value)}
+            written = {_field_of(each, variables) for each in assignment.targets}
+            fields |= {each for each in written - read if each}
+    return fields
 
 
-def _traits_of(frame: FrameType, nodes: list[ast.AST], assigned: set[object]) -> Iterator[tuple[str, str]]:
+def _field_of(node: ast.AST, variables: dict[str, Any]) -> Field | None:
+    if (found := _container_and_key(node, variables)) is None:
+        return None
+    container, key = found
+    return id(container), key
+
+
+def _container_and_key(node: ast.AST, variables: dict[str, Any]) -> tuple[dict[Any, Any], object] | None:
+    """The dict and the key that an expression such as `config.log["port"]` names. It runs none of the script's code."""
+    key: object
+    if isinstance(node, ast.Attribute):
+        key = node.attr
+    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        key = node.slice.value
+    else:
+        return None
+    if isinstance(node.value, ast.Name):
+        owner = variables.get(node.value.id)
+    else:
+        outer = _container_and_key(node.value, variables)
+        owner = dict.get(*outer) if outer else None
+    container = _fields_of(owner)
+    return None if container is None else (container, key)
+
+
+def _fields_of(value: Any) -> dict[Any, Any] | None:
+    """The entries of a dict, a namespace or a dataclass."""
+    kind = type(value)
+    if issubclass(kind, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(kind):
+        return getattr(value, "__dict__", {})
+    return value if issubclass(kind, dict) else None
+
+
+def _traits_of(frame: FrameType, nodes: list[ast.AST], assigned: set[Field]) -> Iterator[tuple[str, str]]:
     """The statement that is running, and the variables of the `for` loops around it."""
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
@@ -114,20 +161,26 @@ def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]
             yield name, not (is_enumerated and index == 0)
 
 
-def _text_of(value: object, depth: int, assigned: set[object], is_exact: bool) -> str:
+def _text_of(value: object, depth: int, assigned: set[Field], is_exact: bool, is_run_name: bool = False) -> str:
     if isinstance(value, numbers.Number | enum.Enum | None):
         return str(value)
     if isinstance(value, str | os.PathLike):
+        text = str(value)
         if is_exact:
-            return str(value)
-        return without_timestamps(os.path.basename(value)) if depth == _DEPTH or len(str(value)) < _NAME_LENGTH else ""
+            return "".join(parts_around_now(text))
+        if depth < _DEPTH and len(text) >= _NAME_LENGTH and (is_run_name or _RANDOM_TEXT.search(text)):
+            return ""
+        return without_timestamps(os.path.basename(text))
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(getattr(value, "__name__", ""))
-    if isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
-        value = getattr(value, "__dict__", {})
-    if depth and isinstance(value, dict):
-        pairs = itertools.islice(dict.items(value), _ITEMS)
-        value = [part for pair in pairs if pair[0] not in assigned for part in pair]
+    if depth and (fields := _fields_of(value)) is not None:
+        texts = []
+        for key, item in itertools.islice(dict.items(fields), _ITEMS):
+            if (id(fields), key) not in assigned:
+                names_the_run = isinstance(key, str) and bool(_KEY_OF_A_RUN.search(key))
+                texts.append(_text_of(key, depth - 1, assigned, is_exact))
+                texts.append(_text_of(item, depth - 1, assigned, is_exact, names_the_run))
+        return str(texts)
     if depth and isinstance(value, list | tuple):
         return str([_text_of(each, depth - 1, assigned, is_exact) for each in value[:_ITEMS]])
     return type(value).__name__
