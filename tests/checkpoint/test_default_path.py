@@ -56,3 +56,28 @@ def test_another_try_a_further_stage_and_an_evaluation_load_it():
     assert taken == [3]
     assert train(state, steps=4) == [4]
     assert train(new_state(), steps=4) == []
+
+
+def test_folds_are_refused_also_when_the_whole_script_retries():
+    outcomes = []
+    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
+        for _attempt in range(3):
+            for _fold in range(2):
+                outcomes.append(train(new_state()))
+    assert outcomes == [[1, 2, 3]]
+
+
+def test_a_second_call_that_saves_nothing_is_refused_at_its_end():
+    def fold(steps):
+        state = new_state()
+        with contextlib.closing(flexor.Checkpointer()) as store:
+            taken = list(range((store.load(state) or 0) + 1, steps + 1))
+            for step in taken:
+                store.save(step, state, persist=step == steps)
+            store.wait()
+        return taken
+
+    assert fold(steps=2) == [1, 2]
+    assert fold(steps=3) == [3]
+    with pytest.raises(flexor.CheckpointError, match="a path of its own"):
+        fold(steps=3)
