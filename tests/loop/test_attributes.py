@@ -75,6 +75,94 @@ def test_two_restarts_change_nothing(tmp_path, restart, how):
     assert script("disturbed") == script("calm")
 
 
+class Averaging(nn.Module):
+    """Its two averages begin as one tensor, and its child stores its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.child = Annealed("nothing")
+        self.fast = self.slow = torch.zeros(2)
+
+    def forward(self, batch):
+        if self.training:
+            self.fast = 0.5 * self.fast + 0.5 * batch.mean(0)
+            self.slow = 0.9 * self.slow + 0.1 * batch.mean(0)
+        return self.child(batch + self.fast - self.slow)
+
+
+@pytest.mark.parametrize(("validated_step", "crashes"), [(1, [5]), (None, [3, 4])])
+def test_a_validation_pass_or_two_faults_in_a_row_change_nothing(tmp_path, restart, validated_step, crashes):
+    def script(name, crash=None):
+        restart()
+        torch.manual_seed(0)
+        toy = Toy(Averaging(), steps=6, checkpoint=tmp_path / name, snapshot_every=1)
+
+        @torch.no_grad()
+        def validate(index):
+            if index == validated_step:
+                toy.model.eval()(torch.ones(1, 2))
+                toy.model.train()
+
+        toy.train(crash, validate)
+        return toy.model.fast.tolist(), toy.model.child.weight.tolist()
+
+    for crash in crashes:
+        with pytest.raises(Crash):
+            script("disturbed", crash)
+    assert script("disturbed") == script("calm")
+
+
+class DropsOnce:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.count = 0
+        self.has_dropped = False
+        self.began = None
+
+    def step(self):
+        self.count += 1
+        if self.count >= 2 and not self.has_dropped:
+            self.has_dropped = True
+            self.optimizer.param_groups[0]["lr"] *= 0.1
+
+
+class DecaysLater(DropsOnce):
+    def step(self):
+        self.count += 1
+        if self.count >= 2:
+            self.began = self.began or self.count
+            self.optimizer.param_groups[0]["lr"] = 0.1 * 0.5 ** (self.count - self.began)
+
+
+class LeavesItsCountOut(DropsOnce):
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 / self.count
+
+    def state_dict(self):
+        return {"base": 0.1}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("kind", [DropsOnce, DecaysLater, LeavesItsCountOut])
+def test_a_schedulers_flags_and_late_numbers_come_back_also_if_it_is_in_the_state(tmp_path, restart, kind):
+    def script(name, crash=None):
+        restart()
+        model = nn.Linear(2, 1)
+        scheduler = kind(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        state = {"scheduler": scheduler} if kind is LeavesItsCountOut else {}
+        toy = Toy(model, optimizer=optimizer, state=state, steps=6, checkpoint=tmp_path / name, snapshot_every=1)
+        toy.train(crash, lambda _: scheduler.step())
+        return optimizer.param_groups[0]["lr"]
+
+    for crash in (3, 4):
+        with pytest.raises(Crash):
+            script("disturbed", crash)
+    assert script("disturbed") == script("calm")
+
+
 class Cached(nn.Linear):
     def __init__(self, size, base):
         super().__init__(2, 1)

@@ -25,7 +25,7 @@ def holders_of_optimizers(state: Mapping[str, Any]) -> list[Any]:
     """The objects that have one of the state's optimizers as an attribute. Only the garbage collector knows them."""
     held = _held_by(state)
     targets = [each for each in held.values() if isinstance(each, Optimizer)]
-    referrers = gc.get_referrers(*targets)
+    referrers = [*gc.get_referrers(*targets), *(each for each in held.values() if not isinstance(each, Optimizer))]
     # An object may refer to it by way of its `__dict__`. Each search walks the whole heap, so spare the second.
     known = {id(getattr(each, "__dict__", each)) for each in held.values()}
     attributes = [each for each in referrers if type(each) is dict and id(each) not in known and "__name__" not in each]

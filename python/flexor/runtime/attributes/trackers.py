@@ -20,6 +20,7 @@ from .mutation import is_plain_tensor, version_of
 _NUMBER = "number"
 #: An integer of a scheduler's that training has not changed, such as the step at which the script started it.
 _OFFSET = "offset"
+_FLAG = "flag"
 _FILLED = "filled"
 _REPLACED = "replaced"
 
@@ -43,6 +44,8 @@ class Tracker(abc.ABC):
         #: Those that have changed only once, at a time when a process may be setting itself up.
         self._set_up: set[str] = set()
         self._restored: set[str] = set()
+        #: The tensors that were replaced before the present baseline was taken.
+        self._replaced: set[str] = set()
         self._take_baseline(self._attributes())
         self._attribute_count = len(vars(owner))
 
@@ -53,6 +56,8 @@ class Tracker(abc.ABC):
             present = getattr(self._owner, name, None)
             if how == _NUMBER and (present is None or _is_number(present)):
                 vars(self._owner)[name] = numbers[name]
+            elif how == _FLAG:
+                vars(self._owner)[name] = bool(_number_in(tensor))
             elif how == _OFFSET and type(present) is int and present == finished_steps:
                 # The script starts its scheduler at the resumed step, and a counter brings those steps back too.
                 if (offset := _number_in(tensor)) == present or present - offset not in numbers.values():
@@ -98,8 +103,16 @@ class Tracker(abc.ABC):
             if _is_number(item):
                 saved[f"{name}:{_NUMBER}"] = _tensor_of(item)
             elif name in self.tensors and self.tensors[name].fits(item):
-                saved[f"{name}:{_FILLED if item is self.tensors[name].reference() else _REPLACED}"] = item.detach()
+                saved[f"{name}:{_REPLACED if self._is_replaced(name, item) else _FILLED}"] = item.detach()
         return saved
+
+    def _is_replaced(self, name: str, item: Any) -> bool:
+        """Such a tensor must not be restored into the initial one, which another attribute may share."""
+        return name in self._replaced or item is not self.tensors[name].reference()
+
+    def _may_be_set_up(self, initial: Any, item: Any) -> bool:
+        """Whether a number's first change says nothing about training."""
+        return False
 
     def _take_baseline(self, attributes: Mapping[str, Any]) -> None:
         self._numbers = {name: it for name, it in attributes.items() if it is None or _is_number(it)}
@@ -120,8 +133,8 @@ class Tracker(abc.ABC):
             if not _is_number(item) or name in self._changed:
                 continue
             initial = self._numbers.get(name, getattr(type(self._owner), name, None))
-            if initial is None and _is(item, int):
-                self._numbers[name] = item  # It may be the process's own, such as its rank, until it changes again.
+            if self._may_be_set_up(initial, item):
+                self._numbers[name] = item
                 self._set_up.add(name)
             elif not _is_number(initial) or item != initial:
                 self._changed.add(name)
@@ -143,6 +156,12 @@ class SchedulerTracker(Tracker):
     def __init__(self, scheduler: object, names: Collection[str]) -> None:
         self._names = names
         super().__init__(scheduler)
+        self._flags = _flags_in(self._attributes())
+
+    def changes(self) -> dict[str, Tensor]:
+        flags = _flags_in(self._attributes()).items()
+        flipped = {f"{name}:{_FLAG}": _tensor_of(int(it)) for name, it in flags if self._flags.get(name) is not it}
+        return dict(sorted((super().changes() | flipped).items()))
 
     def _attributes(self) -> dict[str, Any]:
         own = vars(self._owner)
@@ -172,18 +191,25 @@ class ModuleTracker(Tracker):
         self._others = {name: _ObjectBaseline(attributes[name]) for name in others}
         self._hooks = self._count_hooks()
         self._has_cache = False
+        #: The attributes in which the module stores its output, or a weight that each pass computes.
+        self._outputs: set[str] = set()
 
     def end_first_step(self) -> None:
         """What has changed so far may be set-up, and counts only if it changes again."""
+        self._note_outputs()
         if self._detect_changes():
             self.has_cache()  # It must see a new tensor before that becomes part of the baseline.
             self._set_up |= self._changed - self._restored
             self._changed = set(self._restored)
+            self._replaced = {
+                name for name in self.tensors if self._is_replaced(name, getattr(self._owner, name, None))
+            }
             self._take_baseline(self._with_scalars_as_numbers())
 
     def has_cache(self) -> bool:
         """Whether the module has ever been seen to get a hook, or to change something that cannot be saved."""
         if not self._has_cache:
+            self._note_outputs()
             changes = itertools.starmap(self._is_other_change, self._attributes().items())
             self._has_cache = self._count_hooks() > self._hooks or any(changes)
         return self._has_cache
@@ -197,6 +223,14 @@ class ModuleTracker(Tracker):
         has_set_itself_up = _flags_in(attributes) != self._flags or self._set_up - self._changed
         return {} if has_set_itself_up else super()._to_save(attributes)
 
+    def _may_be_set_up(self, initial: Any, item: Any) -> bool:
+        """An integer in place of None may be the process's own, such as its rank, until it changes again."""
+        return initial is None and _is(item, int)
+
+    def _note_outputs(self) -> None:
+        """They are remembered, since after a validation pass they have no gradient and look like a cache."""
+        self._outputs.update(name for name, it in self._attributes().items() if _is(it, Tensor) and it.requires_grad)
+
     def _count_hooks(self) -> int:
         """The script's own hooks on the module and its parameters. Those of Flexor and PyTorch come with each start."""
         own = vars(self._owner)
@@ -208,8 +242,7 @@ class ModuleTracker(Tracker):
     def _is_other_change(self, name: str, item: Any) -> bool:
         if name in self.tensors:
             return not self.tensors[name].fits(item)
-        is_output = _is(item, Tensor) and item.requires_grad  # Or a weight that each pass computes.
-        if is_output or self._is_scalar(name, item):
+        if name in self._outputs or self._is_scalar(name, item):
             return False
         if name in self._others:
             return not self._others[name].fits(item)
