@@ -144,7 +144,10 @@ def test_a_caller_without_the_key_gets_nothing_and_harms_nothing():
         (b"\xff\n", b"cannot read"),
         (b"x" * 9999, b""),
     ]:
-        with socket.create_connection(_connection._find_queue()[:2]) as caller, contextlib.suppress(ConnectionResetError):
+        with (
+            socket.create_connection(_connection._find_queue()[:2]) as caller,
+            contextlib.suppress(ConnectionResetError),
+        ):
             caller.sendall(hello)
             assert answer in caller.makefile("rb").read()
     assert len(list(shards)) == 5

@@ -47,12 +47,12 @@ pub enum Rendezvous {
     /// As its pod's environment says.
     Pod,
     /// Among its peers, off Kubernetes.
-    Peers(Box<Meeting>),
+    Peers(Box<PeerRendezvous>),
 }
 
 /// A rendezvous off Kubernetes. An agent on the machine that `host` names hosts the coordinator.
 #[derive(Clone, Debug)]
-pub struct Meeting {
+pub struct PeerRendezvous {
     /// The coordinator's host name or address.
     pub host: String,
     /// Its port. With 0 the agent hosts one for itself alone.

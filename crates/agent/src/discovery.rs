@@ -12,12 +12,12 @@ use flexor_api::env::{CREDENTIALS_DIR, JOB_UID, POD_IP};
 use flexor_rendezvous::{
     Activity, Coordinator, Host, Settings,
     client::Endpoint,
-    server::{self, Whereabouts},
+    server::{self, CoordinatorLocation},
 };
 use tokio::{net::TcpListener, time::sleep};
 
 use crate::{
-    config::Meeting,
+    config::PeerRendezvous,
     error::{Context, Error},
     network,
 };
@@ -43,7 +43,7 @@ impl Discovery {
     }
 
     /// For an agent off Kubernetes. It also returns the agent's own address.
-    pub async fn for_peers(peers: &Meeting, job: &str) -> Result<(Self, IpAddr), Error> {
+    pub async fn for_peers(peers: &PeerRendezvous, job: &str) -> Result<(Self, IpAddr), Error> {
         let host = resolve_with_retries(&peers.host, peers.join_timeout).await?;
         let own_address = match &peers.local_address {
             Some(name) => network::resolve(name).await.context(format!("resolve --local-addr {name}"))?,
@@ -117,7 +117,7 @@ async fn resolve_with_retries(host: &str, timeout: Duration) -> Result<IpAddr, E
 
 fn host_coordinator(listener: TcpListener, job: &str, settings: Settings) -> Host {
     let host = Host::spawn(Coordinator::open(settings, Instant::now()));
-    let directory = (job.to_owned(), Whereabouts::Here { host: host.clone(), token: NO_TOKEN.into() });
+    let directory = (job.to_owned(), CoordinatorLocation::Here { host: host.clone(), token: NO_TOKEN.into() });
     tokio::spawn(server::serve(listener, None, Arc::new(directory)));
     tokio::spawn(log_notices(host.clone()));
     host

@@ -76,7 +76,7 @@ pub fn classify(rank: Rank, ending: String, text: &str) -> Failure {
     } else if mentions(&TIMEOUTS) {
         FailureKind::Timeout
     } else if mentions(&PEER_GONE) {
-        FailureKind::Echo
+        FailureKind::PeerFailed
     } else {
         FailureKind::Script
     };
@@ -98,7 +98,7 @@ pub fn add_exit(failure: &mut Failure, exit_code: u8, stderr: &str, has_oom_kill
     if was_killed && has_oom_kills {
         failure.kind = failure.kind.min(FailureKind::HostMemory);
     }
-    if failure.kind != FailureKind::Echo {
+    if failure.kind != FailureKind::PeerFailed {
         failure.log = tail(stderr, MAX_LOG_BYTES).into();
     }
     failure.exit_code = Some(exit_code);
@@ -141,7 +141,10 @@ mod tests {
         assert_eq!(failure.kind, FailureKind::Script);
 
         let kind = |text| classify(Rank(0), String::new(), text).kind;
-        assert_eq!(kind("RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4"), FailureKind::Echo);
+        assert_eq!(
+            kind("RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4"),
+            FailureKind::PeerFailed
+        );
         assert_eq!(kind("CUDA error: uncorrectable ECC error encountered"), FailureKind::Hardware);
         assert_eq!(kind("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate"), FailureKind::DeviceMemory);
         assert_eq!(kind("RuntimeError: [gloo/pair.cc:537] Read error [::1]:4: No route to host"), FailureKind::Network);
@@ -167,7 +170,7 @@ mod tests {
         let remote = |why| format!("NCCL error\nncclRemoteError: A call failed.\nLast error:\n{why}");
         let cases = [
             ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)".into(), FailureKind::Timeout),
-            (remote("socketProgress: Connection closed by remote peer a<1>"), FailureKind::Echo),
+            (remote("socketProgress: Connection closed by remote peer a<1>"), FailureKind::PeerFailed),
             (remote("socketProgressOpt: Call to recv from a<1> failed : No route to host"), FailureKind::Network),
             (remote("NET/IB: Got completion from peer a<1> with status=12"), FailureKind::Network),
             (

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_rendezvous::{Assignment, Checked};
+use flexor_rendezvous::{Assignment, HealthCheckResult};
 
 use crate::{
     config::Config,
@@ -110,8 +110,8 @@ impl HealthCheck {
         None
     }
 
-    pub fn report(&self) -> Option<Checked> {
-        self.result.clone().map(|result| Checked { assignment: self.assignment, result })
+    pub fn report(&self) -> Option<HealthCheckResult> {
+        self.result.clone().map(|result| HealthCheckResult { assignment: self.assignment, result })
     }
 
     fn create_output(&self, worker: usize) -> io::Result<[OwnedFd; 2]> {

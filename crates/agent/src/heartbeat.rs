@@ -6,7 +6,7 @@ use std::{io, time::Duration};
 
 use flexor_api::defaults;
 use flexor_rendezvous::{
-    BEATS_PER_TIMEOUT, Directive, Hello, Identity, Report,
+    Directive, HEARTBEATS_PER_TIMEOUT, Hello, Identity, Report,
     client::{self, Client},
 };
 use tokio::{
@@ -123,7 +123,7 @@ impl HeartbeatLoop {
             sleep(backoff).await;
         }
         let endpoint = self.discovery.find().await?;
-        let failed = |why: &dyn std::fmt::Display| client::Error::TurnedAway(format!("{}: {why}", endpoint.address));
+        let failed = |why: &dyn std::fmt::Display| client::Error::Rejected(format!("{}: {why}", endpoint.address));
         match timeout(CONNECT_TIMEOUT, Client::connect(&endpoint)).await {
             Ok(result @ (Ok(_) | Err(client::Error::Version(_)))) => result,
             Ok(Err(error)) => Err(failed(&error)),
@@ -134,7 +134,7 @@ impl HeartbeatLoop {
     /// Exchanges messages until the connection fails, or with `Ok` until the link is closed.
     async fn exchange(&mut self, mut client: Client) -> Result<(), client::Error> {
         let silent = || io::Error::new(io::ErrorKind::TimedOut, "the coordinator has gone silent");
-        client.greet(&Hello { identity: self.identity.clone(), report: self.report() }).await?;
+        client.send_hello(&Hello { identity: self.identity.clone(), report: self.report() }).await?;
 
         let mut last_directive = None;
         let mut heartbeat_timeout = defaults::HEARTBEAT_TIMEOUT;
@@ -155,7 +155,7 @@ impl HeartbeatLoop {
                 changed = self.reports.changed() => if changed.is_err() {
                     return Ok(());
                 },
-                () = sleep_until(sent_at + heartbeat_timeout / BEATS_PER_TIMEOUT) => {
+                () = sleep_until(sent_at + heartbeat_timeout / HEARTBEATS_PER_TIMEOUT) => {
                     if received_at.elapsed() > heartbeat_timeout {
                         return Err(silent().into());
                     }

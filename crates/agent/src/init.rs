@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// The commands that run this executable when a launcher calls them.
-pub const STAND_INS: [&str; 3] = ["flexor", "torchrun", "dlrover-run"];
+pub const LAUNCHER_COMMANDS: [&str; 3] = ["flexor", "torchrun", "dlrover-run"];
 
 const SOCKET: &str = "init.sock";
 const STOP_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
@@ -184,7 +184,7 @@ fn pod_exit_code(status: ExitStatus, agent_exit: Option<AgentExit>, stopped: boo
 /// Fills `folder` with the links to this executable and the socket. A launcher may use them as another user.
 fn prepare_folder(folder: &Path) -> io::Result<UnixListener> {
     fs::create_dir(folder.join("bin"))?;
-    for name in STAND_INS {
+    for name in LAUNCHER_COMMANDS {
         symlink(env::current_exe()?, folder.join("bin").join(name))?;
     }
     let listener = UnixListener::bind(folder.join(SOCKET))?;
@@ -206,7 +206,7 @@ fn launcher(argv: &[String], is_worker: bool, scratch: &Scratch) -> Command {
         command.args(argv.iter().skip(1)).env("PYTHONPATH", scratch.python_path());
         command.env("PATH", prepended("PATH", &bin));
         // In bash a function wins over PATH, so these outlast a profile or an `activate` that resets it.
-        for name in STAND_INS {
+        for name in LAUNCHER_COMMANDS {
             command.env(bash_function(name), format!("() {{ \"${INIT_DIR}/bin/{name}\" \"$@\"\n}}"));
         }
     }

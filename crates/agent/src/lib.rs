@@ -44,11 +44,11 @@ mod worker_logs;
 mod workers;
 mod xid;
 
-pub use config::{Config, Logs, Meeting, Rendezvous, Streams};
+pub use config::{Config, Logs, PeerRendezvous, Rendezvous, Streams};
 pub use error::Error;
-pub use python::{count_devices, interpreter, own_environment};
+pub use python::{count_devices, interpreter, own_python_environment};
 pub use shards::serve_shards;
-pub use snapshots::keep_for;
-pub use stacks::stacks_here;
+pub use snapshots::run_standalone_keeper;
+pub use stacks::local_stacks;
 pub use strategy::stored_strategy;
 pub use supervisor::{Ending, run};

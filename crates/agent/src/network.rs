@@ -47,7 +47,7 @@ impl Ports {
     }
 
     pub fn offer(&self, served: bool, shards_port: u16) -> Offer {
-        let store = Store { address: self.store_address, served, shards_port: Some(shards_port) };
+        let store = Store { address: self.store_address, served, shards_port };
         Offer { store, beacon: self.beacon_address }
     }
 

@@ -9,17 +9,17 @@ use std::{
 use crate::error::Error;
 
 /// The `bin` folder of the virtual or conda environment that this executable is installed in.
-pub fn own_environment() -> Option<PathBuf> {
+pub fn own_python_environment() -> Option<PathBuf> {
     let bin = env::current_exe().ok()?.parent()?.to_owned();
     let root = bin.parent()?;
     (root.join("pyvenv.cfg").exists() || root.join("conda-meta").exists()).then_some(bin)
 }
 
-/// `PYTHON_EXEC`, else the Python of [`own_environment`], else the one beside PyTorch's torchrun, else one on `PATH`.
+/// `PYTHON_EXEC`, else the Python of [`own_python_environment`], else the one beside PyTorch's torchrun, else one on `PATH`.
 pub fn interpreter() -> String {
     let path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
     let beside_torchrun = path.iter().filter(|folder| folder.join("torchrun").exists());
-    let folders = own_environment().into_iter().chain(beside_torchrun.chain(&path).cloned());
+    let folders = own_python_environment().into_iter().chain(beside_torchrun.chain(&path).cloned());
     let found =
         folders.flat_map(|folder| ["python3", "python"].map(|name| folder.join(name))).find(|file| file.is_file());
     env::var("PYTHON_EXEC").ok().or(found.map(|file| file.display().to_string())).unwrap_or("python3".into())

@@ -42,7 +42,7 @@ impl ShardQueue {
 
 /// Where a round's queue is.
 pub fn queue_address(assignment: &Assignment) -> SocketAddr {
-    SocketAddr::new(assignment.store.address.ip(), assignment.store.shards_port.unwrap_or_default())
+    SocketAddr::new(assignment.store.address.ip(), assignment.store.shards_port)
 }
 
 /// Serves one process that no agent supervises, until `owner` closes. `announce` is given the port.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use flexor_api::env::{CHECKPOINT_PATH, JOB_UID, NODE_NAME};
-use flexor_checkpoint::{Config, Keeper, News, Resumed};
+use flexor_checkpoint::{Config, Keeper, KeeperStatus, Resumed};
 use flexor_rendezvous::{Checkpoints, Destination, Directive, Donor, Order, Persisted, Release, Restored, Round, Work};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -33,7 +33,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct Snapshots {
     keeper: Keeper,
-    news: watch::Receiver<News>,
+    news: watch::Receiver<KeeperStatus>,
     prefetch: JoinSet<()>,
     has_had_directive: bool,
     peers: Vec<SocketAddr>,
@@ -225,7 +225,7 @@ impl Snapshots {
     }
 
     pub fn report(&self) -> Option<Checkpoints> {
-        let News { stored_step, mut troubles, stored_at, unstored_since, .. } = self.news.borrow().clone();
+        let KeeperStatus { stored_step, mut troubles, stored_at, unstored_since, .. } = self.news.borrow().clone();
         troubles.extend(self.path_problem.clone().map(|why| ("NotDurable", why)));
         self.keeper.is_used().then(|| Checkpoints {
             stored_step,
@@ -251,7 +251,7 @@ impl Snapshots {
 /// Keeps snapshots for one process that no agent supervises, until `owner` closes.
 ///
 /// One byte to `owner` says that the keeper is listening.
-pub async fn keep_for(mut owner: UnixStream, socket: &Path, peer: &str) -> Result<(), Error> {
+pub async fn run_standalone_keeper(mut owner: UnixStream, socket: &Path, peer: &str) -> Result<(), Error> {
     let address = network::own_address(peer).await?;
     let node = network::host_name();
     let config =
@@ -283,7 +283,7 @@ struct RoundSnapshots {
 
 impl RoundSnapshots {
     /// The number of the latest whole snapshot that the round has taken, on the path that it now saves to.
-    fn snapshot_step(&self, news: &News) -> Option<u64> {
+    fn snapshot_step(&self, news: &KeeperStatus) -> Option<u64> {
         let is_later_run = |resumed: Resumed| self.has_stepped && resumed.count > self.loads_at_start;
         let loaded = self.restored.and_then(|restored| restored.step);
         match news.snapshot_step {
@@ -347,7 +347,10 @@ mod tests {
         let cases = [(1, Some(100), None), (1, Some(101), Some(101)), (1, None, None), (2, None, Some(0))];
         for (count, snapshot_step, expected) in cases {
             let resumed = Some(Resumed { step: None, from_storage: false, count });
-            assert_eq!(round.snapshot_step(&News { snapshot_step, resumed, ..News::default() }), expected);
+            assert_eq!(
+                round.snapshot_step(&KeeperStatus { snapshot_step, resumed, ..KeeperStatus::default() }),
+                expected
+            );
         }
     }
 }

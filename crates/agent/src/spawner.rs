@@ -233,7 +233,7 @@ impl Spawner {
 
     fn in_environment(&self, mut command: Command) -> Command {
         command.envs(&self.pod_env).env("PYTHONPATH", &self.python_path).env_remove(INIT_DIR);
-        for name in init::STAND_INS {
+        for name in init::LAUNCHER_COMMANDS {
             command.env_remove(init::bash_function(name));
         }
         command

@@ -50,7 +50,7 @@ pub fn listen(scratch: &Path) -> io::Result<mpsc::Receiver<StackRequest>> {
 }
 
 /// The [`StackGroup`]s of this pod's workers, as JSON. The list is empty while no workers run.
-pub fn stacks_here() -> Result<String, Error> {
+pub fn local_stacks() -> Result<String, Error> {
     let base = env::var_os(SCRATCH_DIR).map_or_else(env::temp_dir, PathBuf::from);
     let folders = fs::read_dir(&base).context(format!("read {}", base.display()))?.flatten();
     let Some(mut agent) = folders.filter_map(|it| net::UnixStream::connect(it.path().join(SOCKET)).ok()).next() else {

@@ -54,7 +54,7 @@ pub const INIT_DIR: &str = "FLEXOR_INIT_DIR";
 pub const STANDBY_PLAN: &str = "FLEXOR_STANDBY_PLAN";
 /// From the agent to a worker: how many calls of torchrun its pod's command has finished before this one.
 pub const LAUNCH: &str = "FLEXOR_LAUNCH";
-/// From the agent to a worker: `ROUND:LOCAL_RANK:SOCKET`, where it reports what the script does.
+/// From the agent to a worker: `WORKER:SOCKET`, where it reports what the script does.
 pub const WORKER_CHANNEL: &str = "FLEXOR_WORKER_CHANNEL";
 /// From the agent to a worker: the socket of the keeper of its snapshots.
 pub const KEEPER: &str = "FLEXOR_KEEPER";

@@ -21,7 +21,7 @@ pub use job::{
         accelerator::Accelerator,
         checkpoint::Checkpoint,
         defaults,
-        failure_rule::{Cure, FailureRule},
+        failure_rule::{FailureAction, FailureRule},
         parameter_server::Role,
         pod_template::PodTemplate,
         queue::{Queue, Scheduler},
@@ -32,8 +32,12 @@ pub use job::{
     status::{
         AvoidedNode, ElasticJobStatus, PersistRecord, RaisedMemory,
         conditions::{ConditionType, Phase},
-        history::{FormerPod, Incident, Ledger, MAX_FORMER_PODS, MAX_INCIDENTS, Moment, Resume, ResumeSource},
-        sizing::{Chooser, Decision, FixedBatch, LeavingPod, MAX_DECISIONS, PlanRecord, Seen, Sizing, Usage},
+        history::{
+            FormerPod, Incident, MAX_FORMER_PODS, MAX_INCIDENTS, Resume, ResumeSource, RoundTotals, TimelineSample,
+        },
+        sizing::{
+            Decision, FixedBatch, LeavingPod, MAX_DECISIONS, ObservedPoolSpec, PlanRecord, SizeSource, Sizing, Usage,
+        },
     },
 };
 pub use plan::{PlanPhase, PlannedPod, PoolChange, ScalePlan, ScalePlanSpec, ScalePlanStatus, scale_plan_crd};

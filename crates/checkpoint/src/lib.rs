@@ -17,7 +17,7 @@ mod storage;
 pub use error::Error;
 pub use export::{Exported, export};
 pub use keeper::{
-    Config, Keeper, News, Resumed,
+    Config, Keeper, KeeperStatus, Resumed,
     memory_limits::{memory_in_use, memory_kills},
 };
 pub use snapshot::{Rewind, Snapshot, Stamp};

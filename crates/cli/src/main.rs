@@ -150,7 +150,7 @@ fn execute(command: Command) -> anyhow::Result<u8> {
             output::show(&String::from_utf8(script)?)
         }
         Command::CheckOperator { host, port } => operator::check((host, port).into())?,
-        Command::StacksHere => println!("{}", flexor_agent::stacks_here()?),
+        Command::StacksHere => println!("{}", flexor_agent::local_stacks()?),
         Command::Validate { files } => return Ok(u8::from(!validate::all_are_valid(&files))),
         Command::Checkpoint(command) => on_this_thread()?.block_on(checkpoint::execute(command))?,
         Command::Strategy(command) => on_this_thread()?.block_on(strategy::execute(command))?,
@@ -182,7 +182,7 @@ fn execute(command: Command) -> anyhow::Result<u8> {
 fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let name = arguments.first().and_then(|program| Path::new(program).file_name()?.to_str());
-    if name.is_some_and(|name| name != "flexor" && init::STAND_INS.contains(&name)) {
+    if name.is_some_and(|name| name != "flexor" && init::LAUNCHER_COMMANDS.contains(&name)) {
         arguments.splice(..1, ["flexor".into(), "run".into()]);
     }
     arguments

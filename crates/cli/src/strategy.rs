@@ -8,9 +8,9 @@ use flexor_api::{
     Strategy,
     env::ROUND_LAYOUT_FILE,
     manifest,
-    strategy::{Shape, Sizes, Supply},
+    strategy::{PoolRange, Shape, Sizes},
 };
-use flexor_rendezvous::{MAX_PODS, MAX_PROCESSES, ONLY_POOL, RoundLayout};
+use flexor_rendezvous::{DEFAULT_POOL, MAX_PODS, MAX_PROCESSES, RoundLayout};
 use serde_json::{Value, json};
 
 use crate::checkpoint;
@@ -120,10 +120,10 @@ impl Size {
     /// The round and the sizes of a job that has exactly this size in each of `pools`, or in its only pool.
     fn round<'a>(&self, pools: impl IntoIterator<Item = &'a String>) -> (Vec<Shape>, Sizes) {
         let mut names = Vec::from_iter(pools.into_iter().map(String::as_str));
-        names.extend(names.is_empty().then_some(ONLY_POOL));
+        names.extend(names.is_empty().then_some(DEFAULT_POOL));
         let Self { pods, processes } = *self;
         let shapes = names.iter().map(|name| Shape::of(name, (0..pods).map(|_| processes))).collect();
-        let supply = |name: &str| Supply { pool: name.into(), least: pods, most: pods, processes: vec![processes] };
+        let supply = |name: &str| PoolRange { pool: name.into(), least: pods, most: pods, processes: vec![processes] };
         (shapes, Sizes { pools: names.into_iter().map(supply).collect(), unit: 1 })
     }
 }

@@ -57,7 +57,7 @@ impl Cluster {
     pub async fn persist(&self, job: &ElasticJob, timeout: Duration) -> Result<String, Error> {
         let name = job.name_any();
         refuse_if_ended(job)?;
-        if job.spec.has_servers() {
+        if job.spec.is_parameter_server_job() {
             return Err(Error::Refused(format!("{name} takes no snapshots: its chief writes its checkpoints")));
         }
         let request = self.request(job, "persist", labels::PERSIST).await?;

@@ -35,7 +35,7 @@ pub struct Stack {
 impl Cluster {
     /// The stacks of all workers. The rarest comes first, since the others are likely to be waiting for it.
     pub async fn stacks(&self, job: &ElasticJob) -> Result<Vec<Stack>, Error> {
-        if job.spec.has_servers() {
+        if job.spec.is_parameter_server_job() {
             return Err(Error::Refused("the tasks of a parameter-server job show no stacks: see `flexor logs`".into()));
         }
         let is_running =

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{ConditionType, Decision, ElasticJob, ElasticJobStatus, Incident, Moment, Phase, Resume};
+use flexor_api::{ConditionType, Decision, ElasticJob, ElasticJobStatus, Incident, Phase, Resume, TimelineSample};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Serialize;
@@ -56,7 +56,7 @@ pub struct Summary {
     /// The lost seconds by cause, the largest first. Time is lost unless it went into a step that was kept.
     pub losses: Vec<(String, f64)>,
     pub pools: Vec<PoolSize>,
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<TimelineSample>,
 }
 
 /// How large a pool is, and why.
@@ -92,7 +92,7 @@ impl Summary {
                 .into(),
             since: condition.map(|condition| condition.last_transition_time.0),
             workers: status.workers(),
-            unit: if job.spec.has_servers() { "shard" } else { "step" },
+            unit: if job.spec.is_parameter_server_job() { "shard" } else { "step" },
             step: status.step,
             total_steps: status.total_steps,
             stored_step: status.stored_step,

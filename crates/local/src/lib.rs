@@ -81,7 +81,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
 /// A parameter-server job autoscales without asking the brain, so that is turned off in its spec.
 /// Returns a note for the user if this changes anything.
 fn disable_server_autoscaling(job: &mut ElasticJob) -> Option<String> {
-    (job.spec.has_servers() && has_server_autoscaling(&job.spec)).then(|| {
+    (job.spec.is_parameter_server_job() && has_server_autoscaling(&job.spec)).then(|| {
         job.spec.optimize_mode = Some("manual".into());
         format!("the brain does not size the job: {NO_BRAIN}")
     })

@@ -33,7 +33,7 @@ impl<'a> ManifestFile<'a> {
             return;
         }
         match Self::read(self.path) {
-            Ok(job) if job.spec.has_servers() != self.job.spec.has_servers() => {
+            Ok(job) if job.spec.is_parameter_server_job() != self.job.spec.is_parameter_server_job() => {
                 tracing::warn!(
                     "{}: the job goes on unchanged: it cannot gain or lose its pool `ps`",
                     self.path.display()
@@ -69,7 +69,7 @@ impl<'a> ManifestFile<'a> {
 
         let mut config_maps = documents.iter().filter(|document| matches!(document, Document::ConfigMap(_))).count();
         if let Some((name, _)) = job.spec.strategy_from.as_ref().and_then(StrategySource::config_map) {
-            let strategy = manifest::strategy_beside(&job, &documents)
+            let strategy = manifest::strategy_from_config_map(&job, &documents)
                 .ok_or_else(|| format!("the ConfigMap {name} is not in it: add that, after a line with ---"))?;
             job.spec.strategy = Some(strategy.map_err(|error| error.to_string())?);
             job.spec.strategy_from = None;

@@ -11,7 +11,7 @@ use std::{
 pub fn search_path() -> io::Result<OsString> {
     let path = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     // With no active environment, as in `.venv/bin/flexor local`, the user means the one that Flexor is installed in.
-    let own = flexor_agent::own_environment();
+    let own = flexor_agent::own_python_environment();
     // Conda activates its base environment in every shell, so that one does not override an installation with PyTorch.
     let own_has_pytorch = own.as_deref().is_some_and(has_pytorch);
     let bin = active_environment(&path).filter(|bin| !(own_has_pytorch && is_conda_base(bin))).or(own);

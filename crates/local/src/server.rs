@@ -4,7 +4,7 @@ use std::{fs, io, net::Ipv4Addr, sync::Arc};
 
 use flexor_api::ElasticJob;
 use flexor_operator::job::LiveJob;
-use flexor_rendezvous::server::{self, Whereabouts};
+use flexor_rendezvous::server::{self, CoordinatorLocation};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 
@@ -17,7 +17,7 @@ pub async fn serve(live: &LiveJob, job: &ElasticJob) -> io::Result<TempDir> {
     fs::write(folder.path().join("address"), listener.local_addr()?.to_string())?;
     fs::write(folder.path().join("token"), &token)?;
     let directory =
-        (job.metadata.uid.clone().unwrap_or_default(), Whereabouts::Here { host: live.host().clone(), token });
+        (job.metadata.uid.clone().unwrap_or_default(), CoordinatorLocation::Here { host: live.host().clone(), token });
     tokio::spawn(server::serve(listener, None, Arc::new(directory)));
     Ok(folder)
 }

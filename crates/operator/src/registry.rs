@@ -8,7 +8,7 @@ use std::{
 
 use flexor_rendezvous::{
     Host,
-    server::{Directory, Whereabouts},
+    server::{CoordinatorLocation, Directory},
 };
 
 use crate::{
@@ -46,12 +46,12 @@ impl JobRegistry {
 }
 
 impl Directory for JobRegistry {
-    async fn find(&self, job: &str) -> Whereabouts {
+    async fn find(&self, job: &str) -> CoordinatorLocation {
         let host = self.by_uid().get(job).map(|entry| entry.host.clone());
         if let Some(host) = host.filter(|_| self.leadership.is_valid()) {
-            return Whereabouts::Here { host, token: self.authority.token(job) };
+            return CoordinatorLocation::Here { host, token: self.authority.token(job) };
         }
         let leader = self.locator.leader().await.filter(|&leader| leader != self.own_address);
-        leader.map_or(Whereabouts::Unknown, Whereabouts::Elsewhere)
+        leader.map_or(CoordinatorLocation::Unknown, CoordinatorLocation::Elsewhere)
     }
 }

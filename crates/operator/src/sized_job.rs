@@ -10,7 +10,7 @@ use flexor_api::{ElasticJob, ElasticJobStatus};
 pub fn sized<'a>(job: &'a ElasticJob, status: &ElasticJobStatus) -> Cow<'a, ElasticJob> {
     // A filled-in memory request becomes a limit too: only a pod with a limit gets more after an OOM kill.
     let limits_memory =
-        job.spec.has_servers() && job.spec.resource_limits.as_ref().is_some_and(|it| it.memory.is_some());
+        job.spec.is_parameter_server_job() && job.spec.resource_limits.as_ref().is_some_and(|it| it.memory.is_some());
     let mut job = Cow::Borrowed(job);
     for (name, sizing) in &status.sizing {
         let Some(pool) = job.to_mut().spec.replica_specs.get_mut(name) else { continue };

@@ -8,10 +8,10 @@ use std::{
 };
 
 use flexor_rendezvous::{
-    BEATS_PER_TIMEOUT, Coordinator, Failure, FailureKind, Flags, Hello, Host, Identity, Offer, Order, Outcome, Report,
-    Round, Settings, Store, Work,
+    Coordinator, Failure, FailureKind, Flags, HEARTBEATS_PER_TIMEOUT, Hello, Host, Identity, Offer, Order, Outcome,
+    Report, Round, Settings, Store, Work,
     client::{Client, Endpoint},
-    server::{self, Whereabouts},
+    server::{self, CoordinatorLocation},
 };
 use tokio::{
     net::TcpListener,
@@ -61,7 +61,7 @@ async fn coordinate(listener: std::net::TcpListener) -> Result<(), Error> {
     listener.set_nonblocking(true)?;
     let settings = Settings { last_call: Duration::from_secs(600), ..Settings::default() };
     let host = Host::spawn(Coordinator::open(settings, Instant::now()));
-    let directory = ("crowd".to_owned(), Whereabouts::Here { host, token: "none".into() });
+    let directory = ("crowd".to_owned(), CoordinatorLocation::Here { host, token: "none".into() });
     Ok(server::serve(TcpListener::from_std(listener)?, None, Arc::new(directory)).await?)
 }
 
@@ -72,19 +72,19 @@ async fn agent(
     mut collective_fails: watch::Receiver<()>,
 ) -> Result<(), Error> {
     let address = ([127, 0, 0, 1], 1).into();
-    let offer = Some(Offer { store: Store { address, served: true, shards_port: None }, beacon: address });
+    let offer = Some(Offer { store: Store { address, served: true, shards_port: 1 }, beacon: address });
     let flags = Flags { min_pods: Some(1), max_pods: Some(size), ..Flags::default() };
     let pod = format!("crowd-edljob-worker-{index}").as_str().into();
     let identity = Identity { pod, instance: 0, launch: 0, processes: 8, flags, notes: Vec::new(), hardware: None };
     let mut report = Report { offer, ..Report::default() };
-    client.greet(&Hello { identity, report: report.clone() }).await?;
+    client.send_hello(&Hello { identity, report: report.clone() }).await?;
 
-    let mut beats = interval(Settings::default().heartbeat_timeout / BEATS_PER_TIMEOUT);
+    let mut beats = interval(Settings::default().heartbeat_timeout / HEARTBEATS_PER_TIMEOUT);
     loop {
         tokio::select! {
             _ = beats.tick() => {}
             _ = collective_fails.changed() => if let Some(work) = &mut report.work {
-                let echo = Failure { kind: FailureKind::Echo, last_lines: "x".repeat(1000), ..Failure::default() };
+                let echo = Failure { kind: FailureKind::PeerFailed, last_lines: "x".repeat(1000), ..Failure::default() };
                 work.outcome = Some(Outcome::Failed(echo));
                 work.ended = true;
                 report.offer = offer;

@@ -52,7 +52,7 @@ pub enum Error {
     Socket(#[from] tungstenite::Error),
     /// The coordinator rejected the connection, for a reason that may be temporary.
     #[error("{0}")]
-    TurnedAway(String),
+    Rejected(String),
     /// The two speak different protocols.
     #[error("{0}")]
     Version(String),
@@ -90,13 +90,13 @@ impl Client {
             if response.status() == StatusCode::UPGRADE_REQUIRED {
                 Error::Version(message)
             } else {
-                Error::TurnedAway(message)
+                Error::Rejected(message)
             }
         })
     }
 
     /// Sends the first message.
-    pub async fn greet(&mut self, hello: &Hello) -> Result<(), Error> {
+    pub async fn send_hello(&mut self, hello: &Hello) -> Result<(), Error> {
         self.send(hello).await
     }
 

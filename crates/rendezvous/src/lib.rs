@@ -45,7 +45,7 @@ pub use message::*;
 pub use notice::{Notice, Restart};
 pub use parameter_server::ParameterServerCoordinator;
 pub use remedy::Remedy;
-pub use roster::{ONLY_POOL, PodPhase, PoolSize, Roster, RosterEntry, Route};
+pub use roster::{DEFAULT_POOL, PodPhase, PoolSize, Roster, RosterEntry, Route};
 pub use settings::{Rule, Settings};
 pub use takeover::PriorState;
 pub use view::{Activity, AgentState, JobProgress, RoundMetrics, ServerLoad, Shortfall, SizeConstraints, View};

@@ -39,7 +39,7 @@ pub enum AgentAction {
     /// Start a health check.
     Check(Assignment),
     /// End the health check, if one is under way.
-    CallOffCheck,
+    CancelHealthCheck,
 }
 
 /// Where the snapshots of a pod that is to go must be first.
@@ -63,7 +63,7 @@ impl Member {
     }
 
     /// Why there is no connection.
-    pub fn down(&self) -> Option<&str> {
+    pub fn disconnect_reason(&self) -> Option<&str> {
         self.disconnected.as_deref()
     }
 
@@ -97,7 +97,7 @@ impl Member {
             _ => {}
         }
         if !matches!(directive.order, Order::Check { abandon: false, .. }) {
-            actions.push(AgentAction::CallOffCheck);
+            actions.push(AgentAction::CancelHealthCheck);
         }
         let stop =
             |planned| Some(AgentAction::Stop { outcome: Outcome::Stopped, planned: planned || self.is_leaving() });
@@ -114,7 +114,7 @@ impl Member {
 
     /// Notes that there is no connection. If there was one until now, returns the neighbour's beacon and a timeout.
     /// Until it reconnects, the caller must call [`Self::handle_isolation`] if the beacon is silent for that long.
-    pub fn handle_down(&mut self, why: String) -> Option<(SocketAddr, Duration)> {
+    pub fn handle_disconnect(&mut self, why: String) -> Option<(SocketAddr, Duration)> {
         let was_connected = self.disconnected.replace(why).is_none();
         Some((self.round?.neighbour, self.directive.as_ref()?.heartbeat_timeout)).filter(|_| was_connected)
     }
@@ -137,7 +137,7 @@ impl Member {
         let waits_until = deadline.filter(|&deadline| self.disconnected.is_none() && now < deadline);
         let stops_alone = self.is_leaving() && waits_until.is_none();
         let stop = stops_alone.then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
-        let call_off = (self.is_leaving() || self.disconnected.is_some()).then_some(AgentAction::CallOffCheck);
+        let call_off = (self.is_leaving() || self.disconnected.is_some()).then_some(AgentAction::CancelHealthCheck);
         (stop.into_iter().chain(call_off).collect(), waits_until)
     }
 }

@@ -30,7 +30,7 @@ pub enum Notice {
         lost_steps: Step,
     },
     /// An incident or a resize in a parameter-server job. Training may go on through it.
-    Happened {
+    TaskIncident {
         /// The latest round.
         round: Round,
         /// What it was.
@@ -96,7 +96,7 @@ impl fmt::Display for Notice {
                 cause: cause @ (Cause::PodFailed(..) | Cause::CheckFailed(..) | Cause::Straggler(..)),
                 ..
             }
-            | Self::Happened { cause, .. } => cause.fmt(f),
+            | Self::TaskIncident { cause, .. } => cause.fmt(f),
             Self::Interrupted { round, cause, lost_steps, .. } => {
                 write!(f, "round {round} ended (unsaved steps: {lost_steps}): {cause}")
             }

@@ -1,6 +1,6 @@
 //! What is done about an incident: the cheapest remedy that fits, or what one of the user's failure rules says.
 
-use flexor_api::Cure;
+use flexor_api::FailureAction;
 
 use crate::{Activity, Cause, FailureKind, PodName, Rule};
 
@@ -33,7 +33,7 @@ pub enum Remedy {
     /// The job fails, because one shard of its data keeps failing.
     FailPoisoned,
     /// The job fails, because its free restarts get it no further.
-    FailFutile,
+    FailNoProgress,
 }
 
 /// What decides the remedy, apart from the cause.
@@ -70,7 +70,7 @@ impl Remedy {
                 | Self::FailRepeated
                 | Self::FailByRule
                 | Self::FailPoisoned
-                | Self::FailFutile
+                | Self::FailNoProgress
         )
     }
 
@@ -82,18 +82,18 @@ impl Remedy {
         let free = given.free_restarts;
         let is_spent = |count: u32, limit: u32| count >= limit.max(given.max_restarts);
         let remedy = match action_by_rule(given.rules, cause) {
-            Some(Cure::FailJob) => return Self::FailByRule,
-            Some(Cure::Restart) => Self::Restart,
-            Some(_) if is_spent(free.by_rule, MAX_FREE_RESTARTS_BY_RULE) => return Self::FailFutile,
-            Some(Cure::Retry) => return Self::Resume,
-            Some(Cure::ReplacePod) => return Self::ReplacePod,
-            Some(Cure::AvoidNode) => return Self::AvoidNode,
+            Some(FailureAction::FailJob) => return Self::FailByRule,
+            Some(FailureAction::Restart) => Self::Restart,
+            Some(_) if is_spent(free.by_rule, MAX_FREE_RESTARTS_BY_RULE) => return Self::FailNoProgress,
+            Some(FailureAction::Retry) => return Self::Resume,
+            Some(FailureAction::ReplacePod) => return Self::ReplacePod,
+            Some(FailureAction::AvoidNode) => return Self::AvoidNode,
             None => by_default(cause, given),
         };
         match remedy {
             Self::Restart if !given.has_restarts_left => Self::FailExhausted,
             _ if given.max_repeats.is_some_and(|limit| given.repeats >= limit) => Self::FailRepeated,
-            _ if is_free_restart(cause, remedy) && is_spent(free.by_default, MAX_FREE_RESTARTS) => Self::FailFutile,
+            _ if is_free_restart(cause, remedy) && is_spent(free.by_default, MAX_FREE_RESTARTS) => Self::FailNoProgress,
             remedy => remedy,
         }
     }
@@ -107,7 +107,7 @@ impl Remedy {
             }
             Self::FailByRule => ("FailureRule", "one of the failureRules ends the job".into()),
             Self::FailPoisoned => ("PoisonedShard", "a shard of the data keeps failing".into()),
-            Self::FailFutile => (
+            Self::FailNoProgress => (
                 "NoProgress",
                 "free restarts keep failing with no step saved (a higher maxRestarts allows more)".into(),
             ),
@@ -162,7 +162,7 @@ fn is_free_restart(cause: &Cause, remedy: Remedy) -> bool {
         && matches!(remedy, Remedy::Resume | Remedy::ReplacePod | Remedy::AvoidNode)
 }
 
-fn action_by_rule(rules: &[Rule], cause: &Cause) -> Option<Cure> {
+fn action_by_rule(rules: &[Rule], cause: &Cause) -> Option<FailureAction> {
     rules.iter().find(|rule| rule_matches(rule, cause)).map(|rule| rule.action)
 }
 
@@ -222,8 +222,8 @@ mod tests {
     #[test]
     fn the_first_rule_that_fits_in_full_wins() {
         let rules = [
-            Rule { exit_codes: Some(vec![3]), pattern: Regex::new("Xid 7[49]").ok(), action: Cure::AvoidNode },
-            Rule { exit_codes: Some(vec![3, 4]), pattern: None, action: Cure::FailJob },
+            Rule { exit_codes: Some(vec![3]), pattern: Regex::new("Xid 7[49]").ok(), action: FailureAction::AvoidNode },
+            Rule { exit_codes: Some(vec![3, 4]), pattern: None, action: FailureAction::FailJob },
         ];
         let remedy = |code, text| Remedy::choose(&failed(Script, code, text), Circumstances { rules: &rules, ..USUAL });
         let remedies = [remedy(3, "an Xid 79 came"), remedy(3, "Xid 13"), remedy(5, "Xid 79")];

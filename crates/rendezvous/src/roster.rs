@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use crate::{PodName, TaskId};
 
 /// What the one pool of a job with no roster is called.
-pub const ONLY_POOL: &str = "worker";
+pub const DEFAULT_POOL: &str = "worker";
 
 /// The pods that a job has and should have. A coordinator with no roster accepts any agent.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,7 +42,7 @@ pub struct RosterEntry {
     /// Its index in that pool, which orders pods that join together.
     pub index: u32,
     /// What the owner knows of it.
-    pub standing: PodPhase,
+    pub phase: PodPhase,
     /// Whether its replacement would get more memory, should it run out.
     pub may_grow: bool,
     /// Its node's value for the job's `topologyKey`.
@@ -53,7 +53,7 @@ pub struct RosterEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PodPhase {
     /// It is being scheduled or started.
-    Coming,
+    Pending,
     /// It cannot start, and is not worth waiting for.
     Stuck,
     /// Its command runs.
@@ -82,13 +82,12 @@ pub struct Route {
 impl Roster {
     /// The pods that may be running workers.
     pub(crate) fn running(&self) -> Vec<PodName> {
-        let runs =
-            |it: &RosterEntry| matches!(it.standing, PodPhase::Started | PodPhase::Retiring | PodPhase::Superseded);
+        let runs = |it: &RosterEntry| matches!(it.phase, PodPhase::Started | PodPhase::Retiring | PodPhase::Superseded);
         self.pods.iter().filter(|(_, entry)| runs(entry)).map(|(pod, _)| pod.clone()).collect()
     }
 
     pub(crate) fn phase(&self, pod: &PodName) -> PodPhase {
-        self.pods.get(pod).map_or(PodPhase::Leaving, |entry| entry.standing)
+        self.pods.get(pod).map_or(PodPhase::Leaving, |entry| entry.phase)
     }
 
     /// Whether the owner will delete `pod` as soon as the coordinator no longer needs it.

@@ -26,7 +26,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    BEATS_PER_TIMEOUT, Directive, Hello, Host, MAX_MESSAGE_BYTES, Refusal, VERSION,
+    Directive, HEARTBEATS_PER_TIMEOUT, Hello, Host, MAX_MESSAGE_BYTES, Refusal, VERSION,
     rate_limit::{RateLimit, SERVER_BURST},
 };
 
@@ -41,12 +41,12 @@ const IDLE_TIMEOUTS: u32 = 12;
 /// Finds a job's coordinator.
 pub trait Directory: Send + Sync + 'static {
     /// Where the coordinator of `job` is.
-    fn find(&self, job: &str) -> impl Future<Output = Whereabouts> + Send;
+    fn find(&self, job: &str) -> impl Future<Output = CoordinatorLocation> + Send;
 }
 
 /// Where a job's coordinator is.
 #[derive(Clone, Debug)]
-pub enum Whereabouts {
+pub enum CoordinatorLocation {
     /// In this process.
     Here {
         /// The coordinator.
@@ -61,9 +61,9 @@ pub enum Whereabouts {
 }
 
 /// A directory of one job: its name, and where it is.
-impl Directory for (String, Whereabouts) {
-    async fn find(&self, job: &str) -> Whereabouts {
-        if job == path_segment(&self.0) { self.1.clone() } else { Whereabouts::Unknown }
+impl Directory for (String, CoordinatorLocation) {
+    async fn find(&self, job: &str) -> CoordinatorLocation {
+        if job == path_segment(&self.0) { self.1.clone() } else { CoordinatorLocation::Unknown }
     }
 }
 
@@ -127,16 +127,16 @@ async fn open<D: Directory>(
     let presented = headers.get(header::AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
     let presented = presented.strip_prefix(b"Bearer ").unwrap_or_default();
     match directory.find(&job).await {
-        Whereabouts::Here { host, token } if presented.ct_eq(token.as_bytes()).into() => upgrade
+        CoordinatorLocation::Here { host, token } if presented.ct_eq(token.as_bytes()).into() => upgrade
             .read_buffer_size(4096)
             .max_frame_size(MAX_MESSAGE_BYTES)
             .max_message_size(MAX_MESSAGE_BYTES)
             .on_upgrade(|socket| async { _ = serve_agent(socket, host).await }),
-        Whereabouts::Here { .. } => (StatusCode::UNAUTHORIZED, "the token is not this job's").into_response(),
-        Whereabouts::Elsewhere(leader) => {
+        CoordinatorLocation::Here { .. } => (StatusCode::UNAUTHORIZED, "the token is not this job's").into_response(),
+        CoordinatorLocation::Elsewhere(leader) => {
             Redirect::temporary(&format!("//{leader}/{VERSION}/jobs/{job}")).into_response()
         }
-        Whereabouts::Unknown => (
+        CoordinatorLocation::Unknown => (
             StatusCode::NOT_FOUND,
             "no job with this id is there yet; with --rdzv-id, each job needs a port of its own",
         )
@@ -160,7 +160,7 @@ async fn serve_agent(mut socket: WebSocket, host: Host) -> Option<()> {
         let directive = connection.directives.borrow_and_update().clone();
         let idle_limit = directive.heartbeat_timeout * IDLE_TIMEOUTS;
         timeout(idle_limit, send(&mut socket, &directive)).await.ok()??;
-        let next_beat = Instant::now() + directive.heartbeat_timeout / BEATS_PER_TIMEOUT;
+        let next_beat = Instant::now() + directive.heartbeat_timeout / HEARTBEATS_PER_TIMEOUT;
         loop {
             tokio::select! {
                 report = receive(&mut socket, &mut rate_limit) => connection.report(report?),

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use flexor_api::{Cure, ElasticJobSpec, FailureRule, Span, Strategy, defaults};
+use flexor_api::{ElasticJobSpec, FailureAction, FailureRule, Span, Strategy, defaults};
 use regex::{Regex, RegexBuilder};
 
 /// A job's policies.
@@ -47,7 +47,7 @@ pub struct Settings {
 pub struct Rule {
     pub(crate) exit_codes: Option<Vec<u8>>,
     pub(crate) pattern: Option<Regex>,
-    pub(crate) action: Cure,
+    pub(crate) action: FailureAction,
 }
 
 impl Default for Settings {

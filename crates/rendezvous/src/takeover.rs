@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use flexor_api::{ElasticJobStatus, Ledger};
+use flexor_api::{ElasticJobStatus, RoundTotals};
 
 use crate::{PodName, Roster, Round};
 
@@ -12,7 +12,7 @@ pub struct PriorState {
     pub(crate) round: Round,
     pub(crate) reserved: Round,
     pub(crate) restarts: u32,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: RoundTotals,
 }
 
 /// The pods that were running when this coordinator was created, and the wait for them to reconnect.

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{Ledger, Strategy};
+use flexor_api::{RoundTotals, Strategy};
 
 use crate::{Checkpoints, PodName, Round, Step, TaskId, Usage};
 
@@ -21,7 +21,7 @@ pub struct View {
     /// The failures charged so far.
     pub restarts: u32,
     /// The account of the rounds that have ended.
-    pub ledger: Ledger,
+    pub ledger: RoundTotals,
     /// The pods that have connected.
     pub pods: BTreeMap<PodName, AgentState>,
     /// What they say of flags that have no effect.
@@ -72,7 +72,7 @@ pub enum Activity {
         resize_to: Option<u32>,
     },
     /// No pod of the round is responding. It may be training behind a partition.
-    Unheard,
+    Unreachable,
     /// The round's workers are being stopped.
     Stopping {
         /// Whether that was planned, and is no recovery from a fault.

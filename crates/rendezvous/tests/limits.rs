@@ -12,7 +12,7 @@ use std::{
 use flexor_rendezvous::{
     Coordinator, Hello, Host, MAX_MESSAGE_BYTES, Settings, VERSION,
     client::{Client, Endpoint, Error},
-    server::{self, Whereabouts},
+    server::{self, CoordinatorLocation},
 };
 use futures::{SinkExt, StreamExt};
 use serde_json::{Value, from_value};
@@ -47,7 +47,7 @@ async fn serve() -> (SocketAddr, Host) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let host = Host::spawn(Coordinator::open(Settings::default(), Instant::now()));
-    let directory = ("job".to_owned(), Whereabouts::Here { host: host.clone(), token: "own".into() });
+    let directory = ("job".to_owned(), CoordinatorLocation::Here { host: host.clone(), token: "own".into() });
     tokio::spawn(server::serve(listener, None, Arc::new(directory)));
     (address, host)
 }
@@ -66,14 +66,14 @@ async fn each_kind_of_bad_caller_is_dropped_and_harms_no_agent() {
     let (address, host) = serve().await;
     let endpoint = |token: &str| Endpoint { address, job: "job".into(), token: token.into(), authority: None };
     assert!(
-        matches!(Client::connect(&endpoint("another job's")).await, Err(Error::TurnedAway(why)) if why.contains("401"))
+        matches!(Client::connect(&endpoint("another job's")).await, Err(Error::Rejected(why)) if why.contains("401"))
     );
 
     let mut slow = TcpStream::connect(address).await.unwrap();
     slow.write_all(format!("GET /{VERSION}/jobs/job HTTP/1.1\r\nHost:").as_bytes()).await.unwrap();
     let mut agent = Client::connect(&endpoint("own")).await.unwrap();
     let greeting: Hello = from_value(hello("good")).unwrap();
-    agent.greet(&greeting).await.unwrap();
+    agent.send_hello(&greeting).await.unwrap();
 
     let report = hello("")["report"].to_string();
     let all = async {

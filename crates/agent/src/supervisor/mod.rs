@@ -180,14 +180,17 @@ impl Supervisor {
             self.next_ports = Some(Ports::open(self.address, port).context(format!("listen on {}", self.address))?);
         }
         let is_spare = |directive: &Directive| matches!(directive.order, Order::Wait { spare: true, .. });
-        if self.member.down().is_none() && self.member.directive().is_some_and(is_spare) {
+        if self.member.disconnect_reason().is_none() && self.member.directive().is_some_and(is_spare) {
             return Ok(None);
         }
         let Some(peers) = peers else { return Ok(None) };
         if now < self.idle_since + peers.join_timeout {
             return Ok(Some(self.idle_since + peers.join_timeout));
         }
-        Err(Error::JoinTimeout(peers.join_timeout, self.member.down().unwrap_or("too few nodes have joined").into()))
+        Err(Error::JoinTimeout(
+            peers.join_timeout,
+            self.member.disconnect_reason().unwrap_or("too few nodes have joined").into(),
+        ))
     }
 
     /// The agent's result, once it is time to exit.
@@ -271,7 +274,7 @@ impl Supervisor {
 
     fn handle_directive(&mut self, directive: Directive) -> Result<(), Error> {
         let now = Instant::now();
-        if self.member.down().is_some() && self.member.directive().is_some() {
+        if self.member.disconnect_reason().is_some() && self.member.directive().is_some() {
             tracing::info!("connected to the coordinator again");
         }
         self.snapshots.handle_directive(&directive);
@@ -288,13 +291,13 @@ impl Supervisor {
     }
 
     fn handle_disconnect(&mut self, why: String) {
-        if self.member.down().is_none() {
+        if self.member.disconnect_reason().is_none() {
             self.idle_since = Instant::now();
             if !self.has_job_ended() {
                 tracing::info!("waiting for the coordinator: {why}");
             }
         }
-        if let Some((beacon, timeout)) = self.member.handle_down(why) {
+        if let Some((beacon, timeout)) = self.member.handle_disconnect(why) {
             self.neighbour_watch.spawn(network::until_lost(beacon, timeout));
         }
     }
@@ -320,7 +323,7 @@ impl Supervisor {
                     *check =
                         Some(HealthCheck::new(assignment, self.next_ports.take(), self.scratch.path().into(), now));
                 }
-                (AgentAction::CallOffCheck, _, Some(check)) => check.fail("it was called off"),
+                (AgentAction::CancelHealthCheck, _, Some(check)) => check.fail("it was called off"),
                 _ => {}
             }
         }

@@ -75,7 +75,7 @@ pub fn read_strategy(path: &Path) -> Result<Strategy, Error> {
 }
 
 /// The strategy that `job` takes from a ConfigMap, if that ConfigMap is among `documents`.
-pub fn strategy_beside(job: &ElasticJob, documents: &[Document]) -> Option<Result<Strategy, Error>> {
+pub fn strategy_from_config_map(job: &ElasticJob, documents: &[Document]) -> Option<Result<Strategy, Error>> {
     let (name, key) = job.spec.strategy_from.as_ref()?.config_map()?;
     let data = documents.iter().find_map(|document| match document {
         Document::ConfigMap(object) if object["metadata"]["name"] == name => Some(&object["data"]),
@@ -117,7 +117,7 @@ fn strategy_problems(job: &ElasticJob, documents: &[Document]) -> Vec<Problem> {
     let mut spec = job.spec.clone();
     spec.translate();
     let mut problems = spec.strategy_problems();
-    let in_config_map = match strategy_beside(job, documents) {
+    let in_config_map = match strategy_from_config_map(job, documents) {
         Some(Ok(strategy)) => spec.check_strategy(&strategy),
         Some(Err(error)) => vec![Problem::at("", format!("in its ConfigMap, {error}"))],
         None => Vec::new(),

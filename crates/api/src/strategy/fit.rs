@@ -63,7 +63,7 @@ pub struct Degrees {
 
 /// Why a strategy does not fit a round: one reason for each of its variants.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Misfit(Vec<Mismatch>);
+pub struct FitError(Vec<Mismatch>);
 
 /// Why one variant does not fit. A search produces many of these, so the text is built only in `fmt`.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,7 +93,7 @@ impl Shape {
 
 impl Strategy {
     /// The first of its variants that fits `shapes`, which are in rank order.
-    pub fn fit(&self, shapes: &[Shape]) -> Result<Fitted, Misfit> {
+    pub fn fit(&self, shapes: &[Shape]) -> Result<Fitted, FitError> {
         let mut mismatches = Vec::new();
         for variant in self.variants() {
             match variant.meshes(self.layers, shapes) {
@@ -101,7 +101,7 @@ impl Strategy {
                 Err(mismatch) => mismatches.push(mismatch),
             }
         }
-        Err(Misfit(mismatches))
+        Err(FitError(mismatches))
     }
 
     fn fitted(&self, variant: Variant, meshes: &[Degrees], shapes: &[Shape]) -> Fitted {
@@ -225,7 +225,7 @@ pub(super) fn greatest_common_divisor(one: u32, other: u32) -> u32 {
     if other == 0 { one } else { greatest_common_divisor(other, one % other) }
 }
 
-impl fmt::Display for Misfit {
+impl fmt::Display for FitError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().enumerate().try_for_each(|(index, mismatch)| match index.checked_sub(1) {
             None => write!(f, "{mismatch}"),

@@ -15,8 +15,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    fit::{Degrees, Fitted, FittedPool, Misfit, Shape},
-    sizes::{Sizes, Supply},
+    fit::{Degrees, FitError, Fitted, FittedPool, Shape},
+    sizes::{PoolRange, Sizes},
 };
 
 const MAX_ALTERNATIVES: usize = 16;

@@ -15,14 +15,14 @@ const MAX_SEARCH_STEPS: u32 = 200_000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sizes {
     /// In rank order.
-    pub pools: Vec<Supply>,
+    pub pools: Vec<PoolRange>,
     /// The pods of all pools together are a multiple of this.
     pub unit: u32,
 }
 
 /// The pods that one pool may give.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Supply {
+pub struct PoolRange {
     /// Its name.
     pub pool: String,
     /// The fewest pods.
@@ -72,7 +72,7 @@ impl Sizes {
         Err(format!("the strategy fits no size that the job allows. With {}, {why}. {cure}", self.describe(&most)))
     }
 
-    fn with_each_pool(&self, change: impl Fn(&mut Supply)) -> Self {
+    fn with_each_pool(&self, change: impl Fn(&mut PoolRange)) -> Self {
         let mut changed = self.clone();
         changed.pools.iter_mut().for_each(change);
         changed
@@ -80,7 +80,7 @@ impl Sizes {
 
     fn describe(&self, pods: &[u32]) -> String {
         let counted = |count: u32, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let one = |(pool, &count): (&Supply, &u32)| {
+        let one = |(pool, &count): (&PoolRange, &u32)| {
             let name = if self.pools.len() > 1 { format!(" in {}", pool.pool) } else { String::new() };
             format!("{} of {}{name}", counted(count, "pod"), counted(pool.processes_of(0), "worker"))
         };
@@ -88,7 +88,7 @@ impl Sizes {
     }
 }
 
-impl Supply {
+impl PoolRange {
     fn processes_of(&self, pod: usize) -> u32 {
         self.processes.get(pod).or(self.processes.first()).copied().unwrap_or(1)
     }

@@ -11,7 +11,7 @@ fn read(yaml: &str) -> Result<Strategy, String> {
 }
 
 fn sizes(unit: u32, pools: &[(u32, u32, u32)]) -> Sizes {
-    let supply = |(&(least, most, processes), pool): (_, char)| Supply {
+    let supply = |(&(least, most, processes), pool): (_, char)| PoolRange {
         pool: pool.into(),
         least,
         most,

@@ -55,7 +55,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-pub use self::news::{News, Resumed};
+pub use self::news::{KeeperStatus, Resumed};
 use self::{
     memory::Memory,
     mirror::Mirrors,
@@ -134,7 +134,7 @@ impl Keeper {
     }
 
     /// Changes whenever a checkpoint is committed, or a trouble begins or ends.
-    pub fn news(&self) -> watch::Receiver<News> {
+    pub fn news(&self) -> watch::Receiver<KeeperStatus> {
         self.shared.news.subscribe()
     }
 

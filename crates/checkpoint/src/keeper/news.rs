@@ -9,7 +9,7 @@ use super::lock;
 
 /// What the job's status should say of checkpoints.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct News {
+pub struct KeeperStatus {
     /// The step of the last checkpoint that this keeper committed or loaded.
     pub stored_step: Option<u64>,
     /// When this keeper last committed one.
@@ -48,16 +48,16 @@ pub enum Trouble {
 
 #[derive(Debug, Default)]
 pub struct Reporter {
-    news: watch::Sender<News>,
+    news: watch::Sender<KeeperStatus>,
     troubles: Mutex<BTreeMap<Trouble, String>>,
 }
 
 impl Reporter {
-    pub fn subscribe(&self) -> watch::Receiver<News> {
+    pub fn subscribe(&self) -> watch::Receiver<KeeperStatus> {
         self.news.subscribe()
     }
 
-    pub fn update(&self, change: impl FnOnce(&mut News)) {
+    pub fn update(&self, change: impl FnOnce(&mut KeeperStatus)) {
         self.news.send_modify(change);
     }
 

@@ -27,7 +27,7 @@ pub async fn execute(command: Command) -> Result<()> {
         Command::Keep { socket, peer } => {
             let owner = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
             owner.set_nonblocking(true)?;
-            flexor_agent::keep_for(owner.try_into()?, &socket, &peer).await?;
+            flexor_agent::run_standalone_keeper(owner.try_into()?, &socket, &peer).await?;
             Ok(())
         }
     }

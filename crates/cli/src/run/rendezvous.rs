@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use flexor_agent::Meeting;
+use flexor_agent::PeerRendezvous;
 use flexor_api::Span;
 use flexor_rendezvous::{Flags, Settings};
 
@@ -17,7 +17,7 @@ const ELASTIC_PORT: u16 = 29400;
 
 impl Arguments {
     /// Where the agents meet, by torchrun's rules.
-    pub(super) fn meeting(&self, flags: &mut Flags, notes: &mut Vec<String>) -> Result<Meeting> {
+    pub(super) fn meeting(&self, flags: &mut Flags, notes: &mut Vec<String>) -> Result<PeerRendezvous> {
         let Nodes { min, max } = self.nnodes.unwrap_or(Nodes { min: 1, max: 1 });
         let unit = self.node_unit.unwrap_or(1);
         ensure!(
@@ -25,7 +25,7 @@ impl Arguments {
             "no size in --nnodes={min}:{max} is a multiple of --node-unit={unit}"
         );
         let endpoint = self.rdzv_endpoint.as_deref().filter(|endpoint| !endpoint.is_empty());
-        let mut meeting = Meeting {
+        let mut meeting = PeerRendezvous {
             host: "127.0.0.1".into(),
             port: 0,
             may_host: true,
@@ -90,7 +90,7 @@ impl Arguments {
         Ok(meeting)
     }
 
-    fn apply_rdzv_conf(&self, meeting: &mut Meeting, notes: &mut Vec<String>) -> Result<()> {
+    fn apply_rdzv_conf(&self, meeting: &mut PeerRendezvous, notes: &mut Vec<String>) -> Result<()> {
         let mut interval = None;
         let mut attempts = None;
         for entry in

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use flexor_api::{Chooser, ElasticJob, ElasticJobStatus, LeavingPod, Phase, quantity::Amounts};
+use flexor_api::{ElasticJob, ElasticJobStatus, LeavingPod, Phase, SizeSource, quantity::Amounts};
 use flexor_rendezvous::{PodName, SizeConstraints};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -84,7 +84,7 @@ impl Autoscaler {
         let has_had_pods = recorder.status.next_pod_id > 0;
         let is_planned = recorder.status.is_following_a_plan();
         let sizing = sizing::entry(recorder, job, name);
-        if is_planned || matches!(sizing.chosen_by, Chooser::Scale | Chooser::ScalePlan) {
+        if is_planned || matches!(sizing.chosen_by, SizeSource::Scale | SizeSource::ScalePlan) {
             return;
         }
         if mode == Mode::Advise {
@@ -101,7 +101,7 @@ impl Autoscaler {
         }
         // Kueue counts pods that prefer different nodes as different kinds, and allows only eight kinds in a group.
         self.preferred_nodes = if job.spec.queue.is_none() { allocation.nodes } else { Vec::new() };
-        sizing::set_size(recorder, job, name, replicas, Chooser::Brain, allocation.reason);
+        sizing::set_size(recorder, job, name, replicas, SizeSource::Brain, allocation.reason);
         for name in allocation.leaving.iter().map(PodName::to_string) {
             let leaving_pods = &mut recorder.status.leaving_pods;
             if leaving_pods.iter().all(|leaving| leaving.name != name) {
@@ -122,15 +122,15 @@ impl Autoscaler {
     /// Forgets the brain's choices, so that the job is sized again when it is resumed.
     pub fn suspend(&mut self, status: &mut ElasticJobStatus) {
         *self = Self { why_no_brain: self.why_no_brain.take(), ..Self::default() };
-        for sizing in status.sizing.values_mut().filter(|sizing| sizing.chosen_by == Chooser::Brain) {
+        for sizing in status.sizing.values_mut().filter(|sizing| sizing.chosen_by == SizeSource::Brain) {
             sizing.replicas = sizing.seen.replicas;
-            sizing.chosen_by = Chooser::Spec;
+            sizing.chosen_by = SizeSource::Spec;
         }
     }
 
     /// Whether the brain has yet to choose the job's first size.
     pub fn awaits_first_size(&self, job: &ElasticJob, status: &ElasticJobStatus) -> bool {
-        let is_unsized = |name| status.sizing.get(name).is_some_and(|sizing| sizing.chosen_by == Chooser::Spec);
+        let is_unsized = |name| status.sizing.get(name).is_some_and(|sizing| sizing.chosen_by == SizeSource::Spec);
         self.why_no_brain.is_none()
             && !status.is_following_a_plan()
             && autoscaled_pool(&job.spec).is_some_and(|(name, _, mode)| mode == Mode::Size && is_unsized(name))
@@ -152,8 +152,9 @@ impl Autoscaler {
 
         let pools = Vec::from_iter(job.spec.replica_specs.keys().map(|name| inputs.pool(name)));
         let waited = status.start_time.as_ref().and_then(|it| now.wall.duration_since(it.0).try_into().ok());
-        let is_left_to_the_brain =
-            |name| status.sizing.get(name).is_some_and(|it| matches!(it.chosen_by, Chooser::Spec | Chooser::Brain));
+        let is_left_to_the_brain = |name| {
+            status.sizing.get(name).is_some_and(|it| matches!(it.chosen_by, SizeSource::Spec | SizeSource::Brain))
+        };
         let may_move = has_started
             && status.leaving_pods.is_empty()
             && self.last_move.is_none_or(|last| last + MOVE_COOLDOWN <= now.instant);

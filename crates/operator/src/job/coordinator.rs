@@ -112,7 +112,7 @@ fn from_status(job: &ElasticJob, status: &ElasticJobStatus, pods: &[PodView], no
     let pod_set = PodSet::classify(job, status, pods, &View::default(), Constraints::default());
     let roster = pod_set.roster(job, status, &Topology::default(), false);
     let settings = Settings::from(&job.spec);
-    match job.spec.has_servers() {
+    match job.spec.is_parameter_server_job() {
         true => Box::new(ParameterServerCoordinator::new(settings, roster, status.into(), now.instant)),
         false => Box::new(Coordinator::with_roster(settings, roster, status.into(), now.instant)),
     }

@@ -30,7 +30,7 @@ pub fn record_notice(recorder: &mut StatusRecorder, notice: Notice, node: Option
             recorder.inform("RoundStarted", message);
         }
         Notice::Warning(reason, _) => recorder.warn(reason, message),
-        Notice::Interrupted { round, ref cause, remedy, .. } | Notice::Happened { round, ref cause, remedy } => {
+        Notice::Interrupted { round, ref cause, remedy, .. } | Notice::TaskIncident { round, ref cause, remedy } => {
             let lost_steps = if let Notice::Interrupted { lost_steps, .. } = notice { lost_steps.0 } else { 0 };
             recorder.event(cause.is_incident(), cause.reason(), message);
             if cause.is_incident() {

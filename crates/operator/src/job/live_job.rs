@@ -281,7 +281,7 @@ impl LiveJob {
     }
 
     fn manage_parameter_servers(&mut self, pass: &Pass<'_>, view: &View, actions: &mut Actions) {
-        if pass.job.spec.has_servers() {
+        if pass.job.spec.is_parameter_server_job() {
             actions.route = self.coordinator.outdated_routes(view);
             let load = self.host().update(|coordinator| coordinator.server_load());
             self.scaling.servers.observe(&mut self.recorder, pass.original, pass.pods, load);

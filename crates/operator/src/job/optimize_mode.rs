@@ -46,14 +46,14 @@ pub fn mode_of(spec: &ElasticJobSpec) -> Option<Mode> {
 
 /// What the brain does for one pool. It sizes a job's only pool, or the servers and workers of a parameter-server job.
 pub fn mode_for(spec: &ElasticJobSpec, name: &str) -> Option<Mode> {
-    let is_a_role = spec.has_servers() && matches!(Role::of(name), Some(Role::Ps | Role::Worker));
+    let is_a_role = spec.is_parameter_server_job() && matches!(Role::of(name), Some(Role::Ps | Role::Worker));
     let pool = spec.replica_specs.get(name).filter(|_| is_a_role || spec.replica_specs.len() == 1)?;
     mode_of(spec).filter(|_| is_scalable(pool))
 }
 
 /// The pool of an all-reduce job that the brain sizes or advises on, with its name.
 pub fn autoscaled_pool(spec: &ElasticJobSpec) -> Option<(&String, &Pool, Mode)> {
-    let (name, pool) = spec.replica_specs.first_key_value().filter(|_| !spec.has_servers())?;
+    let (name, pool) = spec.replica_specs.first_key_value().filter(|_| !spec.is_parameter_server_job())?;
     Some((name, pool, mode_for(spec, name)?))
 }
 
@@ -79,7 +79,7 @@ pub fn why_not_sized(spec: &ElasticJobSpec, why_no_brain: Option<&str>) -> Optio
         OptimizeMode::Unknown(other) => {
             Some(format!("optimizeMode {other:.64} is none of cluster, single-job, advise and manual"))
         }
-        _ if spec.has_servers() => (is_asked && !has_server_autoscaling(spec))
+        _ if spec.is_parameter_server_job() => (is_asked && !has_server_autoscaling(spec))
             .then(|| "optimizeMode has no effect without maxReplicas or resourceLimits.cpu".into()),
         _ if autoscaled_pool(spec).is_some() => why_no_brain.map(String::from),
         _ if has_a_range => Some("it sizes only jobs of one pool".into()),

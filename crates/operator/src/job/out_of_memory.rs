@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use flexor_api::{Chooser, ElasticJob, ElasticJobStatus, RaisedMemory, quantity};
+use flexor_api::{ElasticJob, ElasticJobStatus, RaisedMemory, SizeSource, quantity};
 
 use super::status::StatusRecorder;
 use crate::pod::PodView;
@@ -86,8 +86,10 @@ fn ceiling(job: &ElasticJob, status: &ElasticJobStatus, name: &str) -> Option<u6
         pool.template.memory().max(raised).unwrap_or(0).saturating_mul(pool.pods().into())
     });
     // The brain can shrink an all-reduce job to pay for larger pods, so only the pool's minimum counts then.
-    let by_the_brain =
-        status.sizing.get(name).filter(|sizing| sizing.chosen_by == Chooser::Brain && !job.spec.has_servers());
+    let by_the_brain = status
+        .sizing
+        .get(name)
+        .filter(|sizing| sizing.chosen_by == SizeSource::Brain && !job.spec.is_parameter_server_job());
     let least = by_the_brain.map(|sizing| sizing.seen.min_replicas.unwrap_or(sizing.seen.replicas));
     let pods = least.unwrap_or(pool.replicas) + pool.spares.unwrap_or(0);
     others.fold(quantity::bytes(&total.into())?, u64::saturating_sub).checked_div(pods.into())

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use flexor_api::{
-    Chooser, ElasticJob, ElasticJobStatus, LeavingPod, Role, Sizing,
+    ElasticJob, ElasticJobStatus, LeavingPod, Role, SizeSource, Sizing,
     quantity::{self, Amount, Amounts},
 };
 use flexor_brain::{
@@ -49,7 +49,7 @@ struct Window {
 pub fn choose_initial_sizes(recorder: &mut StatusRecorder, job: &ElasticJob) {
     let spec = &job.spec;
     let is_autoscaled = |pool: &str| mode_for(spec, pool) == Some(Mode::Size);
-    let is_unsized = |(name, sizing): (&String, &Sizing)| sizing.chosen_by == Chooser::Spec && is_autoscaled(name);
+    let is_unsized = |(name, sizing): (&String, &Sizing)| sizing.chosen_by == SizeSource::Spec && is_autoscaled(name);
     if recorder.status.next_pod_id > 0 || !recorder.status.sizing.iter().any(is_unsized) {
         return;
     }
@@ -78,7 +78,7 @@ pub fn choose_initial_sizes(recorder: &mut StatusRecorder, job: &ElasticJob) {
         let room = headroom(&sized, &recorder.status, &[]).holds(pod_cost(spec, pool));
         let count = count.min(pool.replicas.saturating_add(room));
         let reason = format!("starts at {count}, with room to grow");
-        sizing::set_size(recorder, job, role.pool(), count, Chooser::Brain, reason);
+        sizing::set_size(recorder, job, role.pool(), count, SizeSource::Brain, reason);
     }
 }
 
@@ -115,7 +115,7 @@ impl ServerAutoscaler {
         self.revert_failed_enlargements(status, &server_pods);
 
         let chooser = status.sizing.get(worker).map(|sizing| sizing.chosen_by);
-        let may_grow = is_autoscaled && matches!(chooser, Some(Chooser::Spec | Chooser::Brain));
+        let may_grow = is_autoscaled && matches!(chooser, Some(SizeSource::Spec | SizeSource::Brain));
         let may_enlarge = may_enlarge_servers(&job.spec) && !self.has_enlarging_failed;
         let headroom = headroom(&sized, status, &server_pods);
         let most = workers.saturating_add(headroom.holds(pod_cost(&job.spec, pool))).min(MAX_TASKS);
@@ -192,7 +192,7 @@ fn enlarge(recorder: &mut StatusRecorder, job: &ElasticJob, server: &PodView, mi
 fn resize_workers(recorder: &mut StatusRecorder, job: &ElasticJob, mode: Mode, workers: u32, why: Recommendation) {
     let pool = Role::Worker.pool();
     match mode {
-        Mode::Size => sizing::set_size(recorder, job, pool, workers, Chooser::Brain, why.to_string()),
+        Mode::Size => sizing::set_size(recorder, job, pool, workers, SizeSource::Brain, why.to_string()),
         Mode::Advise => {
             let sizing = sizing::entry(recorder, job, pool);
             sizing.advised_replicas = Some(workers);

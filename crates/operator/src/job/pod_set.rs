@@ -122,7 +122,7 @@ impl<'a> PodSet<'a> {
         let outdated_pools = self.outdated_pools();
         let active = self.active.iter().map(|&pod| match pod.state {
             _ if !self.is_handing_over && outdated_pools.contains(&pod.pool) => (pod, PodPhase::Held),
-            PodState::Starting => (pod, PodPhase::Coming),
+            PodState::Starting => (pod, PodPhase::Pending),
             PodState::Running(_) => (pod, PodPhase::Started),
             _ => (pod, PodPhase::Stuck),
         });
@@ -135,7 +135,7 @@ impl<'a> PodSet<'a> {
             let pool = pools.keys().position(|name| *name == pod.pool).unwrap_or(pools.len());
             let may_grow = next_limit(job, status, pod).is_some();
             let topology = job.spec.topology_key.as_ref().and_then(|_| topology.of(pod));
-            (pod.name.clone(), RosterEntry { pool, index: pod.index, standing: phase, may_grow, topology })
+            (pod.name.clone(), RosterEntry { pool, index: pod.index, phase, may_grow, topology })
         };
         Roster {
             pools: pools
@@ -290,5 +290,5 @@ fn lacks_room(pod: &PodView) -> bool {
 
 /// Whether the coordinator knows which pods train. After a restart of the operator, it does not at first.
 fn knows_seats(view: &View) -> bool {
-    !matches!(view.activity, Activity::Reconnecting | Activity::Unheard)
+    !matches!(view.activity, Activity::Reconnecting | Activity::Unreachable)
 }

@@ -54,7 +54,7 @@ pub fn record_activity(recorder: &mut StatusRecorder, view: &View, lacks_success
             recorder.status.world_size = *world_size;
             (Some(true), "Training", format!("round {round} is running (pods: {pods}, workers: {world_size})"))
         }
-        Activity::Unheard => {
+        Activity::Unreachable => {
             let advice = "It may be training behind a partition, and is replaced once its pods are deleted";
             (None, "Unheard", format!("no pod of round {round} can be heard. {advice}"))
         }
@@ -67,7 +67,7 @@ pub fn record_activity(recorder: &mut StatusRecorder, view: &View, lacks_success
         (_, Phase::Pending | Phase::Suspended) if !matches!(view.activity, Activity::Stopping { .. }) => Phase::Pending,
         _ => Phase::Recovering,
     };
-    if recorder.set(ConditionType::Running, running, reason, &message) && view.activity == Activity::Unheard {
+    if recorder.set(ConditionType::Running, running, reason, &message) && view.activity == Activity::Unreachable {
         recorder.warn(reason, message);
     }
     record_resize(recorder, view, lacks_successor);

@@ -55,7 +55,7 @@ fn why_not_joined(pod: &PodView, pass: &Pass<'_>, view: &View) -> Option<PodProb
         {
             let launcher_hint = "A launcher must call torchrun, dlrover-run or flexor run, and keep PYTHONPATH. If the \
                                  command is the worker itself, set `launch: worker`. ";
-            let launcher_hint = if spec.has_servers() { "" } else { launcher_hint };
+            let launcher_hint = if spec.is_parameter_server_job() { "" } else { launcher_hint };
             let message = format!(
                 "pod {} is running, but its command has not joined. {launcher_hint}\
                  If its log shows it waiting for the coordinator, let it reach the operator's Service",

@@ -30,7 +30,7 @@ impl Remediation {
         pods: &[&PodView],
     ) -> Option<AvoidedNode> {
         let blamed = match &notice {
-            Notice::Interrupted { cause, remedy, .. } | Notice::Happened { cause, remedy, .. } => {
+            Notice::Interrupted { cause, remedy, .. } | Notice::TaskIncident { cause, remedy, .. } => {
                 pods.iter().find(|pod| Some(&pod.name) == cause.pod()).map(|pod| (pod, cause.reason(), *remedy))
             }
             _ => None,

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use flexor_api::{
-    Chooser, ConditionType, ElasticJob, ElasticJobSpec, ElasticJobStatus, LeavingPod, Phase, PlanPhase, PlanRecord,
-    PlannedPod, Problem, ScalePlan, ScalePlanSpec,
+    ConditionType, ElasticJob, ElasticJobSpec, ElasticJobStatus, LeavingPod, Phase, PlanPhase, PlanRecord, PlannedPod,
+    Problem, ScalePlan, ScalePlanSpec, SizeSource,
     quantity::{self, Amounts},
 };
 use flexor_rendezvous::{Activity, Settings, SizeConstraints, View};
@@ -133,7 +133,7 @@ fn apply(
         let pod = mark_leaving(recorder, job, pods, planned, false)?;
         let replicas = sizing::entry(recorder, job, &pod.pool).replicas.saturating_sub(1);
         if plan.replica_resource_specs.as_ref().and_then(|it| it.get(&pod.pool)?.replicas).is_none() {
-            sizing::set_size(recorder, job, &pod.pool, replicas, Chooser::ScalePlan, reason(replicas));
+            sizing::set_size(recorder, job, &pod.pool, replicas, SizeSource::ScalePlan, reason(replicas));
         }
         changes.push(format!("removes {}", pod.name));
     }
@@ -147,7 +147,7 @@ fn apply(
             return Err(format!("the job has no pool {pool:.64}: name one of {pools}"));
         }
         if let Some(replicas) = change.replicas {
-            sizing::set_size(recorder, job, pool, replicas, Chooser::ScalePlan, reason(replicas));
+            sizing::set_size(recorder, job, pool, replicas, SizeSource::ScalePlan, reason(replicas));
             changes.push(format!("sizes pool {pool} to {replicas}"));
         }
         let is_known = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage") || name.contains('/');

@@ -38,14 +38,14 @@ impl Scaling {
         if is_live {
             sizing::follow_spec(recorder, job, self.autoscaler.why_no_brain().is_none());
         }
-        if is_live && job.spec.has_servers() {
+        if is_live && job.spec.is_parameter_server_job() {
             parameter_server::choose_initial_sizes(recorder, job);
         }
         // A plan for a job that has ended still needs its refusal.
         if let Some(plan) = self.pending_plan.take() {
             scale_plan::start(recorder, &plan, job, pods, &coordinator.size_constraints(job));
         }
-        if is_live && is_suspended(job) && !job.spec.has_servers() {
+        if is_live && is_suspended(job) && !job.spec.is_parameter_server_job() {
             self.autoscaler.suspend(&mut recorder.status);
         } else if is_live {
             self.autoscaler.apply_allocation(recorder, job);

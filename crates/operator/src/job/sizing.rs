@@ -5,7 +5,7 @@
 
 use std::ops::RangeInclusive;
 
-use flexor_api::{Chooser, Decision, ElasticJob, MAX_DECISIONS, Pool, Seen, Sizing};
+use flexor_api::{Decision, ElasticJob, MAX_DECISIONS, ObservedPoolSpec, Pool, SizeSource, Sizing};
 use flexor_rendezvous::MAX_PODS;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -37,13 +37,13 @@ pub fn follow_spec(recorder: &mut StatusRecorder, job: &ElasticJob, has_a_brain:
         let (replicas, chooser, why) = match sizing.chosen_by {
             // Without a brain, an edit of `replicas` together with the bounds must win, or nothing would apply it.
             _ if has_new_bounds && is_sized && (has_a_brain || before.replicas == pool.replicas) => {
-                (clamp_for_brain(pool, replicas), Chooser::Brain, "its bounds are new")
+                (clamp_for_brain(pool, replicas), SizeSource::Brain, "its bounds are new")
             }
             _ if before.replicas != pool.replicas && is_sized => {
-                (pool.replicas, Chooser::Scale, "it was scaled. To give it back to the brain, edit either bound")
+                (pool.replicas, SizeSource::Scale, "it was scaled. To give it back to the brain, edit either bound")
             }
-            Chooser::ScalePlan if before.replicas == pool.replicas && bounds(pool).contains(&replicas) => continue,
-            _ if !is_sized => (pool.replicas, Chooser::Spec, "the spec says so"),
+            SizeSource::ScalePlan if before.replicas == pool.replicas && bounds(pool).contains(&replicas) => continue,
+            _ if !is_sized => (pool.replicas, SizeSource::Spec, "the spec says so"),
             _ => continue,
         };
         if (replicas, chooser) != (sizing.replicas, sizing.chosen_by) {
@@ -58,7 +58,7 @@ pub fn set_size(
     job: &ElasticJob,
     pool: &str,
     replicas: u32,
-    chooser: Chooser,
+    chooser: SizeSource,
     reason: String,
 ) {
     let time = Time(recorder.now.wall);
@@ -92,7 +92,7 @@ pub fn clamp_for_brain(pool: &Pool, replicas: u32) -> u32 {
 }
 
 /// The parts of the spec that the next pass compares, to find out what the user has edited.
-fn seen(job: &ElasticJob, pool: &Pool) -> Seen {
+fn seen(job: &ElasticJob, pool: &Pool) -> ObservedPoolSpec {
     let Pool { replicas, min_replicas, max_replicas, .. } = *pool;
-    Seen { replicas, min_replicas, max_replicas, revision: revision(job, pool) }
+    ObservedPoolSpec { replicas, min_replicas, max_replicas, revision: revision(job, pool) }
 }

@@ -66,7 +66,7 @@ fn ignored_settings(job: &ElasticJob, view: &View, topology: &Topology, why_no_b
         notes.push(format!("topologyKey has no effect: the operator cannot read the labels of nodes: {why}"));
     }
     for (name, pool) in &job.spec.replica_specs {
-        if job.spec.has_servers() && pool.replicas > MAX_TASKS {
+        if job.spec.is_parameter_server_job() && pool.replicas > MAX_TASKS {
             notes.push(format!("pods of pool {name} beyond {MAX_TASKS} have no effect: a role has no more tasks"));
         }
         if pool.template.0["spec"]["restartPolicy"].as_str().is_some_and(|policy| policy != "Never") {

@@ -1,6 +1,6 @@
 //! Keeps `status.timeline`: a job's steps and size over its whole life, in a bounded number of samples.
 
-use flexor_api::{ElasticJobStatus, Moment};
+use flexor_api::{ElasticJobStatus, TimelineSample};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -10,7 +10,12 @@ const MIN_INTERVAL: SignedDuration = SignedDuration::from_secs(15);
 
 /// Adds a moment if the size or the step has changed. An idle job gets none, so its status is not rewritten.
 pub fn extend(status: &mut ElasticJobStatus, now: Timestamp) {
-    let new = Moment { time: Time(now), step: status.step, workers: status.workers(), stored_step: status.stored_step };
+    let new = TimelineSample {
+        time: Time(now),
+        step: status.step,
+        workers: status.workers(),
+        stored_step: status.stored_step,
+    };
     let moments = &mut status.timeline;
     let has_changed = moments.last().map_or(new.workers > 0, |last| {
         last.workers != new.workers || (last.step != new.step && now.duration_since(last.time.0) >= MIN_INTERVAL)

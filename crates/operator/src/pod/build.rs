@@ -33,7 +33,7 @@ pub struct AgentImage {
 /// The flag that tells the agent whether the command of `pool` is a worker, a launcher or a task.
 pub fn launch_flag(job: &ElasticJob, pool: &Pool) -> &'static str {
     match pool.command_is_worker() {
-        _ if job.spec.has_servers() => "--launch=task",
+        _ if job.spec.is_parameter_server_job() => "--launch=task",
         true => "--launch=worker",
         false => "--launch=launcher",
     }

@@ -16,7 +16,8 @@ pub const STRATEGY_DIR: &str = "/.flexor-strategy";
 /// The variables that a pod's main container gets, except for addresses and paths. The first seven are DLRover's.
 pub fn variables(job: &ElasticJob, pool: &Pool, pod: &NewPod) -> Vec<(&'static str, String)> {
     // In a parameter-server job only the workers are counted, and each pool has ranks of its own.
-    let counted = job.spec.replica_specs.iter().filter(|(name, _)| !job.spec.has_servers() || *name == "worker");
+    let counted =
+        job.spec.replica_specs.iter().filter(|(name, _)| !job.spec.is_parameter_server_job() || *name == "worker");
     let pods = counted.clone().map(|(_, pool)| pool.replicas).sum::<u32>().to_string();
     let earlier_pools: u32 = counted.filter(|(name, _)| **name < pod.pool).map(|(_, pool)| pool.replicas).sum();
     let always = [

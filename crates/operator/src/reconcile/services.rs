@@ -56,7 +56,7 @@ pub async fn delete_if_finished(context: &Context, job: &ElasticJob, tracked: &m
     if !tracked.live.status().phase.is_finished() {
         // A job that is retried gets new Services.
         tracked.are_services_deleted = false;
-    } else if job.spec.has_servers() && !tracked.are_services_deleted {
+    } else if job.spec.is_parameter_server_job() && !tracked.are_services_deleted {
         let own = ListParams::default().labels(&format!("{}={}", labels::JOB_UID, job.uid().unwrap_or_default()));
         let api: Api<Service> = context.api(job);
         api.delete_collection(&Default::default(), &own).await.map_err(Error::api("delete the job's Services"))?;

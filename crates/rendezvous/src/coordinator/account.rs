@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use flexor_api::Ledger;
+use flexor_api::RoundTotals;
 
 use crate::{JobProgress, Notice, Progress, Restart, Restored, Round, Step, restart_budget::RESET_AFTER};
 
 #[derive(Debug, Default)]
 pub struct Account {
-    pub ledger: Ledger,
+    pub ledger: RoundTotals,
     /// Whether the last round that took steps was stopped by plan, which lets its last save finish.
     pub was_stop_planned: bool,
     first_step: Option<Instant>,
@@ -18,7 +18,7 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(ledger: Ledger) -> Self {
+    pub fn new(ledger: RoundTotals) -> Self {
         Self { ledger, ..Self::default() }
     }
 

@@ -51,7 +51,7 @@ impl<'a> Candidates<'a> {
         };
         match &job.roster {
             Some(roster) => roster.pods.iter().any(|(pod, entry)| {
-                matches!(entry.standing, PodPhase::Coming | PodPhase::Started)
+                matches!(entry.phase, PodPhase::Pending | PodPhase::Started)
                     && job.agents.get(pod).is_none_or(|agent| is_warming(pod, agent))
             }),
             None => job.agents.iter().any(|(pod, agent)| is_warming(pod, agent)),

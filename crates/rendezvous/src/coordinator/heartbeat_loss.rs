@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::{job_state::JobState, seat::Seats};
-use crate::{BEATS_PER_TIMEOUT, LossReason, PodName, PodPhase, Settings, clock::Clock, liveness::FORGET_AFTER};
+use crate::{HEARTBEATS_PER_TIMEOUT, LossReason, PodName, PodPhase, Settings, clock::Clock, liveness::FORGET_AFTER};
 
 /// How long the pods of a healthy round get to find a new operator. They may first try to connect to the dead one.
 pub const FAILOVER_WAIT: Duration = Duration::from_secs(30);
@@ -120,7 +120,7 @@ impl Pace {
         let Self::Training { last_step: Some(last_step), step_time } = self else { return deadline };
         let timeout = settings.heartbeat_timeout;
         // A step is reported only with the next heartbeat.
-        let next_step_is_overdue = last_step + timeout.max(step_time * 2 + timeout / BEATS_PER_TIMEOUT);
+        let next_step_is_overdue = last_step + timeout.max(step_time * 2 + timeout / HEARTBEATS_PER_TIMEOUT);
         deadline.max(next_step_is_overdue)
     }
 }

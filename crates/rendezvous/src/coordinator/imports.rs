@@ -40,7 +40,7 @@ impl Imports {
 
     /// Forgets the cold imports while pods of a newer spec take over, since those may run another script.
     pub fn follow_roster(&mut self, roster: &Roster) {
-        if roster.pods.values().any(|entry| matches!(entry.standing, PodPhase::Held | PodPhase::Superseded)) {
+        if roster.pods.values().any(|entry| matches!(entry.phase, PodPhase::Held | PodPhase::Superseded)) {
             self.cold = Arc::default();
         }
     }

@@ -117,7 +117,7 @@ impl JobState {
     pub fn pool_and_index(&self, pod: &PodName, agent: &Agent) -> Option<(usize, u32)> {
         let Some(roster) = &self.roster else { return Some((0, agent.arrival)) };
         let entry = roster.pods.get(pod).filter(|entry| entry.pool < roster.pools.len() && !roster.halted)?;
-        let may_train = matches!(entry.standing, PodPhase::Coming | PodPhase::Stuck | PodPhase::Started);
+        let may_train = matches!(entry.phase, PodPhase::Pending | PodPhase::Stuck | PodPhase::Started);
         may_train.then_some((entry.pool, entry.index))
     }
 

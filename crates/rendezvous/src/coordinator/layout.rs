@@ -8,7 +8,7 @@ use super::{
     job_state::JobState,
     membership::{Bounds, Candidate},
 };
-use crate::{MAX_HOSTS, MAX_HOSTS_UNASKED, RoundLayout, SourcedStrategy};
+use crate::{MAX_HOSTS, MAX_HOSTS_WITHOUT_STRATEGY, RoundLayout, SourcedStrategy};
 
 /// Each of the `members` must have made an offer.
 pub fn describe(job: &JobState, strategy: Option<&SourcedStrategy>, members: &[Candidate]) -> RoundLayout {
@@ -22,7 +22,7 @@ pub fn describe(job: &JobState, strategy: Option<&SourcedStrategy>, members: &[C
     };
     let vendors = BTreeSet::from_iter(members.iter().filter_map(hardware).map(|hardware| &hardware.vendor));
     let host = |member| Some((agent(member).report.offer?.beacon.ip(), member.processes, member.pool));
-    let max_hosts = if strategy.is_some() || shapes.len() > 1 { MAX_HOSTS } else { MAX_HOSTS_UNASKED };
+    let max_hosts = if strategy.is_some() || shapes.len() > 1 { MAX_HOSTS } else { MAX_HOSTS_WITHOUT_STRATEGY };
     RoundLayout {
         device_types: shapes.iter().enumerate().map(device_type).collect(),
         is_cross_vendor: vendors.len() > 1,

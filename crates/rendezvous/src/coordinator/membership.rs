@@ -4,11 +4,11 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use flexor_api::{
     Strategy,
-    strategy::{Shape, Sizes, Supply},
+    strategy::{PoolRange, Shape, Sizes},
 };
 
 use super::{agent::Agent, job_state::JobState};
-use crate::{Assignment, MAX_PODS, ONLY_POOL, PodName, PoolSize, Rank, Round, Shortfall, SourcedStrategy};
+use crate::{Assignment, DEFAULT_POOL, MAX_PODS, PodName, PoolSize, Rank, Round, Shortfall, SourcedStrategy};
 
 /// A pod that could be in the next round. The order of the fields is the order in which pods are taken.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +72,7 @@ impl Bounds {
             Some(roster) => roster.pools.iter().enumerate().map(pool_bounds).collect(),
             None => {
                 let max = flags(None).filter_map(|flags| flags.max_pods).max().unwrap_or(1).min(MAX_PODS);
-                vec![(ONLY_POOL.into(), min_by_flags(None).unwrap_or(max).min(max)..=max)]
+                vec![(DEFAULT_POOL.into(), min_by_flags(None).unwrap_or(max).min(max)..=max)]
             }
         };
         let unit_by_flags = || job.agents.values().filter_map(|agent| agent.identity.flags.size_unit).max();
@@ -100,7 +100,7 @@ impl Bounds {
             let mut processes = Vec::from_iter(known.iter().filter(|it| it.pool == index).map(|it| it.processes));
             let unlike = processes.iter().rposition(|&count| count != processes[0]);
             processes.truncate(unlike.map_or(1, |last| last + 1));
-            Supply { pool: name.clone(), least: (*range.start()).max(1), most: *range.end(), processes }
+            PoolRange { pool: name.clone(), least: (*range.start()).max(1), most: *range.end(), processes }
         };
         Sizes { pools: self.pools.iter().enumerate().map(supply).collect(), unit: self.unit }
     }

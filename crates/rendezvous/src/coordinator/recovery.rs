@@ -122,7 +122,7 @@ impl Recovery {
             self.free_round = Some(round);
         }
         // These remedies only count the fault. The others concern this pod, or come from a rule, and always apply.
-        let only_counts = matches!(remedy, Remedy::Restart | Remedy::FailExhausted | Remedy::FailFutile);
+        let only_counts = matches!(remedy, Remedy::Restart | Remedy::FailExhausted | Remedy::FailNoProgress);
         let applies = (is_charged || !only_counts) && !job.has_failed();
         applies.then(|| self.apply(job, round, cause, remedy, &progress))
     }

@@ -111,7 +111,7 @@ impl ActiveRound {
     pub fn activity(&self, job: &JobState, clock: &mut Clock) -> Activity {
         let heartbeats = self.seats.taken().map(|seat| job.agents[&seat.pod].liveness.last_heartbeat());
         if clock.reached(heartbeats.max().unwrap_or(clock.now) + job.settings.heartbeat_timeout) {
-            Activity::Unheard
+            Activity::Unreachable
         } else if self.is_stopping() {
             Activity::Stopping { planned: self.planned_cause().is_some_and(|cause| !cause.is_incident()) }
         } else if self.seats.has_vacancies() {

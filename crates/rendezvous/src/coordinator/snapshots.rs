@@ -137,7 +137,7 @@ impl Snapshots {
         let request = job.settings.persist.as_ref()?;
         let mut answers = job.agents.values().filter_map(|agent| agent.report.checkpoints.as_ref()?.persisted.as_ref());
         let answer = answers.find(|answer| answer.request == *request).cloned();
-        let knows_all_pods = !matches!(job.activity, Activity::Reconnecting | Activity::Unheard);
+        let knows_all_pods = !matches!(job.activity, Activity::Reconnecting | Activity::Unreachable);
         let refusal = || Persisted { request: request.clone(), result: Err("no pod holds a snapshot".into()) };
         answer.or_else(|| (knows_all_pods && self.persister.is_none()).then(refusal))
     }

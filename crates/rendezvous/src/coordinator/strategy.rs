@@ -143,7 +143,7 @@ impl Evaluation {
 /// What `pods` become once the pods of a newer spec have taken their pools over. `None` if there are no such pods.
 fn pods_after_update(job: &JobState, mut pods: Vec<Candidate>) -> Option<Vec<Candidate>> {
     let roster = job.roster.as_ref()?;
-    let newer = || roster.pods.iter().filter(|(_, entry)| entry.standing == PodPhase::Held);
+    let newer = || roster.pods.iter().filter(|(_, entry)| entry.phase == PodPhase::Held);
     let updated_pools = BTreeSet::from_iter(newer().map(|(_, entry)| entry.pool));
     if updated_pools.is_empty() {
         return None;

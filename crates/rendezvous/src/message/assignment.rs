@@ -37,6 +37,5 @@ pub struct Store {
     /// Whether the agent serves it. If not, the worker with rank 0 does.
     pub served: bool,
     /// The port of the queue of shards, on the same host.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub shards_port: Option<u16>,
+    pub shards_port: u16,
 }

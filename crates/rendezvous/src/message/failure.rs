@@ -69,7 +69,7 @@ pub enum FailureKind {
     /// A collective waited for as long as its process group allows.
     Timeout,
     /// A collective failed because some other worker is gone.
-    Echo,
+    PeerFailed,
 }
 
 impl fmt::Display for Failure {

@@ -19,8 +19,10 @@ pub use directive::{Directive, Order, Stage};
 pub use failure::{Failure, FailureKind, Outcome};
 pub use hello::{Flags, Hardware, Hello, Identity};
 pub use parameter_server::{Addresses, MAX_TASKS, Sizes, Task, TaskId, TaskReport};
-pub use report::{Checked, ColdImport, Load, Offer, Progress, Report, Restored, StackGroup, Stall, Usage, Wait, Work};
-pub use round_layout::{MAX_HOSTS, MAX_HOSTS_UNASKED, RoundLayout, SourcedStrategy, StrategySource};
+pub use report::{
+    ColdImport, HealthCheckResult, Load, Offer, Progress, Report, Restored, StackGroup, Stall, Usage, Wait, Work,
+};
+pub use round_layout::{MAX_HOSTS, MAX_HOSTS_WITHOUT_STRATEGY, RoundLayout, SourcedStrategy, StrategySource};
 
 /// The version of the protocol, which is the first segment of the path that agents connect to.
 pub const VERSION: &str = "v2";
@@ -31,4 +33,4 @@ pub const MAX_PROCESSES: u32 = 1024;
 /// The most pods in one round.
 pub const MAX_PODS: u32 = 100_000;
 /// How many heartbeats each side sends in one heartbeat timeout.
-pub const BEATS_PER_TIMEOUT: u32 = 5;
+pub const HEARTBEATS_PER_TIMEOUT: u32 = 5;

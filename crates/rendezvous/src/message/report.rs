@@ -29,7 +29,7 @@ pub struct Report {
     pub successor: Option<SocketAddr>,
     /// How its latest health check ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub checked: Option<Checked>,
+    pub checked: Option<HealthCheckResult>,
     /// The strategy that it knows of, or what is wrong with its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Result<SourcedStrategy, String>>,
@@ -61,7 +61,7 @@ pub struct ColdImport {
 
 /// How one pod's part in a health check ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Checked {
+pub struct HealthCheckResult {
     /// What it was given.
     pub assignment: Assignment,
     /// The microseconds that its slowest worker took, or why it failed.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// A round with a strategy or several pools lists its hosts up to this many pods. More would not fit a message.
 pub const MAX_HOSTS: usize = 4096;
 /// The limit for any other round. It is lower because a recovery waits until each pod has been sent the list.
-pub const MAX_HOSTS_UNASKED: usize = 256;
+pub const MAX_HOSTS_WITHOUT_STRATEGY: usize = 256;
 
 /// The same for all pods of a round. Each is sent it until it has begun the round.
 // With `Eq`, an `Arc` of it compares by address first. That matters: each pass compares it once for each pod.

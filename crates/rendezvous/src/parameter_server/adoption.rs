@@ -37,7 +37,7 @@ impl ParameterServerCoordinator {
         let wait = self.settings.reconnect_wait;
         let expects_more_pods = self.takeover.expects_more_pods(&self.roster, &self.tasks.agents);
         if expects_more_pods && self.tasks.agents.is_empty() {
-            return Some(if clock.reached(since + wait) { Activity::Unheard } else { Activity::Reconnecting });
+            return Some(if clock.reached(since + wait) { Activity::Unreachable } else { Activity::Reconnecting });
         }
         let first_hello = *self.listening_since.get_or_insert(clock.now);
         if expects_more_pods && !clock.reached(first_hello + wait) {

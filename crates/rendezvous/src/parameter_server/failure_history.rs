@@ -18,14 +18,14 @@ const SAME_CAUSE_WINDOW: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct FailureHistory {
-    last_failures: BTreeMap<TaskId, Moment>,
-    last_charge: Option<Moment>,
+    last_failures: BTreeMap<TaskId, FailureTime>,
+    last_charge: Option<FailureTime>,
     /// Since when the job has trained with no pause and no restart charged.
     training_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Moment {
+struct FailureTime {
     time: Instant,
     shards: Option<u64>,
 }
@@ -34,14 +34,14 @@ impl FailureHistory {
     /// Returns whether this is a repeat: the task has failed lately and, unless it is an evaluator, no shard has been
     /// finished since.
     pub fn record_failure(&mut self, id: TaskId, shards: Option<u64>, now: Instant) -> bool {
-        let last = self.last_failures.insert(id, Moment { time: now, shards });
+        let last = self.last_failures.insert(id, FailureTime { time: now, shards });
         last.is_some_and(|last| {
             now < last.time + REPEAT_WINDOW && (shards == last.shards || id.role == Role::Evaluator)
         })
     }
 
     pub fn record_charge(&mut self, shards: Option<u64>, now: Instant) {
-        self.last_charge = Some(Moment { time: now, shards });
+        self.last_charge = Some(FailureTime { time: now, shards });
     }
 
     /// Whether a task that `started` then, and fails `now`, does so of the cause that was last charged.

@@ -244,7 +244,7 @@ impl ParameterServerCoordinator {
         }
         self.release_seats();
         match self.tasks.chief_stage() {
-            _ if self.listening_since.is_none() && !self.tasks.seats.is_empty() => Activity::Unheard,
+            _ if self.listening_since.is_none() && !self.tasks.seats.is_empty() => Activity::Unreachable,
             Some(Stage::Run) => self.maintain_round(clock),
             Some(stage) => Activity::Stopping { planned: stage == Stage::Stop { planned: true } },
             None => self.try_to_start_round(clock),

@@ -77,7 +77,7 @@ impl ParameterServerCoordinator {
             agent.dismissal = Some(cause.to_string());
             agent.is_departure_reported = true;
         }
-        self.notices.push_back(Notice::Happened { round: self.rounds.latest(), cause, remedy });
+        self.notices.push_back(Notice::TaskIncident { round: self.rounds.latest(), cause, remedy });
     }
 
     fn handle_outcome(&mut self, id: TaskId, pod: &PodName, now: Instant) {

@@ -258,7 +258,7 @@ impl ParameterServerCoordinator {
     /// Whether `pod` has connected, and is neither lost nor on its way out.
     fn stays(&self, pod: &PodName) -> bool {
         let stays = |agent: &Agent| !agent.liveness.is_lost() && !agent.is_leaving && agent.dismissal.is_none();
-        matches!(self.roster.phase(pod), PodPhase::Coming | PodPhase::Started)
+        matches!(self.roster.phase(pod), PodPhase::Pending | PodPhase::Started)
             && self.tasks.agents.get(pod).is_some_and(stays)
     }
 

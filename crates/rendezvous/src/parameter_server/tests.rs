@@ -50,7 +50,7 @@ impl Job {
     fn add(&mut self, pod: &str) {
         let pool = "pwec".find(&pod[..1]).unwrap();
         let index = pod[1..].parse().unwrap();
-        let entry = RosterEntry { pool, index, standing: PodPhase::Started, may_grow: false, topology: None };
+        let entry = RosterEntry { pool, index, phase: PodPhase::Started, may_grow: false, topology: None };
         self.roster.pods.insert(pod.into(), entry);
         self.agents.insert(pod.into(), Report::default());
     }
@@ -119,7 +119,7 @@ impl Job {
         }
         self.coordinator.advance(self.now);
         while let Some(notice) = self.coordinator.poll_notice() {
-            if let Notice::Happened { cause, remedy, .. } = notice {
+            if let Notice::TaskIncident { cause, remedy, .. } = notice {
                 self.incidents.push((cause.reason(), remedy.is_charged()));
             }
         }
@@ -153,7 +153,7 @@ fn a_job_that_is_wholly_silent_is_left_alone_however_its_pods_return() {
     for (silent, seconds) in [("p0 w0", 1), ("p0 w0 w1 c0", 60), ("p0 w1", 3), ("", 10)] {
         job.silence(silent);
         assert_eq!(job.starts_within(seconds), "");
-        assert_eq!(job.coordinator.activity == Activity::Unheard, seconds == 60);
+        assert_eq!(job.coordinator.activity == Activity::Unreachable, seconds == 60);
     }
     assert_eq!(job.incidents, []);
 }

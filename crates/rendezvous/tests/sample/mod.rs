@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use flexor_rendezvous::{
-    Assignment, Checked, Flags, Hello, Identity, Load, Offer, Outcome, Progress, Rank, Report, Round, Step, Store, Work,
+    Assignment, Flags, HealthCheckResult, Hello, Identity, Load, Offer, Outcome, Progress, Rank, Report, Round, Step,
+    Store, Work,
 };
 use serde_json::{Value, json};
 
 pub fn hello(pod: &str) -> Value {
     let address = ([127, 0, 0, 1], 1).into();
-    let store = Store { address, served: true, shards_port: None };
+    let store = Store { address, served: true, shards_port: 1 };
     let assignment = Assignment {
         round: Round(2),
         seat: 0,
@@ -36,7 +37,7 @@ pub fn hello(pod: &str) -> Value {
         ended: true,
         ..Work::new(assignment)
     };
-    let checked = Checked {
+    let checked = HealthCheckResult {
         assignment: Assignment { round: Round(1), seats: 1, world_size: 8, restarts: 0, ..assignment },
         result: Ok(1500),
     };

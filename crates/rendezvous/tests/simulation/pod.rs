@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use flexor_rendezvous::{
-    AgentAction, Assignment, Checked, Checkpoints, Destination, Directive, Failure, FailureKind, Member, Offer,
-    Outcome, PodName, Release, Report, Round, Stage, Store, Work,
+    AgentAction, Assignment, Checkpoints, Destination, Directive, Failure, FailureKind, HealthCheckResult, Member,
+    Offer, Outcome, PodName, Release, Report, Round, Stage, Store, Work,
 };
 
 const GRACE: Duration = Duration::from_secs(30);
@@ -126,7 +126,7 @@ impl Pod {
         random: &mut Rng,
     ) {
         self.partition.take_if(|(_, until)| now >= *until);
-        if !is_connected && let Some((_, timeout)) = self.member.handle_down(String::new()) {
+        if !is_connected && let Some((_, timeout)) = self.member.handle_disconnect(String::new()) {
             self.watch = Some((now, timeout));
         }
         match &mut self.watch {
@@ -142,7 +142,7 @@ impl Pod {
 
         if let Some(assignment) = self.checking.take_if(|_| random.bool()) {
             let result = if self.is_faulty { Err(String::new()) } else { Ok(1) };
-            self.report.checked = Some(Checked { assignment, result });
+            self.report.checked = Some(HealthCheckResult { assignment, result });
         }
         if let Some(work) = &mut self.report.work {
             work.held = matches!(self.stage, Stage::Hold { .. });
@@ -152,8 +152,7 @@ impl Pod {
         }
         if now >= self.warm_at && self.is_idle() {
             let address = ([10, 0, 0, 1], self.id as u16).into();
-            self.report.offer =
-                Some(Offer { store: Store { address, served: true, shards_port: None }, beacon: address });
+            self.report.offer = Some(Offer { store: Store { address, served: true, shards_port: 1 }, beacon: address });
         }
         let destination = self.member.destination().filter(|_| self.is_idle());
         if std::mem::replace(&mut self.destination, destination) != destination {
@@ -181,9 +180,11 @@ impl Pod {
                     self.checking = Some(given);
                     self.report.offer = None;
                 }
-                AgentAction::CallOffCheck => {
-                    let called_off =
-                        self.checking.take().map(|assignment| Checked { assignment, result: Err(String::new()) });
+                AgentAction::CancelHealthCheck => {
+                    let called_off = self
+                        .checking
+                        .take()
+                        .map(|assignment| HealthCheckResult { assignment, result: Err(String::new()) });
                     self.report.checked = called_off.or(self.report.checked.take());
                 }
             }

@@ -8,9 +8,9 @@ use std::{
 use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
-    AgentState, Assignment, BEATS_PER_TIMEOUT, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags,
-    Hello, Identity, Notice, Order, PodPhase, PoolSize, Release, Report, Restart, Restored, Roster, RosterEntry, Round,
-    Settings, Step,
+    AgentState, Assignment, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags,
+    HEARTBEATS_PER_TIMEOUT, Hello, Identity, Notice, Order, PodPhase, PoolSize, Release, Report, Restart, Restored,
+    Roster, RosterEntry, Round, Settings, Step,
 };
 
 use crate::{
@@ -182,7 +182,7 @@ impl World {
             room = room.saturating_sub(u32::from(!is_lost));
             roster.pods.insert(
                 pod.name.clone(),
-                RosterEntry { pool: 0, index: pod.id, standing: phase, may_grow: true, topology: None },
+                RosterEntry { pool: 0, index: pod.id, phase, may_grow: true, topology: None },
             );
         }
 
@@ -200,7 +200,7 @@ impl World {
         let view = coordinator.view();
         let is_storing = self.pods.values().any(|pod| view.storing.contains(&pod.name));
         for pod in self.pods.values_mut().filter(|pod| pod.deleted.is_none()) {
-            let is_retiring = roster.pods.get(&pod.name).is_some_and(|it| it.standing == PodPhase::Retiring);
+            let is_retiring = roster.pods.get(&pod.name).is_some_and(|it| it.phase == PodPhase::Retiring);
             match view.pods.get(&pod.name) {
                 _ if roster.halted && is_storing => continue,
                 _ if roster.halted => {}
@@ -268,7 +268,7 @@ impl World {
 
     fn exchange(&mut self) {
         let now = self.now;
-        let beat = HEARTBEAT_TIMEOUT / BEATS_PER_TIMEOUT;
+        let beat = HEARTBEAT_TIMEOUT / HEARTBEATS_PER_TIMEOUT;
         let Some(coordinator) = &mut self.coordinator else { return };
         self.links.retain(|id, link| {
             let pod = self.pods.get(id);
@@ -401,7 +401,7 @@ impl World {
                     pod.step((round, *last), TICK);
                 }
             } else if has_begun && self.seats.range((round, 0)..(round, size)).any(has_hung_up) {
-                members.iter().for_each(|id| self.pods.get_mut(id).unwrap().fail(FailureKind::Echo));
+                members.iter().for_each(|id| self.pods.get_mut(id).unwrap().fail(FailureKind::PeerFailed));
             }
         }
         has_stepped

@@ -45,7 +45,7 @@ impl ElasticJobSpec {
         if any_pool(|pool| pool.batch_scheduler.as_deref() == Some("volcano")) {
             self.queue.get_or_insert(Queue { scheduler: Scheduler::Volcano, name: "default".into() });
         }
-        if self.has_servers() {
+        if self.is_parameter_server_job() {
             self.fill_in_roles();
             let ignored = self.all_reduce_fields().into_iter();
             notes.extend(ignored.map(|field| format!("{field} has no effect: it is for all-reduce jobs")));
@@ -67,7 +67,7 @@ impl ElasticJobSpec {
         // A limit bounds the size only if the pods request that resource. In a parameter-server job the brain
         // fills the requests in.
         let is_bounded = self.resource_limits.as_ref().is_some_and(|limits| {
-            let asks_for = |resource| self.has_servers() || !pool.template.leaves_out(resource);
+            let asks_for = |resource| self.is_parameter_server_job() || !pool.template.leaves_out(resource);
             let bounds = |limit: &Option<String>, resource| limit.is_some() && asks_for(resource);
             bounds(&limits.cpu, "cpu")
                 || bounds(&limits.memory, "memory")

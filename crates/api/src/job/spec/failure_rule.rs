@@ -25,13 +25,13 @@ pub struct FailureRule {
     /// `Restart` counts against `maxRestarts`, as a failure with no rule does. `Retry` restarts the workers and
     /// does not count. Nor does `ReplacePod`, or `AvoidNode`, which also keeps the job's new pods off that node for
     /// a while. `FailJob` ends the job.
-    pub action: Cure,
+    pub action: FailureAction,
 }
 
 /// What a rule does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[expect(missing_docs, reason = "documented variants do not make a plain `enum` in the CRD")]
-pub enum Cure {
+pub enum FailureAction {
     Restart,
     Retry,
     ReplacePod,

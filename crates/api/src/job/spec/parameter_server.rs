@@ -48,24 +48,23 @@ impl fmt::Display for Role {
 
 impl ElasticJobSpec {
     /// Whether it is a parameter-server job.
-    pub fn has_servers(&self) -> bool {
+    pub fn is_parameter_server_job(&self) -> bool {
         self.replica_specs.contains_key(Role::Ps.pool())
     }
 
     /// Why a translated spec cannot run. Our CRD refuses each case, but DLRover's CRD may have stored the job.
     pub fn contradiction(&self) -> Option<String> {
         let pools = &self.replica_specs;
-        let has_servers = self.has_servers();
+        let is_parameter_server_job = self.is_parameter_server_job();
         let are_roles = pools.contains_key(Role::Worker.pool()) && pools.keys().all(|name| Role::of(name).is_some());
         let wants_servers = self.distribution_strategy.map(|it| it == DistributionStrategy::ParameterServerStrategy);
         match pools.iter().find(|(_, pool)| pool.template.is_empty()) {
             Some((name, _)) => Some(format!("its pool {name} has no template")),
-            None if has_servers && !are_roles => {
+            None if is_parameter_server_job && !are_roles => {
                 Some("beside `ps` it needs `worker`, and only `chief` and `evaluator`".into())
             }
-            None => {
-                (wants_servers == Some(!has_servers)).then(|| "its pools do not fit its distributionStrategy".into())
-            }
+            None => (wants_servers == Some(!is_parameter_server_job))
+                .then(|| "its pools do not fit its distributionStrategy".into()),
         }
     }
 

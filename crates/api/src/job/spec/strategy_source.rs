@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ElasticJobSpec, Pool, Problem, Strategy,
-    strategy::{Sizes, Supply},
+    strategy::{PoolRange, Sizes},
 };
 
 /// Where a job's strategy is.
@@ -45,7 +45,7 @@ impl ElasticJobSpec {
         let supply = |(name, pool): (&String, &Pool)| {
             let least = pool.min_replicas.unwrap_or(if pool.command_is_worker() { pool.replicas } else { 1 });
             let processes = vec![self.processes(pool)?];
-            Some(Supply { pool: name.clone(), least, most: pool.replicas, processes })
+            Some(PoolRange { pool: name.clone(), least, most: pool.replicas, processes })
         };
         let mut problems = strategy.problems();
         if let Some(pools) =

@@ -68,7 +68,7 @@ pub enum ResumeSource {
 /// One sample of a job's progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Moment {
+pub struct TimelineSample {
     /// When it was taken.
     pub time: Time,
     /// The job's `step`.
@@ -97,7 +97,7 @@ pub struct FormerPod {
 /// Totals of the rounds that have ended. A new coordinator continues from them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Ledger {
+pub struct RoundTotals {
     /// The latest round that the totals include.
     pub round: u64,
     /// The steps that were kept.

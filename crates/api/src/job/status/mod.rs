@@ -11,7 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ConditionType, FormerPod, Incident, LeavingPod, Ledger, Moment, Phase, PlanPhase, PlanRecord, Resume, Sizing, Usage,
+    ConditionType, FormerPod, Incident, LeavingPod, Phase, PlanPhase, PlanRecord, Resume, RoundTotals, Sizing,
+    TimelineSample, Usage,
 };
 
 /// What the job is doing, and what has happened to it.
@@ -81,7 +82,7 @@ pub struct ElasticJobStatus {
 
     /// Up to 64 samples of the job's progress, oldest first. The longer it runs, the further apart they are.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<TimelineSample>,
 
     /// The last 8 pods that failed or were stopped, oldest first, with the end of their logs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -142,7 +143,7 @@ pub struct ElasticJobStatus {
     pub reserved_rounds: u64,
 
     /// Internal: totals of the rounds that have ended.
-    pub ledger: Ledger,
+    pub ledger: RoundTotals,
 }
 
 /// The answer to a request to store the latest snapshot.

@@ -18,7 +18,7 @@ pub struct Sizing {
     /// How many pods it should have.
     pub replicas: u32,
     /// Who chose that size. The brain does not override a size from `Scale` or a `ScalePlan`.
-    pub chosen_by: Chooser,
+    pub chosen_by: SizeSource,
     /// Why it has that size now.
     pub reason: String,
     /// With `optimizeMode: advise`: the size that the brain would choose.
@@ -36,13 +36,13 @@ pub struct Sizing {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub enlarged_millicores: BTreeMap<String, u64>,
     /// Internal: the pool's spec as the operator last saw it, to detect what an edit has changed.
-    pub seen: Seen,
+    pub seen: ObservedPoolSpec,
 }
 
 /// Who chose a size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[expect(missing_docs, reason = "documented variants do not make a plain `enum` in the CRD")]
-pub enum Chooser {
+pub enum SizeSource {
     #[default]
     Spec,
     Brain,
@@ -64,7 +64,7 @@ pub struct Decision {
 /// The parts of a pool's spec that affect its size.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Seen {
+pub struct ObservedPoolSpec {
     /// Its `replicas`.
     pub replicas: u32,
     /// Its `minReplicas`.

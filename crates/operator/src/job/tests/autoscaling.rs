@@ -7,16 +7,19 @@ async fn the_brain_chooses_the_first_size_and_a_person_wins_until_a_bound_is_edi
     let mut case = Case::new(2);
     case.pool().max_replicas = Some(5);
     assert_eq!(case.decide().create, []);
-    assert_eq!([9, 1].map(|replicas| case.allocate(replicas)), [(5, Chooser::Brain), (2, Chooser::Brain)]);
+    assert_eq!([9, 1].map(|replicas| case.allocate(replicas)), [(5, SizeSource::Brain), (2, SizeSource::Brain)]);
     case.pool().replicas = 3;
-    assert_eq!(case.allocate(5), (3, Chooser::Scale));
+    assert_eq!(case.allocate(5), (3, SizeSource::Scale));
     case.plan(json!({"replicaResourceSpecs": {"worker": {"replicas": 4}}}));
     case.advance(300);
-    assert_eq!([5, 5].map(|replicas| case.allocate(replicas)), [(4, Chooser::ScalePlan); 2], "during it, and after");
+    assert_eq!([5, 5].map(|replicas| case.allocate(replicas)), [(4, SizeSource::ScalePlan); 2], "during it, and after");
     case.pool().max_replicas = Some(6);
-    assert_eq!(case.allocate(6), (6, Chooser::Brain));
+    assert_eq!(case.allocate(6), (6, SizeSource::Brain));
     case.job.spec.optimize_mode = Some("advise".into());
-    assert_eq!((case.allocate(5), case.live.status().sizing["worker"].advised_replicas), ((3, Chooser::Spec), Some(5)));
+    assert_eq!(
+        (case.allocate(5), case.live.status().sizing["worker"].advised_replicas),
+        ((3, SizeSource::Spec), Some(5))
+    );
 }
 
 #[tokio::test]

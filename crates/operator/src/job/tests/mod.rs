@@ -11,7 +11,7 @@ mod scale_plans;
 use std::time::{Duration, Instant};
 
 use flexor_api::{
-    AvoidedNode, Chooser, ConditionType, ElasticJob, ElasticJobStatus, Launch, Phase, PlanPhase, Pool, ScalePlan,
+    AvoidedNode, ConditionType, ElasticJob, ElasticJobStatus, Launch, Phase, PlanPhase, Pool, ScalePlan, SizeSource,
     labels,
 };
 use flexor_rendezvous::{Checkpoints, ContainerFailure, Hello, Identity, Release, Report};
@@ -74,7 +74,7 @@ impl Case {
     }
 
     /// The size and its chooser, once the brain has asked for `replicas`.
-    fn allocate(&mut self, replicas: u32) -> (usize, Chooser) {
+    fn allocate(&mut self, replicas: u32) -> (usize, SizeSource) {
         self.live.handle_allocation(Ok(Allocation { replicas: Some(replicas), ..Allocation::default() }));
         self.create(&PodState::Starting);
         (self.pods.len(), self.live.status().sizing["worker"].chosen_by)

@@ -15,7 +15,7 @@ use super::{
     round::{self, ActiveRound},
     straggler,
 };
-use crate::{Cause, Checked, FailureKind, Order, PodName};
+use crate::{Cause, FailureKind, HealthCheckResult, Order, PodName};
 
 /// Runs one health check at a time, on the idle pods of one pool.
 #[derive(Debug, Default)]
@@ -57,7 +57,7 @@ impl HealthChecks {
         self.conclude(job, &check)
     }
 
-    pub fn record(&mut self, pod: &PodName, checked: &Checked) {
+    pub fn record(&mut self, pod: &PodName, checked: &HealthCheckResult) {
         if let Some(check) = &mut self.running {
             check.record(pod, checked);
         }
@@ -113,7 +113,7 @@ pub fn mark_suspects(job: &mut JobState, round: &ActiveRound, cause: &Cause) {
     let kind = cause.failure().map(|failure| failure.kind);
     let is_likely = matches!(kind, Some(FailureKind::Network | FailureKind::DeviceMissing));
     let is_possible =
-        matches!(kind, Some(FailureKind::Timeout | FailureKind::Echo)) || matches!(cause, Cause::WorkerHung(..));
+        matches!(kind, Some(FailureKind::Timeout | FailureKind::PeerFailed)) || matches!(cause, Cause::WorkerHung(..));
     for seat in round.seats.taken() {
         if let Some(agent) = job.agents.get_mut(&seat.pod)
             && agent.health == Health::Cleared

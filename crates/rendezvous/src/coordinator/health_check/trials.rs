@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Assignment, Checked, PodName};
+use crate::{Assignment, HealthCheckResult, PodName};
 
 const MAX_PASSES: u32 = 4;
 /// A pod is slow if its best time is over twice the median, and this many microseconds above it.
@@ -74,7 +74,7 @@ impl HealthCheck {
         self.participants.retain(|pod, _| is_present(pod));
     }
 
-    pub fn record(&mut self, pod: &PodName, Checked { assignment, result }: &Checked) {
+    pub fn record(&mut self, pod: &PodName, HealthCheckResult { assignment, result }: &HealthCheckResult) {
         let trial = self.participants.get_mut(pod).and_then(|participant| participant.trial.as_mut());
         let Some(trial) = trial.filter(|trial| trial.assignment == *assignment && trial.result.is_none()) else {
             return;
@@ -217,7 +217,7 @@ mod tests {
                     true => Err(String::new()),
                     false => Ok(if has('s') { 500_000 } else { 100_000 }),
                 };
-                check.record(&pod, &Checked { assignment, result });
+                check.record(&pod, &HealthCheckResult { assignment, result });
             }
             assert!(check.is_between_passes());
         }

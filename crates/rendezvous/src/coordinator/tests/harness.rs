@@ -7,8 +7,8 @@ use std::{
 };
 
 use crate::{
-    Assignment, Checked, Checkpoints, Coordinate, Coordinator, Failure, FailureKind, Flags, Hello, Identity, Notice,
-    Offer, Order, Outcome, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release, Report, Roster,
+    Assignment, Checkpoints, Coordinate, Coordinator, Failure, FailureKind, Flags, HealthCheckResult, Hello, Identity,
+    Notice, Offer, Order, Outcome, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release, Report, Roster,
     RosterEntry, Round, Settings, Stage, Store, Work,
 };
 
@@ -28,8 +28,7 @@ pub struct Job {
 impl Job {
     /// A job whose pods are on the roster, and have not connected yet.
     pub fn new(least: u32, pods: &str) -> Self {
-        let entry =
-            |index| RosterEntry { pool: 0, index, standing: PodPhase::Started, may_grow: false, topology: None };
+        let entry = |index| RosterEntry { pool: 0, index, phase: PodPhase::Started, may_grow: false, topology: None };
         let roster = Roster {
             routes: BTreeMap::new(),
             pools: vec![PoolSize {
@@ -77,8 +76,8 @@ impl Job {
         self.roster
             .pods
             .entry(name(pod))
-            .or_insert(RosterEntry { pool: 0, index: 99, standing: phase, may_grow: false, topology: None })
-            .standing = phase;
+            .or_insert(RosterEntry { pool: 0, index: 99, phase, may_grow: false, topology: None })
+            .phase = phase;
         self.coordinator.set_roster(self.roster.clone());
     }
 
@@ -215,7 +214,7 @@ pub fn assignment(seat: u32, seats: u32) -> Assignment {
 
 pub fn offer() -> Offer {
     let address = SocketAddr::from(([127, 0, 0, 1], 1));
-    Offer { store: Store { address, served: true, shards_port: None }, beacon: address }
+    Offer { store: Store { address, served: true, shards_port: 1 }, beacon: address }
 }
 
 fn obey(report: &mut Report, order: Order) {
@@ -227,7 +226,9 @@ fn obey(report: &mut Report, order: Order) {
             }
             stage
         }
-        Order::Check { assignment, .. } => return report.checked = Some(Checked { assignment, result: Ok(1) }),
+        Order::Check { assignment, .. } => {
+            return report.checked = Some(HealthCheckResult { assignment, result: Ok(1) });
+        }
         _ => Stage::Stop { planned: false },
     };
     let Some(work) = &mut report.work else { return };

@@ -11,7 +11,7 @@ fn a_closed_connection_and_a_failed_collective_act_at_once_and_are_free() {
     job.close('a');
     job.pass(1.0);
     assert_eq!(job.members(), "abc", "one sign is not enough");
-    job.fail('b', FailureKind::Echo);
+    job.fail('b', FailureKind::PeerFailed);
     assert_eq!((job.members().as_str(), job.causes()), ("bc", vec!["PodLost a".to_owned()]));
     assert_eq!(job.coordinator.view().restarts, 0);
 }
@@ -38,7 +38,7 @@ fn a_wholly_silent_round_is_replaced_only_when_its_pods_are_given_up() {
     job.list('c', PodPhase::Started);
     job.join('c');
     job.pass(120.0);
-    assert_eq!((job.members().as_str(), job.coordinator.view().activity), ("ab", Activity::Unheard));
+    assert_eq!((job.members().as_str(), job.coordinator.view().activity), ("ab", Activity::Unreachable));
 
     job.list('a', PodPhase::Leaving);
     job.list('b', PodPhase::Leaving);

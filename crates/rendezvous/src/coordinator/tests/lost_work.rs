@@ -76,7 +76,7 @@ fn a_loss_is_counted_though_the_pod_with_rank_0_dies_before_it_says_what_was_loa
         job.pass(60.0);
         job.close('a');
         job.work('b').progress = Progress { resumed_at: first_step(0), ..progress_to(2, 2, 2) };
-        job.fail('b', FailureKind::Echo);
+        job.fail('b', FailureKind::PeerFailed);
         job.pass(600.0);
         job.work('b').restored = Some(loaded(2));
         job.work('b').progress = Progress { resumed_at: first_step(2), ..progress_to(1, 1, 3) };

@@ -16,7 +16,7 @@ fn the_first_cause_is_named_and_not_its_echo_and_the_limit_ends_the_job() {
     for _ in 0..=defaults::MAX_RESTARTS {
         let cause = Failure { rank: Rank(4), ..Failure::default() };
         job.work('c').outcome = Some(Outcome::Failed(cause));
-        job.fail('a', FailureKind::Echo);
+        job.fail('a', FailureKind::PeerFailed);
         job.pass(1.0);
     }
     assert_eq!(job.causes(), ["WorkerFailed c"; 4]);
@@ -59,7 +59,7 @@ fn free_restarts_that_save_nothing_back_off_and_end_the_job() {
 
 #[test]
 fn a_rule_does_not_retry_for_ever() {
-    let rules = vec![Rule { exit_codes: None, pattern: None, action: flexor_api::Cure::Retry }];
+    let rules = vec![Rule { exit_codes: None, pattern: None, action: flexor_api::FailureAction::Retry }];
     let settings = Settings { rules, ..Settings::default() };
     assert_eq!(failures_until_the_end(settings.clone(), FailureKind::Script, None).0, 31);
 

@@ -93,7 +93,7 @@ fn a_round_is_told_of_the_keepers_that_sit_out_while_they_live() {
     job.coordinator.set_settings(Settings { size_unit: Some(2), ..Settings::default() });
     job.use_keepers();
     job.close('c');
-    job.fail('a', FailureKind::Echo);
+    job.fail('a', FailureKind::PeerFailed);
     let peers = |job: &Job| Vec::from_iter(job.coordinator.directive(&name('a')).peers.iter().map(SocketAddr::port));
     assert_eq!((job.members().as_str(), peers(&job)), ("ab", vec![u16::from(b'd')]));
     job.close('d');

@@ -27,7 +27,7 @@ fn the_start_waits_briefly_for_a_pod_on_its_way_and_never_for_one_that_is_stuck(
         }
         (job.now - began).as_secs()
     };
-    assert_eq!((start_after(PodPhase::Coming), start_after(PodPhase::Stuck)), (15, 0));
+    assert_eq!((start_after(PodPhase::Pending), start_after(PodPhase::Stuck)), (15, 0));
 }
 
 #[test]

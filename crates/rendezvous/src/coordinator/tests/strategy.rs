@@ -16,7 +16,7 @@ fn a_strategy_that_only_the_pods_know_outlives_the_coordinator() {
     assert_eq!((job.members().as_str(), job.causes().len()), ("abcd", 0));
 
     job.close('d');
-    job.fail('a', FailureKind::Echo);
+    job.fail('a', FailureKind::PeerFailed);
     assert_eq!(job.members(), "ab", "6 ranks make no 4 stages");
     assert_eq!(job.coordinator.directive(&name('a')).round_layout, None, "it is sent only until the pod has begun");
 }
