@@ -314,8 +314,18 @@ def environments(tmp_path_factory):
         ("python", {"CONDA_PREFIX": "{tool}", "PATH": "{project}/bin:{tool}/bin:{system}"}, "project"),
         ("python", {"CONDA_PREFIX": "{project}", "CONDA_DEFAULT_ENV": "base"}, "tool"),
         ("python", {}, "tool"),
+        ("torchrun", {"VIRTUAL_ENV": "{project}", "PATH": "{project}/bin:{system}"}, "project"),
+        ("torchrun", {}, "tool"),
     ],
-    ids=["activated", "named-by-conda", "first-on-path", "only-condas-base", "none-active"],
+    ids=[
+        "activated",
+        "named-by-conda",
+        "first-on-path",
+        "only-condas-base",
+        "none-active",
+        "torchrun",
+        "torchrun-alone",
+    ],
 )
 def test_pods_use_the_active_environments_python_and_else_the_executables(
     environments, trail, script, launcher, variables, expected

@@ -23,6 +23,15 @@ def test_a_wrong_manifest_is_refused_with_the_field_and_the_cure(name):
     assert result.returncode == 1 and field in result.stderr and cure in result.stderr, result.stderr
 
 
+def test_a_plan_must_name_its_job_in_its_spec_or_in_dlrovers_label():
+    plan = scale_plan(ownerJob=None)
+    result = flexor("validate", "-", input=json.dumps(plan))
+    assert result.returncode == 1 and "ownerJob" in result.stderr and "required" in result.stderr, result.stderr
+
+    plan["metadata"]["labels"] = {"elasticjob.dlrover/name": "job"}
+    assert flexor("validate", "-", input=json.dumps(plan)).returncode == 0
+
+
 @pytest.mark.parametrize(
     "content",
     [

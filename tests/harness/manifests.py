@@ -136,7 +136,6 @@ INVALID = {
     "memory-unit": (manifest(COMMAND, spec={"resourceLimits": {"memory": "8GB"}}), "memory", "512Gi"),
     "half-a-gpu": (manifest(COMMAND, spec={"resourceLimits": {"gpu": "0.5"}}), "gpu", "whole number"),
     "scheduler": (manifest(COMMAND, spec={"queue": {"scheduler": "Slurm", "name": "a"}}), "scheduler", "Volcano"),
-    "plan-for-nobody": (scale_plan(ownerJob=None), "ownerJob", "equired"),
     "plan-misspelt": (scale_plan(removePod=[]), "removePod", "unknown field"),
     "strategy-version": (with_strategy(version=2), "version", "1"),
     "strategy-key": (with_strategy(mesh={"tensors": 2}), "tensors", "unknown field"),

@@ -185,7 +185,15 @@ fn classify(mut object: Value) -> Document {
         true => serde_json::from_value(object).map(Document::Plan),
         false => serde_json::from_value(object).map(Document::Job),
     };
-    document.unwrap_or_else(|error| Document::Refused(vec![Problem::at("", error)]))
+    match document {
+        // The CRD cannot check this, because its rules do not see labels.
+        Ok(Document::Plan(plan)) if plan.job_name().is_none() => {
+            let advice = format!("it is required unless the label {} names the job: add it", crate::labels::JOB);
+            Document::Refused(vec![Problem::at("spec.ownerJob", advice)])
+        }
+        Ok(document) => document,
+        Err(error) => Document::Refused(vec![Problem::at("", error)]),
+    }
 }
 
 /// Each warning is logged once, because agents and `flexor local` read the same file many times.
