@@ -44,16 +44,16 @@ spec:
         properties:
           spec:
             description: >-
-              What to train, and how to treat faults and resizes. A value given here wins
-              over the launcher's flag.
+              What to train, and how to treat faults and resizes. A value given here
+              overrides the launcher's flag.
             properties:
               accelerators:
-                description: Accelerators that Flexor does not know, or that you know better.
+                description: Accelerators to add to those that Flexor knows, or to override them.
                 items:
                   description: A kind of accelerator.
                   properties:
                     backend:
-                      description: PyTorch's name for its collectives, such as nccl.
+                      description: PyTorch's backend for its collectives, such as nccl.
                       maxLength: 63
                       pattern: ^[a-z][a-z0-9_]*$
                       type: string
@@ -96,7 +96,7 @@ spec:
               activeDeadlineSeconds:
                 description: >-
                   Fails the job this many seconds after `status.startTime`. Resuming a suspended
-                  job starts the clock anew.
+                  job restarts the clock.
                 maximum: 2147483647.0
                 minimum: 1.0
                 nullable: true
@@ -119,12 +119,12 @@ spec:
                     description: |-
                       A folder that every pod mounts, or s3://bucket/prefix. It is the default path of flexor.Checkpointer
                       and flexor.Loop, and other scripts can read it from FLEXOR_CHECKPOINT_PATH. A job whose folder is on no
-                      volume, or on one that goes with its pod, is refused.
+                      volume, or on one that is deleted with its pod, is refused.
                     maxLength: 4096
                     minLength: 1
                     type: string
                   persistEvery:
-                    description: "How often the latest snapshot is written to storage unasked. Default: 5m."
+                    description: "How often the latest snapshot is written to storage, besides when the script asks. Default: 5m."
                     maxLength: 24
                     nullable: true
                     type: string
@@ -275,29 +275,29 @@ spec:
                   type: object
                 description: >-
                   Variables for the main container of every pool, unless its template sets them.
-                  The keys mean nothing.
+                  The map's keys are ignored.
                 nullable: true
                 type: object
               excludeStraggler:
                 description: |-
-                  Whether a pod that is slow, in that test or in training, is replaced, and not only reported.
+                  Whether a straggler, a pod that is slow in the health check or in training, is replaced and not only reported.
                   Default: the launcher's --exclude-straggler, else false.
                 nullable: true
                 type: boolean
               failureRules:
                 description: >-
-                  What to do about failures that you know better than Flexor does. The first rule
-                  that fits wins.
+                  Your own rules for failures, which override Flexor's diagnosis. The first rule
+                  that matches applies.
                 items:
                   description: >-
-                    What to do about some failures of a worker or of a pod's command. With both
-                    conditions, both must hold.
+                    What to do about some failures of a worker or of a pod's command. If it has
+                    both conditions, both must match.
                   properties:
                     action:
                       description: |-
-                        `Restart` counts against `maxRestarts`, as a failure with no rule does. `Retry` restarts the workers for
-                        free. `ReplacePod` is free too, and `AvoidNode` also keeps the job's new pods off that node for a while.
-                        `FailJob` ends the job.
+                        `Restart` counts against `maxRestarts`, as a failure with no rule does. `Retry` restarts the workers and
+                        does not count. Nor does `ReplacePod`, or `AvoidNode`, which also keeps the job's new pods off that node for
+                        a while. `FailJob` ends the job.
                       enum:
                       - Restart
                       - Retry
@@ -306,7 +306,9 @@ spec:
                       - FailJob
                       type: string
                     exitCodes:
-                      description: It exited with one of these. Death by a signal is 128 plus the signal's number.
+                      description: >-
+                        Matches these exit codes. For a process that a signal killed, the code is 128
+                        plus the signal's number.
                       items:
                         maximum: 255.0
                         minimum: 1.0
@@ -317,8 +319,8 @@ spec:
                       type: array
                     logPattern:
                       description: >-
-                        This regular expression is found in its traceback, or in the last 4 KiB of its
-                        standard error.
+                        Matches if this regular expression is found in the traceback, or in the last 4
+                        KiB of standard error.
                       maxLength: 256
                       minLength: 1
                       nullable: true
@@ -347,8 +349,8 @@ spec:
                   rule: self.matches('^([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h))+$')
               hangTimeout:
                 description: |-
-                  Restarts the workers once none has taken a step, moved, computed or saved for this long. A stopped
-                  process and mismatched collectives do not wait for it. 0s waits for ever. Default: 30m.
+                  Restarts the workers once none has taken a step, moved on in its code, computed or saved for this long. A
+                  stopped process and mismatched collectives are detected sooner. 0s waits forever. Default: 30m.
                 maxLength: 24
                 nullable: true
                 type: string
@@ -376,16 +378,16 @@ spec:
               maxRestarts:
                 description: |-
                   How often the script's own failures may restart the job. One more fails it. Resizes,
-                  evictions, hardware faults and lost nodes are free, and the count clears after ten minutes of
-                  training with a save in them. Default: the launcher's --max-restarts, else 3.
+                  evictions, hardware faults and lost nodes do not count. The count is reset after ten minutes of
+                  training that include a save. Default: the launcher's --max-restarts, else 3.
                 maximum: 1000000.0
                 minimum: 0.0
                 nullable: true
                 type: integer
               networkCheck:
                 description: |-
-                  Whether pods test their devices and the network in pairs before they train. One that fails
-                  is replaced, and its node avoided. Default: the launcher's --network-check, else false.
+                  Whether pods run a health check of their devices and the network, in pairs, before they train. A pod that
+                  fails it is replaced, and its node is avoided. Default: the launcher's --network-check, else false.
                 nullable: true
                 type: boolean
               optimizeMode:
@@ -397,13 +399,13 @@ spec:
                 type: string
               priority:
                 description: |-
-                  Among jobs that want the same room, higher ones start first and grow first. None takes another's minimum.
-                  Default: 0.
+                  When jobs compete for resources, those with a higher priority start first and grow first. No job is pushed
+                  below its minimum. Default: 0.
                 format: int32
                 nullable: true
                 type: integer
               queue:
-                description: "Leaves it to Volcano or Kueue to start the job's minimum all at once. Default: Flexor sees to that."
+                description: "Lets Volcano or Kueue gang-schedule the job's minimum of pods. Default: Flexor resolves scheduling deadlocks."
                 nullable: true
                 properties:
                   name:
@@ -412,7 +414,7 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                   scheduler:
-                    description: Whose it is.
+                    description: The scheduler that owns the queue.
                     enum:
                     - Volcano
                     - Kueue
@@ -423,7 +425,7 @@ spec:
                 type: object
               replicaSpecs:
                 additionalProperties:
-                  description: A set of like pods.
+                  description: A set of identical pods, and the workers in them.
                   properties:
                     BatchScheduler:
                       description: "DLRover's: `volcano` puts the job in Volcano's queue `default`, unless `spec.queue` names one."
@@ -432,7 +434,7 @@ spec:
                       pattern: ^(default|volcano)?$
                       type: string
                     autoScale:
-                      description: "`false` keeps the brain from this pool, so that `maxReplicas` is only a bound. Default: true."
+                      description: "`false` stops the brain from sizing this pool, so that `maxReplicas` is only a bound. Default: true."
                       nullable: true
                       type: boolean
                     deviceType:
@@ -456,7 +458,7 @@ spec:
                     maxReplicas:
                       description: |-
                         The most pods that the pool may have. In a job of one pool it lets the brain choose the size, from
-                        `minReplicas` (else `replicas`) up to this, and likewise for the workers beside parameter servers.
+                        `minReplicas` (else `replicas`) up to this, and so it does for the workers of a parameter-server job.
                         A size that you set later holds until you edit either bound.
                       maximum: 100000.0
                       minimum: 1.0
@@ -465,8 +467,8 @@ spec:
                     minReplicas:
                       description: |-
                         The fewest pods that training goes on with. Scaling below it is refused.
-                        Default: the lesser of `replicas` and the minimum of the launcher's --nnodes. Beside parameter servers it is
-                        the fewest that a round starts with, and for workers 1 by default.
+                        Default: the lesser of `replicas` and the minimum of the launcher's --nnodes. In a parameter-server job it is
+                        the fewest that a round starts with, and the default for workers is 1.
                       maximum: 100000.0
                       minimum: 1.0
                       nullable: true
@@ -512,7 +514,7 @@ spec:
                       nullable: true
                       type: integer
                     spares:
-                      description: "How many more pods wait, warm, to step in for one that is lost. Default: 0."
+                      description: "How many extra pods wait, warm, to replace one that is lost. Default: 0."
                       maximum: 1000.0
                       minimum: 0.0
                       nullable: true
@@ -521,7 +523,7 @@ spec:
                       description: |-
                         The pods, as in `kubectl explain pod`. The container that trains is the only one, or the one
                         named `main`, and it needs a `command`. An edit replaces running pods, as one planned resize.
-                        The chief and the evaluators of a parameter-server job take the workers' by default.
+                        The chief and the evaluators of a parameter-server job use the workers' template by default.
                       properties:
                         metadata:
                           properties:
@@ -4174,7 +4176,7 @@ spec:
                   - message: "minReplicas is above maxReplicas: lower the one, or raise the other"
                     rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
                 description: |-
-                  The job's pools of like pods, by name. Most jobs have one, named `worker`, which is the one
+                  The job's pools of identical pods, by name. Most jobs have one, named `worker`, which is the one
                   that `kubectl scale` resizes. All pools train together, ranked in the order of their names.
                   A pool `ps` makes it a parameter-server job, with the pools `ps`, `worker`, `chief` and `evaluator`.
                   `dlrover-master` is accepted from DLRover's manifests, and has no effect.
@@ -4231,8 +4233,8 @@ spec:
                 properties:
                   cpu:
                     description: >-
-                      The processors that all pods together ask for, such as "64". The brain grows
-                      the job no further.
+                      The CPUs that all pods together request, such as "64". The brain grows the job
+                      no further.
                     maxLength: 24
                     nullable: true
                     type: string
@@ -4292,8 +4294,8 @@ spec:
                     type: boolean
                   alternatives:
                     description: |-
-                      For sizes that the above does not fit. The first that does is used. Each takes over what it leaves out,
-                      but `mesh`, `pools` and `layerSplit` only if it has neither of the first two.
+                      Variants for sizes that the main one does not fit. The first that fits is used. Each inherits the keys that it
+                      leaves out, but `mesh`, `pools` and `layerSplit` only if it sets neither `mesh` nor `pools`.
                     items:
                       description: One way to spread the model.
                       properties:
@@ -4380,7 +4382,7 @@ spec:
                                 nullable: true
                                 type: array
                               mesh:
-                                description: "Over the ranks of this pool. Default: one stage, with data parallelism alone."
+                                description: "The mesh over this pool's ranks. Default: one stage, with data parallelism alone."
                                 nullable: true
                                 properties:
                                   context:
@@ -4418,7 +4420,7 @@ spec:
                                     x-kubernetes-int-or-string: true
                                 type: object
                             type: object
-                          description: "In place of `mesh`: one for each of the job's pools, whose stages follow one another in one pipeline."
+                          description: "Instead of `mesh`: a mesh for each of the job's pools, whose stages follow one another in one pipeline."
                           maxProperties: 16
                           minProperties: 1
                           nullable: true
@@ -4434,7 +4436,7 @@ spec:
                           type: string
                         sharding:
                           description: |-
-                            What the data-parallel ranks divide among them: nothing, the optimizer's state (`zero1`), everything
+                            What is sharded across the data-parallel ranks: nothing, the optimizer's state (`zero1`), everything
                             (`fsdp`), or everything within each pod (`hsdp`). Default: `none`.
                           enum:
                           - none
@@ -4533,7 +4535,7 @@ spec:
                           nullable: true
                           type: array
                         mesh:
-                          description: "Over the ranks of this pool. Default: one stage, with data parallelism alone."
+                          description: "The mesh over this pool's ranks. Default: one stage, with data parallelism alone."
                           nullable: true
                           properties:
                             context:
@@ -4571,7 +4573,7 @@ spec:
                               x-kubernetes-int-or-string: true
                           type: object
                       type: object
-                    description: "In place of `mesh`: one for each of the job's pools, whose stages follow one another in one pipeline."
+                    description: "Instead of `mesh`: a mesh for each of the job's pools, whose stages follow one another in one pipeline."
                     maxProperties: 16
                     minProperties: 1
                     nullable: true
@@ -4587,7 +4589,7 @@ spec:
                     type: string
                   sharding:
                     description: |-
-                      What the data-parallel ranks divide among them: nothing, the optimizer's state (`zero1`), everything
+                      What is sharded across the data-parallel ranks: nothing, the optimizer's state (`zero1`), everything
                       (`fsdp`), or everything within each pod (`hsdp`). Default: `none`.
                     enum:
                     - none
@@ -4607,9 +4609,9 @@ spec:
                 - version
                 type: object
               strategyFrom:
-                description: >-
-                  Where the strategy is, in place of `strategy`. The job's first pods read it,
-                  and tell those that come later.
+                description: |-
+                  A file or a ConfigMap with the strategy, instead of `strategy`. The job's first pods read it, and pass it on
+                  to later pods.
                 nullable: true
                 properties:
                   configMap:
@@ -4619,13 +4621,15 @@ spec:
                     nullable: true
                     type: string
                   file:
-                    description: A file in the main container. A relative path begins at its working folder.
+                    description: >-
+                      A file in the main container. A relative path starts from the container's
+                      working folder.
                     maxLength: 4096
                     minLength: 1
                     nullable: true
                     type: string
                   key:
-                    description: "Its key. Default: strategy.yaml."
+                    description: "The key in that ConfigMap. Default: strategy.yaml."
                     maxLength: 253
                     minLength: 1
                     nullable: true
@@ -4652,7 +4656,7 @@ spec:
                 type: string
               totalSteps:
                 description: |-
-                  How many steps the script will take, for the brain, which favours jobs that are nearly done.
+                  How many steps the script will take. The brain uses it to favour jobs that are nearly done.
                   It does not end the job. Default: what flexor.Loop says, else the steps of the workload's last run.
                 minimum: 1.0
                 nullable: true
@@ -4686,9 +4690,9 @@ spec:
             nullable: true
             properties:
               avoidedNodes:
-                description: The nodes that this job's faults keep its new pods away from, oldest first.
+                description: The nodes that the job's new pods avoid because of its faults, oldest first.
                 items:
-                  description: A node that new pods keep away from.
+                  description: A node that new pods avoid.
                   properties:
                     name:
                       description: Its name.
@@ -4697,7 +4701,7 @@ spec:
                       description: The kind of incident that it is blamed for.
                       type: string
                     until:
-                      description: When it is forgiven.
+                      description: When pods stop avoiding it.
                       format: date-time
                       type: string
                   required:
@@ -4715,7 +4719,7 @@ spec:
                 default: []
                 description: |-
                   Running, Succeeded, Failed and Suspended; PodsReady, which says why pods are missing; Resizing;
-                  Stalled; Straggling; CheckpointsDegraded; Storing, while pods stay for their snapshots; StrategyRefused;
+                  Stalled; Straggling; CheckpointsDegraded; Storing, while pods stay until their snapshots are safe; StrategyRefused;
                   and SettingsIgnored, which lists what has no effect.
                 items:
                   description: >-
@@ -4799,7 +4803,7 @@ spec:
                   type: object
                 type: array
               goodput:
-                description: "The time spent on steps that were kept, over the time since the first step began: 0 to 1."
+                description: "The time spent on steps that were kept, divided by the time since the first step began: 0 to 1."
                 format: double
                 nullable: true
                 type: number
@@ -4824,8 +4828,8 @@ spec:
                       type: array
                     lostSteps:
                       description: |-
-                        The steps beyond the one that the job resumed. Until that is known, and for a script with checkpoints of its
-                        own, those since the last save. They are not counted in a parameter-server job.
+                        The steps taken after the one that the job resumed from. Until that is known, and for a script with its own
+                        checkpoints, the steps since the last save. They are not counted in a parameter-server job.
                       minimum: 0.0
                       type: integer
                     message:
@@ -4843,7 +4847,7 @@ spec:
                       description: |-
                         Its kind: WorkerFailed, WorkerHung, OutOfMemory, DeviceOutOfMemory, DeviceMissing, HardwareFault,
                         NetworkFault, CheckFailed, Straggler, PodFailed, PodLost, PodLeft, Evicted, Preempted or Partitioned.
-                        RolledBack is a step backwards that no fault explains.
+                        RolledBack means that training resumed from an earlier step, and no fault explains it.
                       type: string
                     round:
                       description: The round that it ended.
@@ -4882,7 +4886,7 @@ spec:
                 - request
                 type: object
               lastPlan:
-                description: The last ScalePlan that was taken up.
+                description: The last ScalePlan that was handled.
                 nullable: true
                 properties:
                   formerResources:
@@ -4890,9 +4894,9 @@ spec:
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                       type: object
-                    description: >-
-                      What earlier plans had given the pools whose resources it changes, to go back
-                      to if the new pods do not come.
+                    description: |-
+                      The resources that earlier plans gave the pools that this one changes. They are restored if the new pods do
+                      not start.
                     type: object
                   message:
                     description: What it has done, or why it failed.
@@ -4901,14 +4905,14 @@ spec:
                     description: Its name.
                     type: string
                   phase:
-                    description: Where it stands.
+                    description: Its phase.
                     enum:
                     - Scaling
                     - Succeeded
                     - Failed
                     type: string
                   time:
-                    description: When it was taken up.
+                    description: When the operator began to apply it.
                     format: date-time
                     type: string
                   uid:
@@ -4922,11 +4926,11 @@ spec:
                 - uid
                 type: object
               lastRetry:
-                description: The last request of `flexor retry` that was taken up.
+                description: The last request from `flexor retry` that was handled.
                 nullable: true
                 type: string
               leavingPods:
-                description: The pods that go as soon as their pool has enough others that are warm.
+                description: The pods that will be removed as soon as their pool has enough other warm pods.
                 items:
                   description: A pod that is being removed or moved.
                   properties:
@@ -4937,11 +4941,11 @@ spec:
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                       description: >-
-                        The requests and limits of that pod's main container, where they are not the
-                        pool's.
+                        The requests and limits of the replacement's main container, where they are not
+                        the pool's.
                       type: object
                     shunsItsNode:
-                      description: Whether the pod that takes its place must be on another node.
+                      description: Whether its replacement must be on another node.
                       type: boolean
                     since:
                       description: When that was decided.
@@ -4961,7 +4965,7 @@ spec:
                   reachedStep: 0
                   round: 0
                   stepMicroseconds: 0
-                description: "For the operator: the account of the rounds that have ended."
+                description: "Internal: totals of the rounds that have ended."
                 properties:
                   calmMilliseconds:
                     default: 0
@@ -4990,11 +4994,11 @@ spec:
                     type: integer
                   round:
                     default: 0
-                    description: The latest round that is accounted for.
+                    description: The latest round that the totals include.
                     minimum: 0.0
                     type: integer
                   snapshotStep:
-                    description: The number of the latest snapshot that is known to have been whole.
+                    description: The number of the latest snapshot that is known to have been complete.
                     minimum: 0.0
                     nullable: true
                     type: integer
@@ -5006,7 +5010,7 @@ spec:
                 type: object
               nextPodId:
                 default: 0
-                description: "For the operator: no pod of this job has had this id, or a higher one."
+                description: "Internal: the id of the next pod. No pod of this job has had it, or a higher one."
                 minimum: 0.0
                 type: integer
               observedGeneration:
@@ -5031,7 +5035,7 @@ spec:
                   properties:
                     isFinal:
                       description: >-
-                        Whether it can rise no further, because the cluster had no place for a larger
+                        Whether it can rise no further, because the cluster had no room for a larger
                         pod.
                       type: boolean
                     mebibytes:
@@ -5043,17 +5047,17 @@ spec:
                   - mebibytes
                   type: object
                 description: >-
-                  The memory limit of new pods, for each pool that has run out of what its
-                  template gives.
+                  The memory limit of new pods, for each pool that ran out of memory with its
+                  template's limit.
                 type: object
               replicas:
                 default: 0
-                description: How many pods the pool `worker` has, less its spares, for `kubectl scale`.
+                description: How many pods the pool `worker` has, not counting spares, for `kubectl scale`.
                 minimum: 0.0
                 type: integer
               reservedRounds:
                 default: 0
-                description: "For the operator: no round has had a higher number than this."
+                description: "Internal: no round has had a higher number than this."
                 minimum: 0.0
                 type: integer
               restarts:
@@ -5063,13 +5067,13 @@ spec:
                 type: integer
               resumes:
                 description: >-
-                  Where the 20 newest rounds took training up, oldest first, for a script with
+                  Where the 20 newest rounds resumed training, oldest first, for a script with
                   flexor.Checkpointer or flexor.Loop.
                 items:
-                  description: Where a round took training up.
+                  description: Where a round resumed training.
                   properties:
                     lostSteps:
-                      description: The steps beyond it that the job had taken.
+                      description: The steps that the job had taken after that one.
                       minimum: 0.0
                       type: integer
                     round:
@@ -5084,7 +5088,7 @@ spec:
                       - Nothing
                       type: string
                     step:
-                      description: The step that it resumed.
+                      description: The step that it resumed from.
                       minimum: 0.0
                       type: integer
                   required:
@@ -5105,7 +5109,7 @@ spec:
                 type: string
               sizing:
                 additionalProperties:
-                  description: One pool's size and resources, where they are not simply the spec's.
+                  description: One pool's size and resources, where they may differ from the spec's.
                   properties:
                     advisedReplicas:
                       description: "With `optimizeMode: advise`: the size that the brain would choose."
@@ -5114,7 +5118,9 @@ spec:
                       type: integer
                     chosenBy:
                       default: Spec
-                      description: Who chose that. The brain leaves the choice of `Scale` or a `ScalePlan` alone.
+                      description: >-
+                        Who chose that size. The brain does not override a size from `Scale` or a
+                        `ScalePlan`.
                       enum:
                       - Spec
                       - Brain
@@ -5149,37 +5155,37 @@ spec:
                         minimum: 0.0
                         type: integer
                       description: >-
-                        The processors, in thousandths, of the parameter servers that the brain has
-                        enlarged, by their places in the pool.
+                        The CPU, in millicores, of each parameter server that the brain has enlarged,
+                        by its index in the pool.
                       type: object
                     filledRequests:
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                       description: >-
-                        What the main container asks for where the template says nothing, going by
+                        Requests that the template leaves out of the main container, estimated from
                         earlier runs.
                       type: object
                     reason:
                       default: ""
-                      description: Why, as things stand.
+                      description: Why it has that size now.
                       type: string
                     replicas:
                       default: 0
-                      description: How many pods it is to have.
+                      description: How many pods it should have.
                       minimum: 0.0
                       type: integer
                     resources:
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                       description: >-
-                        The main container's requests and limits by a ScalePlan, until the template is
-                        edited.
+                        The main container's requests and limits from a ScalePlan. They apply until the
+                        template is edited.
                       type: object
                     seen:
                       default:
                         replicas: 0
                         revision: ""
-                      description: "For the operator: the spec as it was last seen, to tell what an edit has changed."
+                      description: "Internal: the pool's spec as the operator last saw it, to detect what an edit has changed."
                       properties:
                         maxReplicas:
                           description: Its `maxReplicas`.
@@ -5198,11 +5204,11 @@ spec:
                           type: integer
                         revision:
                           default: ""
-                          description: A digest of all else that its pods are built from.
+                          description: A digest of everything else that its pods are built from.
                           type: string
                       type: object
                   type: object
-                description: "For each pool that the brain or a ScalePlan has had a say in: its size and resources, and why."
+                description: "For each pool that the brain or a ScalePlan has sized: its size and resources, and why."
                 type: object
               startTime:
                 description: When the job was first seen, or last resumed.
@@ -5210,13 +5216,13 @@ spec:
                 nullable: true
                 type: string
               status:
-                description: What DLRover's operator wrote, in a job that it ran.
+                description: The status that DLRover's operator wrote, if it ran this job before.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               step:
                 default: 0
                 description: |-
-                  Optimizer steps so far, less those that restarts lost by going back to the last save.
+                  Optimizer steps so far, minus those that restarts lost by going back to the last save.
                   In a parameter-server job, the shards that have been finished.
                 minimum: 0.0
                 type: integer
@@ -5234,22 +5240,22 @@ spec:
                 type: string
               timeline:
                 description: >-
-                  Up to 64 moments of the job's whole life, oldest first. The longer it runs, the
+                  Up to 64 samples of the job's progress, oldest first. The longer it runs, the
                   further apart they are.
                 items:
-                  description: Where a job stood.
+                  description: One sample of a job's progress.
                   properties:
                     step:
-                      description: Its `step`.
+                      description: The job's `step`.
                       minimum: 0.0
                       type: integer
                     storedStep:
-                      description: Its `storedStep`.
+                      description: The job's `storedStep`.
                       minimum: 0.0
                       nullable: true
                       type: integer
                     time:
-                      description: When.
+                      description: When it was taken.
                       format: date-time
                       type: string
                     workers:
@@ -5275,11 +5281,11 @@ spec:
                 nullable: true
                 type: string
               usage:
-                description: How fast the job has lately trained, and what it has used.
+                description: The job's recent speed and use of resources.
                 nullable: true
                 properties:
                   fixedBatch:
-                    description: "Which batch stays the same at another size: the `Global` one, or that `PerRank`. Absent until it has shown."
+                    description: "Which batch stays the same at another size: the `Global` one, or that `PerRank`. Absent until it is known."
                     enum:
                     - Global
                     - PerRank
@@ -5294,19 +5300,19 @@ spec:
                     nullable: true
                     type: integer
                   gpuPercent:
-                    description: How much of the time NVIDIA GPUs have worked.
+                    description: The utilisation of NVIDIA GPUs.
                     maximum: 255.0
                     minimum: 0.0
                     nullable: true
                     type: integer
                   mebibytes:
                     default: 0
-                    description: Memory, less the page cache.
+                    description: Memory use, without the page cache.
                     minimum: 0.0
                     type: integer
                   millicores:
                     default: 0
-                    description: Processor time, in thousandths of one.
+                    description: CPU use, in millicores.
                     minimum: 0.0
                     type: integer
                   podSeconds:
@@ -5454,7 +5460,9 @@ spec:
                 nullable: true
                 type: array
               ownerJob:
-                description: The name of the ElasticJob, in the same namespace.
+                description: |-
+                  The name of the ElasticJob, in the same namespace. Without it, the plan's label `elasticjob.dlrover/name`
+                  names the job, as in DLRover.
                 maxLength: 253
                 pattern: ^[a-z0-9][-a-z0-9.]*$
                 type: string
@@ -5522,8 +5530,6 @@ spec:
                 maxProperties: 16
                 nullable: true
                 type: object
-            required:
-            - ownerJob
             type: object
           status:
             description: What has become of the plan.

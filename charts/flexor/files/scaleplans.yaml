@@ -110,7 +110,9 @@ spec:
                 nullable: true
                 type: array
               ownerJob:
-                description: The name of the ElasticJob, in the same namespace.
+                description: |-
+                  The name of the ElasticJob, in the same namespace. Without it, the plan's label `elasticjob.dlrover/name`
+                  names the job, as in DLRover.
                 maxLength: 253
                 pattern: ^[a-z0-9][-a-z0-9.]*$
                 type: string
@@ -178,8 +180,6 @@ spec:
                 maxProperties: 16
                 nullable: true
                 type: object
-            required:
-            - ownerJob
             type: object
           status:
             description: What has become of the plan.
