@@ -30,23 +30,25 @@ IN_BF16 = {
 
 @pytest.fixture
 def start(local, trail):
-    def start(name, fault, replicas=1, pool=None, **spec):
+    def start(name, fault, replicas=1, pool=None, options=None, **spec):
         kind, strategy = (STRATEGIES | IN_BF16)[name]
-        command = ["python", SCRIPTS / "divided.py", kind, json.dumps(strategy), fault]
+        command = ["python", SCRIPTS / "divided.py", kind, json.dumps(strategy), fault, json.dumps(options or {})]
         spec["checkpoint"] = {"path": str(trail.folder / "saved")}
         return local(manifest(command, replicas=replicas, pool=pool or {"processesPerPod": 2}, spec=spec))
 
     return start
 
 
-def undisturbed(kind: str) -> dict[str, Any]:
+def undisturbed(kind: str, **options: Any) -> dict[str, Any]:
     model = divided.build(kind)
     with pytest.warns(UserWarning, match="nowhere to save"):
-        return divided.train(model, divided.models.make_optimizer(model.parameters()), torch.nn.utils.clip_grad_norm_)
+        return divided.train(
+            model, divided.models.make_optimizer(model.parameters()), torch.nn.utils.clip_grad_norm_, **options
+        )
 
 
-def assert_trained_as_one_process_does(job, trail, name):
-    expected = undisturbed(STRATEGIES[name][0])
+def assert_trained_as_one_process_does(job, trail, name, **options):
+    expected = undisturbed(STRATEGIES[name][0], **options)
 
     assert job.code() == 0 and len(trail.events("fault")) == 1
     assert_ran_on_the_backend(trail)
@@ -66,6 +68,13 @@ def test_a_rank_is_killed_in_the_middle_of_a_step(start, trail, name):
     assert_trained_as_one_process_does(job, trail, name)
     [incident] = job.status["incidents"]
     assert incident["reason"] == "WorkerFailed" and "rank 1 was killed" in incident["message"]
+
+
+def test_a_pipeline_may_begin_with_a_step_of_one_micro_batch(start, trail):
+    """So it does after a restart at an epoch's short last step."""
+    options = {"micro_batch": divided.models.BATCHES["global_batch"]}
+    job = start("pipeline", "die", options=options)
+    assert_trained_as_one_process_does(job, trail, "pipeline", **options)
 
 
 @pytest.mark.parametrize("name", IN_BF16)

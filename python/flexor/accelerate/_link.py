@@ -51,6 +51,7 @@ class Link:
         self._wire = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
         # NCCL sets a group up at its first use, which all its ranks must be part of.
         dist.all_reduce(torch.zeros(1, device=self._wire), group=self.group)
+        self._connect_neighbours()
 
     def announce(self, activations: Activations) -> None:
         """Send the header, without waiting for the next stage."""
@@ -90,6 +91,18 @@ class Link:
         box = [tree_map_only(Tensor, _plain_on_cpu, output) if self._stage == last else None]
         dist.broadcast_object_list(box, group=self._host_group, group_src=last)
         return output if self._stage == last else tree_map_only(Tensor, lambda it: it.to(self._device), box[0])
+
+    def _connect_neighbours(self) -> None:
+        """NCCL connects two ranks in each direction at its first use, and both must ask for the same directions.
+
+        With one micro-batch they would not: a stage sends and receives in one batch, while the next only receives.
+        """
+        token = torch.zeros(1, device=self._wire)
+        operations = []
+        for stage in (self._stage - 1, self._stage + 1):
+            if 0 <= stage < self.group.size():
+                operations += self.sends([token], stage) + self.receives([self.room_for(token)], stage)
+        complete(operations)
 
 
 def complete(operations: list[dist.P2POp]) -> None:

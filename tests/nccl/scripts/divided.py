@@ -46,8 +46,8 @@ def train(model, optimizer, clip, after_forward=lambda step: None, **options):
         after_forward(step.index)
         return result
 
-    data = {**models.BATCHES, "collate_fn": models.collate}
-    for step in flexor.Loop(model, optimizer, models.sentences(), **data, steps=STEPS, **options):
+    options = {**models.BATCHES, "collate_fn": models.collate, **options}
+    for step in flexor.Loop(model, optimizer, models.sentences(), steps=STEPS, **options):
         losses[step.index] = step.run(loss_of)
         clip(model.parameters(), 0.5)
         optimizer.step()
@@ -58,7 +58,7 @@ def train(model, optimizer, clip, after_forward=lambda step: None, **options):
     return {"losses": losses, "weights": weights}
 
 
-def main(kind, strategy, fault):
+def main(kind, strategy, fault, options):
     import card
     import trail
 
@@ -75,7 +75,7 @@ def main(kind, strategy, fault):
     world = flexor.init()
     document = {"version": 1, **json.loads(strategy)}
     model, optimizer = flexor.auto_accelerate(build(kind), models.make_optimizer, load_strategy=document)
-    result = train(model, optimizer, flexor.clip_grad_norm_, strike, snapshot_every=1)
+    result = train(model, optimizer, flexor.clip_grad_norm_, strike, snapshot_every=1, **json.loads(options))
     torch.save(result, trail.FOLDER / f"{world.rank}.pt")
     if kind in ROUTED:
         from flexor.kernels import last_path
