@@ -5,7 +5,7 @@ use std::{collections::HashMap, fs, time::Duration};
 use nix::unistd::Pid;
 use procfs::{
     FromRead,
-    process::{Io, Stat, StatFlags},
+    process::{Stat, StatFlags},
 };
 
 /// The work that some processes have done since they started.
@@ -64,9 +64,10 @@ impl Activity {
     fn add(&mut self, stat: &Stat) {
         let ticks = (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime);
         self.cpu_time += Duration::from_millis(1000 * ticks / procfs::ticks_per_second());
-        if let Ok(io) = Io::from_file(format!("/proc/{}/io", stat.pid)) {
-            self.io_bytes = self.io_bytes.saturating_add(io.rchar).saturating_add(io.wchar);
-        }
+        // Not `procfs::process::Io`, which refuses gVisor's file because that has `char` for `rchar`.
+        let io = fs::read_to_string(format!("/proc/{}/io", stat.pid)).unwrap_or_default();
+        let counts = io.lines().filter_map(|line| line.split_once("char: ")?.1.parse::<u64>().ok());
+        self.io_bytes = counts.fold(self.io_bytes, u64::saturating_add);
     }
 }
 
