@@ -314,7 +314,8 @@ def environments(tmp_path_factory):
         ("python", {"CONDA_PREFIX": "{tool}", "PATH": "{project}/bin:{tool}/bin:{system}"}, "project"),
         ("python", {"CONDA_PREFIX": "{project}", "CONDA_DEFAULT_ENV": "base"}, "tool"),
         ("python", {}, "tool"),
-        ("torchrun", {"VIRTUAL_ENV": "{project}", "PATH": "{project}/bin:{system}"}, "project"),
+        ("python", {"PATH": "{project}/bin:{system}"}, "tool"),
+        ("torchrun", {"VIRTUAL_ENV": "{project}", "PATH": "{project}/bin:{tool}/bin:{system}"}, "project"),
         ("torchrun", {}, "tool"),
     ],
     ids=[
@@ -323,6 +324,7 @@ def environments(tmp_path_factory):
         "first-on-path",
         "only-condas-base",
         "none-active",
+        "only-on-path",
         "torchrun",
         "torchrun-alone",
     ],

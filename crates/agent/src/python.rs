@@ -19,10 +19,7 @@ pub fn own_python_environment() -> Option<PathBuf> {
 pub fn interpreter() -> String {
     let path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
     let beside_torchrun = path.iter().filter(|folder| folder.join("torchrun").exists());
-    // `flexor local` has already put the environment that it has chosen first on PATH.
-    let is_local_pod = env::var(flexor_api::env::JOB_UID).is_ok_and(|uid| uid.starts_with("local-"));
-    let own = own_python_environment().filter(|_| !is_local_pod);
-    let folders = own.into_iter().chain(beside_torchrun.chain(&path).cloned());
+    let folders = own_python_environment().into_iter().chain(beside_torchrun.chain(&path).cloned());
     let found =
         folders.flat_map(|folder| ["python3", "python"].map(|name| folder.join(name))).find(|file| file.is_file());
     env::var("PYTHON_EXEC").ok().or(found.map(|file| file.display().to_string())).unwrap_or("python3".into())

@@ -77,7 +77,7 @@ fn spawn(job: &ElasticJob, pool: &Pool, new: &NewPod, credentials: &Path) -> io:
     let mut command = Command::new(env::current_exe()?);
     command.args(["agent", launch_flag(job, pool), "--"]);
     command.args(pool.template.command().iter().map(|word| template::expand(word, &variables)));
-    command.env("PATH", python::search_path()?);
+    command.envs(python::variables()?);
     command.envs(variables).env(flexor_api::env::CREDENTIALS_DIR, credentials).stdin(Stdio::null());
     if let Some(folder) = template::working_dir(pool) {
         command.current_dir(folder);
