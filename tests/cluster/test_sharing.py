@@ -10,9 +10,12 @@ def placed(job):
     return [pod for pod in job.pods().values() if "nodeName" in pod["spec"]]
 
 
-def outcome(namespace, name, **spec):
+def outcome(namespace, name, labels=None, **spec):
     """Apply a plan, and return its status once it has ended."""
-    namespace.apply(scale_plan(name, **spec))
+    plan = scale_plan(name, **spec)
+    if labels:
+        plan["metadata"]["labels"] = labels
+    namespace.apply(plan)
 
     def ended():
         status = namespace.get("scaleplan", name).get("status", {})
@@ -50,10 +53,11 @@ def test_two_jobs_that_each_hold_half_of_what_they_need_run_one_after_the_other(
 
 
 def test_scale_plans_resize_migrate_and_remove_with_no_fault_and_bad_ones_fail(job, trail, namespace):
-    namespace.apply(scale_plan("orphan", ownerJob="nobody"))
+    namespace.apply(scale_plan("orphan", ownerJob="nobody"), scale_plan("for-no-job", ownerJob=None))
     training = job(TRAINER, pool={"maxReplicas": 3, "autoScale": False}).apply()
     [first] = trail.round(1)
-    refused = outcome(namespace, "too-large", replicaResourceSpecs={"worker": {"replicas": 4}})
+    label = {"elasticjob.dlrover/name": "job"}
+    refused = outcome(namespace, "too-large", label, ownerJob=None, replicaResourceSpecs={"worker": {"replicas": 4}})
     assert refused["phase"] == "Failed" and "may have 1 to 3" in refused["message"]
 
     grown = outcome(namespace, "grow", replicaResourceSpecs={"worker": {"replicas": 2}}, psHosts=["a:1"])
@@ -81,6 +85,7 @@ def test_scale_plans_resize_migrate_and_remove_with_no_fault_and_bad_ones_fail(j
     assert reasons(status) == [] and status["round"] == 5
     assert namespace.get("elasticjob", "job")["metadata"]["generation"] == 1, "the spec is never written"
     assert "no ElasticJob nobody" in outcome(namespace, "orphan", ownerJob="nobody")["message"]
+    assert "names no job" in outcome(namespace, "for-no-job", ownerJob=None)["message"]
     assert outcome(namespace, "late", **change)["message"] == "the job has ended"
     trail.assert_trained_as_if_undisturbed()
 
