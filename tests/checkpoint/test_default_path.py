@@ -67,17 +67,40 @@ def test_folds_are_refused_also_when_the_whole_script_retries():
     assert outcomes == [[1, 2, 3]]
 
 
-def test_a_second_call_that_saves_nothing_is_refused_at_its_end():
-    def fold(steps):
-        state = new_state()
-        with contextlib.closing(flexor.Checkpointer()) as store:
-            taken = list(range((store.load(state) or 0) + 1, steps + 1))
-            for step in taken:
-                store.save(step, state, persist=step == steps)
+def stage(steps, crash=None):
+    """It ends with a save whether or not it has taken a step."""
+    state = new_state()
+    taken = []
+    with contextlib.closing(flexor.Checkpointer()) as store:
+        for step in range((loaded := store.load(state) or 0) + 1, steps + 1):
+            if step == crash:
+                raise MemoryError
+            store.save(step, state, persist=True)
             store.wait()
-        return taken
+            taken.append(step)
+        store.save(max(steps, loaded), state, persist=True)
+        store.wait()
+    return taken
 
-    assert fold(steps=2) == [1, 2]
-    assert fold(steps=3) == [3]
+
+def test_a_second_call_that_gets_no_further_is_refused_at_its_end():
+    assert stage(steps=2) == [1, 2]
+    assert stage(steps=3) == [3]
     with pytest.raises(flexor.CheckpointError, match="a path of its own"):
-        fold(steps=3)
+        stage(steps=3)
+
+
+def test_two_finished_stages_pass_after_a_restart():
+    taken = []
+    for _start in range(2):
+        rerun_guard._finished.clear()
+        taken.append(stage(steps=2))
+        taken.append(stage(steps=4))
+    assert taken == [[1, 2], [3, 4], [], []]
+
+
+def test_a_retry_resumes_when_the_load_is_in_the_line_of_the_for():
+    for attempt in range(2):
+        with contextlib.suppress(MemoryError):
+            taken = stage(steps=3, crash=None if attempt else 3)
+    assert taken == [3]

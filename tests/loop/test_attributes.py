@@ -80,7 +80,7 @@ class Averaging(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.child = Annealed("nothing")
+        self.child = Annealed("number")
         self.fast = self.slow = torch.zeros(2)
 
     def forward(self, batch):
@@ -90,7 +90,7 @@ class Averaging(nn.Module):
         return self.child(batch + self.fast - self.slow)
 
 
-@pytest.mark.parametrize(("validated_step", "crashes"), [(1, [5]), (None, [3, 4])])
+@pytest.mark.parametrize(("validated_step", "crashes"), [(0, [5]), (1, [5]), (None, [3, 4])])
 def test_a_validation_pass_or_two_faults_in_a_row_change_nothing(tmp_path, restart, validated_step, crashes):
     def script(name, crash=None):
         restart()
@@ -134,6 +134,15 @@ class DecaysLater(DropsOnce):
             self.optimizer.param_groups[0]["lr"] = 0.1 * 0.5 ** (self.count - self.began)
 
 
+class MakesATable(DropsOnce):
+    def step(self):
+        if not self.has_dropped:
+            self.table = [0.1 / count for count in range(1, 9)]
+            self.has_dropped = True
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.table[self.count]
+
+
 class LeavesItsCountOut(DropsOnce):
     def step(self):
         self.count += 1
@@ -146,7 +155,7 @@ class LeavesItsCountOut(DropsOnce):
         pass
 
 
-@pytest.mark.parametrize("kind", [DropsOnce, DecaysLater, LeavesItsCountOut])
+@pytest.mark.parametrize("kind", [DropsOnce, DecaysLater, MakesATable, LeavesItsCountOut])
 def test_a_schedulers_flags_and_late_numbers_come_back_also_if_it_is_in_the_state(tmp_path, restart, kind):
     def script(name, crash=None):
         restart()
@@ -161,6 +170,28 @@ def test_a_schedulers_flags_and_late_numbers_come_back_also_if_it_is_in_the_stat
         with pytest.raises(Crash):
             script("disturbed", crash)
     assert script("disturbed") == script("calm")
+
+
+def test_a_rate_that_is_set_after_the_load_stays_beside_a_scheduler_in_the_state(tmp_path, restart):
+    class Renaming(DropsOnce):
+        def state_dict(self):
+            return {"step": self.count, "has_dropped": self.has_dropped}
+
+        def load_state_dict(self, state):
+            self.count = state["step"]
+            self.has_dropped = state["has_dropped"]
+
+    def script(steps, rate=None):
+        restart()
+        model = nn.Linear(2, 1)
+        scheduler = Renaming(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        toy = Toy(model, optimizer=optimizer, state={"scheduler": scheduler}, steps=steps, checkpoint=tmp_path)
+        optimizer.param_groups[0]["lr"] = rate or optimizer.param_groups[0]["lr"]
+        toy.train(after_step=lambda _: scheduler.step())
+        return optimizer.param_groups[0]["lr"]
+
+    script(3)
+    assert script(6, rate=0.5) == 0.5
 
 
 class Cached(nn.Linear):

@@ -68,6 +68,11 @@ class Sweep:
         for settings in [{"loss": name} for name, it in losses.items() if it not in self.results]:
             self.trial(losses[settings["loss"]])
 
+    def with_milestones(self):
+        schedules = dict(zip(["30-60-90", "20-40-80", "10-20-30"], VALUES, strict=True))
+        for milestones in [name for name, it in schedules.items() if it not in self.results]:
+            self.trial(schedules[milestones])
+
     def with_a_comprehension(self):
         return [self.trial(value) for value in VALUES if value not in self.results]
 
@@ -93,6 +98,7 @@ def undisturbed(tmp_path, monkeypatch, restart):
     [
         *itertools.product(["with_continue", "with_a_list_to_do", "with_a_comprehension"], ["loss"], [0, 2]),
         *itertools.product(["with_a_row_of_results", "with_long_words"], ["loss"], [0, 2]),
+        ("with_milestones", "loss", 2),
         ("with_while", "dropout", 0),
         ("with_while", "dropout", 2),
         ("with_while", "seed", 2),
@@ -135,15 +141,16 @@ def test_a_new_model_in_another_try_resumes_the_first_try():
 
 
 def test_a_random_name_or_a_time_in_each_trials_settings_makes_no_new_trial(restart):
-    def script():
+    def script(host):
         restart()
         taken = []
-        for settings in [{"value": it, "name": uuid.uuid4().hex} for it in VALUES]:
-            settings["began"] = time.time()
+        for settings in [{"value": it, "name": uuid.uuid4().hex, "port": None, "host": host} for it in VALUES]:
+            settings["began"], settings["process"] = time.time(), uuid.uuid4().int
+            settings["port"] = settings["port"] or uuid.uuid4().int
             taken.append(Toy().train())
         return taken
 
-    assert [script() for attempt in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
+    assert [script(f"train-worker-{attempt}") for attempt in range(2)] == [[[0, 1, 2]] * 3, [[]] * 3]
 
 
 def test_optunas_trials_stay_apart_when_one_is_pruned_and_one_is_interrupted(restart, undisturbed):

@@ -118,6 +118,8 @@ class Checkpointer:
 
         if found := self._finder.first_sound(step, restore):
             self._keeper.ask("resumed")
+            if self._rerun_guard:
+                self._rerun_guard.after_load(found.step)
         self._history.loaded_values.after_load(flat, found.contents if found else None)
         self._plan = None
         self._last.stamp = 0
@@ -159,7 +161,7 @@ class Checkpointer:
         if not 0 <= (step := operator.index(step)) < 1 << 53:
             raise ValueError(f"step must be a count of steps, from 0 up, and is {step}")
         if self._rerun_guard:
-            self._rerun_guard.reopen()
+            self._rerun_guard.before_save(step)
         report_end = agent.begin_save(step if self._leads_a_loop else None)
         try:
             self._history.ownership.drop_unowned(self._ranks)

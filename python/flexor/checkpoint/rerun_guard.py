@@ -1,6 +1,7 @@
 """Keeps a script's second run from taking the first one's result, when neither Checkpointer names a path."""
 
 import ast
+import dataclasses
 import os
 import pathlib
 import sys
@@ -17,23 +18,32 @@ from .errors import CheckpointError
 #: A checkpoint path, and then the file and line of each call that led to a load, the innermost first.
 Site = tuple[object, ...]
 
-#: The optimizers of the runs that this process has finished.
-_finished: dict[Site, "weakref.WeakSet[Optimizer]"] = {}
+
+@dataclasses.dataclass
+class _Run:
+    optimizers: "weakref.WeakSet[Optimizer]"
+    #: Whether this process has saved another step of it than the one that it loaded.
+    has_trained: bool = False
+
+
+#: The runs that this process has finished.
+_finished: dict[Site, _Run] = {}
 
 
 class RerunGuard:
     """Refuses a load of new optimizers from the call site of an earlier run that has ended with `wait`.
 
     That is what the second fold of a cross-validation does. An evaluation loads no optimizer, or does so elsewhere.
-    A function that is called from a second line may be a further stage, so it is refused only if it saves nothing.
+    A function that is called from a second line may be a further stage, so it is refused only if it gets no further.
     """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._site: Site | None = None
-        #: Whether another run has finished after the same line loaded it, and this one has yet to save.
-        self._may_repeat = False
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._run = _Run(weakref.WeakSet())
+        self._loaded_step: int | None = None
+        #: Whether this process has trained another run to its end after the same line loaded it.
+        self._follows_another = False
 
     def before_load(self, optimizers: Iterable[Optimizer]) -> None:
         if self._site is not None or not (loaded := weakref.WeakSet(optimizers)) or hasattr(sys, "ps1"):
@@ -41,26 +51,29 @@ class RerunGuard:
         frames = list(script.callers())
         site = (self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames))
         refusal = _refusal_file(site)
-        is_repeated = site in _finished and _finished[site].isdisjoint(loaded) and not _is_retrying(frames)
+        is_repeated = site in _finished and _finished[site].optimizers.isdisjoint(loaded) and not _is_retrying(frames)
         if is_repeated or (refusal and refusal.exists()):
             raise _refuse(site)
         self._site = site
-        self._optimizers = loaded
-        same_load = [optimizers for other, optimizers in _finished.items() if other != site and other[:2] == site[:2]]
-        self._may_repeat = any(each.isdisjoint(loaded) for each in same_load)
+        self._run = _Run(loaded)
+        same_line = [run for other, run in _finished.items() if other != site and other[:2] == site[:2]]
+        self._follows_another = any(run.has_trained and run.optimizers.isdisjoint(loaded) for run in same_line)
+
+    def before_save(self, step: int) -> None:
+        """The script's last `wait`, if there was one, was then not the end of the run."""
+        self._run.has_trained |= step != self._loaded_step
+        if self._site is not None:
+            _finished.pop(self._site, None)
+
+    def after_load(self, step: int) -> None:
+        self._loaded_step = step
 
     def finish(self) -> None:
         if self._site is None:
             return
-        if self._may_repeat:
+        if self._follows_another and not self._run.has_trained:
             raise _refuse(self._site)
-        _finished[self._site] = self._optimizers
-
-    def reopen(self) -> None:
-        """The script saves again, so its last `wait` was not the end of the run."""
-        self._may_repeat = False
-        if self._site is not None:
-            _finished.pop(self._site, None)
+        _finished[self._site] = self._run
 
 
 def _refuse(site: Site) -> CheckpointError:
@@ -77,6 +90,8 @@ def _is_retrying(frames: list[FrameType]) -> bool:
     for frame in frames:
         nodes = script.nodes_around(frame)
         for node in reversed(nodes):
+            if isinstance(node, ast.For) and frame.f_lineno <= (node.iter.end_lineno or 0):
+                continue  # The load gives this loop its range, and is not repeated by it.
             if loops := [node] if isinstance(node, ast.For | ast.While) else getattr(node, "generators", []):
                 return script.is_retry(loops[-1], nodes)
     return False

@@ -1,12 +1,15 @@
 """Recognises a scheduler of the script's own, whatever its methods are called, by its writes to `param_groups`."""
 
 import ast
+import re
 import weakref
 from types import CodeType, FunctionType
 
 from ..runtime.script import function_of
 
 _GROUPS = "param_groups"
+#: Calls that report something, or that set a rate.
+_HARMLESS_CALL = re.compile(r"print|log|warn|(?<![a-z])(lrs?|rates?)(?![a-z])")
 #: A class that is defined in a function may keep a model alive.
 _known: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
 
@@ -18,13 +21,46 @@ def attributes_behind_rates(item: object) -> frozenset[str]:
     return _known[kind]
 
 
-def _of_class(kind: type) -> frozenset[str]:
+def set_up_flags(item: object) -> set[str]:
+    """The flags that it sets together with something that no snapshot holds. That must run again after a restart."""
+    numbers = {name for name, value in vars(item).items() if isinstance(value, int | float)}
+    functions = filter(None, map(function_of, _methods_of(type(item)).values()))
+    nodes = [node for function in functions for node in ast.walk(function) if isinstance(node, ast.stmt)]
+    flags: set[str] = set()
+    for block in (getattr(node, part, []) for node in nodes for part in ("body", "orelse")):
+        parts = [part for statement in block for part in ast.walk(statement)]
+        writes_rates = any(isinstance(part, ast.Attribute) and part.attr == _GROUPS for part in parts)
+        if not writes_rates and any(_has_other_effect(part, numbers) for part in parts):
+            assignments = [it for it in block if isinstance(it, ast.Assign) and isinstance(it.value, ast.Constant)]
+            flags |= {it.attr for each in assignments for it in each.targets if isinstance(it, ast.Attribute)}
+    return {name for name in flags if isinstance(vars(item).get(name), bool)}
+
+
+def _has_other_effect(node: ast.AST, numbers: set[str]) -> bool:
+    match node:
+        case ast.Subscript(slice=ast.Constant(value="lr")):
+            return False
+        case ast.Subscript(ctx=ast.Store()):
+            return True
+        case ast.Attribute(ctx=ast.Store(), attr=name):
+            return name not in numbers
+        case ast.Expr(value=ast.Call(func=function)):
+            return not _HARMLESS_CALL.search(ast.unparse(function))
+    return False
+
+
+def _methods_of(kind: type) -> dict[str, CodeType]:
     methods: dict[str, CodeType] = {}
     for base in reversed(kind.__mro__):
         if str(base.__module__).partition(".")[0] not in ("torch", "flexor"):
             members = {name: it.fget if type(it) is property else it for name, it in vars(base).items()}
             methods |= {name: it.__code__ for name, it in members.items() if type(it) is FunctionType}
     methods.pop("__init__", None)
+    return methods
+
+
+def _of_class(kind: type) -> frozenset[str]:
+    methods = _methods_of(kind)
     pending = [name for name, code in methods.items() if _GROUPS in code.co_names and _writes_to_a_group(code)]
     names: set[str] = set()
     while pending:

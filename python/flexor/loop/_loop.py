@@ -186,7 +186,7 @@ class Loop:
 
     def _set_up_steps(self, cleanup: contextlib.ExitStack) -> StepContext:
         layout = self._layout
-        cleanup.enter_context(self._optimizer.register_step_pre_hook(self._check_gradients_are_final))
+        cleanup.enter_context(self._optimizer.register_step_pre_hook(self._before_update))
         cleanup.enter_context(self._optimizer.register_step_post_hook(self._note_update))
         guard = _guards.CollectiveGuard()
         if layout.size > 1 and not (layout.is_lockstep or layout.partition):
@@ -280,9 +280,10 @@ class Loop:
                 "call `loop.stop()`, which ends it on all"
             )
 
-    def _check_gradients_are_final(self, *_: object) -> None:
+    def _before_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and self._step:
             self._step._result_for("`optimizer.step` was called")
+            self._session.before_update()
 
     def _note_update(self, *_: object) -> None:
         self._has_updated = True

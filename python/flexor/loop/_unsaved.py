@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..checkpoint.state import PerRank, is_stateful
 from ..runtime import script
 from ..runtime.attributes.saved import PlainScheduler, ambiguous_schedulers
-from ._custom_schedulers import attributes_behind_rates
+from ._custom_schedulers import attributes_behind_rates, set_up_flags
 
 #: How the key of such a scheduler begins in a checkpoint.
 PREFIX = "loop's "
@@ -70,7 +70,11 @@ def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[Plain
             if id(item) not in known and type(item).__dictoffset__ and (names := attributes_behind_rates(item)):
                 known.add(id(item))
                 found.append((f"{type(item).__name__} in {name}", item, names))
-    return found
+    return [(name, item, set(names) - set_up_flags(item)) for name, item, names in found]
+
+
+def is_held_by(state: Mapping[str, Any], item: object) -> bool:
+    return id(item) in _held_by(state)
 
 
 def optimizers(state: Mapping[str, Any]) -> list[Optimizer]:

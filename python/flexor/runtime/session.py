@@ -160,6 +160,10 @@ class Session:
         is_due = store is not None and self._cadence.is_due(finished_steps, time.monotonic(), store.is_busy)
         return Vote(pause=self._channel.wants_pause(), skip_snapshot=not is_due)
 
+    def before_update(self) -> None:
+        """Call it when the gradients are ready, if the script may run the model again before `commit`. It is local."""
+        self._attributes.before_update()
+
     def commit(self, finished_steps: int, loss: float, parameters: Iterable[Tensor]) -> None:
         """Count a step that the optimizer has applied. `loss` is the global batch's, and the same on all ranks."""
         self._divergence.observe(self._number_of(finished_steps), math.isfinite(loss), parameters)

@@ -71,6 +71,11 @@ class SavedAttributes:
                 self._ambiguous.append((scheduler, SchedulerTracker(scheduler, names)))
         return self._restore()
 
+    def before_update(self) -> None:
+        if not self._has_stepped:
+            for tracker in self._modules.values():
+                tracker.note_outputs()
+
     def end_step(self) -> None:
         if self._has_begun and not self._has_stepped:
             self._has_stepped = True

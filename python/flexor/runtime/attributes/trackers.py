@@ -196,7 +196,7 @@ class ModuleTracker(Tracker):
 
     def end_first_step(self) -> None:
         """What has changed so far may be set-up, and counts only if it changes again."""
-        self._note_outputs()
+        self.note_outputs()
         if self._detect_changes():
             self.has_cache()  # It must see a new tensor before that becomes part of the baseline.
             self._set_up |= self._changed - self._restored
@@ -209,7 +209,7 @@ class ModuleTracker(Tracker):
     def has_cache(self) -> bool:
         """Whether the module has ever been seen to get a hook, or to change something that cannot be saved."""
         if not self._has_cache:
-            self._note_outputs()
+            self.note_outputs()
             changes = itertools.starmap(self._is_other_change, self._attributes().items())
             self._has_cache = self._count_hooks() > self._hooks or any(changes)
         return self._has_cache
@@ -227,7 +227,7 @@ class ModuleTracker(Tracker):
         """An integer in place of None may be the process's own, such as its rank, until it changes again."""
         return initial is None and _is(item, int)
 
-    def _note_outputs(self) -> None:
+    def note_outputs(self) -> None:
         """They are remembered, since after a validation pass they have no gradient and look like a cache."""
         self._outputs.update(name for name, it in self._attributes().items() if _is(it, Tensor) and it.requires_grad)
 
@@ -240,10 +240,10 @@ class ModuleTracker(Tracker):
         return sum(not str(getattr(hook, "__module__", "")).startswith(("flexor.", "torch.")) for hook in hooks)
 
     def _is_other_change(self, name: str, item: Any) -> bool:
-        if name in self.tensors:
-            return not self.tensors[name].fits(item)
         if name in self._outputs or self._is_scalar(name, item):
             return False
+        if name in self.tensors:
+            return not self.tensors[name].fits(item)
         if name in self._others:
             return not self._others[name].fits(item)
         return not (item is None or _is(item, bool) or _is_number(item))

@@ -36,6 +36,14 @@ def parts_around_now(path: str) -> list[str]:
     return re.sub(_TIMESTAMP, lambda it: "\0" if _is_now(it[0]) else it[0], path).split("\0")
 
 
+def without_now(text: str) -> str:
+    """Without the present date and time. A date or a clock time alone stays, since it may be a trial's setting."""
+    stamps = [each for each in re.findall(_TIMESTAMP, text) if _is_now(each)]
+    has_date = any(not re.fullmatch(_CLOCK, each) for each in stamps)
+    digits = sum(map(str.isdigit, "".join(stamps)))
+    return "".join(parts_around_now(text)) if has_date and digits > len("20261231") else text
+
+
 def without_timestamps(text: str) -> str:
     return re.sub(_TIME_LIKE_DIGITS, "", text)
 

@@ -24,7 +24,7 @@ from torch import nn
 
 from ...checkpoint.state import module_key, unwrapped
 from .. import script
-from .timestamps import parts_around_now, without_timestamps
+from .timestamps import without_now, without_timestamps
 
 Traits = dict[str, int]
 #: The `id` of a dict, and a key in it.
@@ -46,9 +46,13 @@ _ITEMS = 64
 #: A text in a configuration that may differ at each start: a path, a hexadecimal id, or letters mixed with digits.
 _RANDOM_TEXT = re.compile(r"/|(?=[a-f]*\d)[\da-f]{6}|[a-z]\d+[a-z]|\d[a-z]+\d", re.IGNORECASE)
 #: So may a text under such a key, whatever it looks like.
-_KEY_OF_A_RUN = re.compile(r"(^|_)(id|uuid|dir|path)$|^((run|exp|experiment)_?)?name$", re.IGNORECASE)
+_KEY_OF_A_RUN = re.compile(
+    r"(^|_)(id|uuid|dir|path|host|hostname|node|pod)$|^((run|exp|experiment)_?)?name$", re.IGNORECASE
+)
 #: A shorter text is never taken for either.
 _NAME_LENGTH = 8
+#: Functions whose result depends only on their arguments.
+_CONVERSIONS = {"abs", "bool", "float", "int", "max", "min", "round", "str"}
 
 
 def collect(model: nn.Module, weights: str) -> Traits:
@@ -96,13 +100,16 @@ def _assigned_fields(stack: Iterable[tuple[FrameType, list[ast.AST]]]) -> set[Fi
     fields = set()
     for frame, nodes in stack:
         scopes = [node for node in nodes if isinstance(node, ast.For | ast.FunctionDef)]
-        assignments = [it for scope in scopes for it in ast.walk(scope) if isinstance(it, ast.Assign)]
-        variables = script.variables(frame) if assignments else {}
-        for assignment in assignments:
-            # A field that is computed from itself, as by `float`, still tells trials apart.
-            read = {_field_of(each, variables) for each in ast.walk(assignment.value)}
-            written = {_field_of(each, variables) for each in assignment.targets}
-            fields |= {each for each in written - read if each}
+        statements = [it for scope in scopes for it in ast.walk(scope) if isinstance(it, ast.Assign | ast.AnnAssign)]
+        variables = script.variables(frame) if statements else {}
+        for statement in statements:
+            parts = list(ast.walk(statement))
+            contexts = [(_field_of(each, variables), getattr(each, "ctx", None)) for each in parts]
+            written = {field for field, context in contexts if field and isinstance(context, ast.Store)}
+            # A field that is only converted or scaled still tells trials apart.
+            if all(ast.unparse(each.func) in _CONVERSIONS for each in parts if isinstance(each, ast.Call)):
+                written -= {field for field, context in contexts if isinstance(context, ast.Load)}
+            fields |= written
     return fields
 
 
@@ -167,7 +174,7 @@ def _text_of(value: object, depth: int, assigned: set[Field], is_exact: bool, is
     if isinstance(value, str | os.PathLike):
         text = str(value)
         if is_exact:
-            return "".join(parts_around_now(text))
+            return without_now(text)
         if depth < _DEPTH and len(text) >= _NAME_LENGTH and (is_run_name or _RANDOM_TEXT.search(text)):
             return ""
         return without_timestamps(os.path.basename(text))
