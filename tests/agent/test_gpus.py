@@ -223,7 +223,7 @@ def test_nccls_watchdog_sleeps_only_briefly_after_an_error_unless_dumps_are_want
 def test_nccl_gets_its_own_timeout_and_a_meshs_groups_get_the_worlds(script):
     worker = script("""
         import os, flexor, torch, torch.distributed as dist
-        from flexor import _accelerator
+        from flexor.runtime import accelerator
         from flexor.accelerate._grid import Grid
         from flexor.strategy import Mesh
 
@@ -234,7 +234,7 @@ def test_nccl_gets_its_own_timeout_and_a_meshs_groups_get_the_worlds(script):
             assert timeout.total_seconds() == 600 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
             join("gloo", timeout=timeout)
 
-        _accelerator.choose = lambda _: (torch.device("cpu"), "cpu:gloo,cuda:nccl")
+        accelerator.choose = lambda _: (torch.device("cpu"), "cpu:gloo,cuda:nccl")
         dist.init_process_group = join_with_gloo
         device = flexor.init().device
         assert minutes(dist.group.WORLD) == 30
