@@ -90,6 +90,19 @@ def test_a_second_call_that_gets_no_further_is_refused_at_its_end():
         stage(steps=3)
 
 
+def test_a_restart_between_two_calls_does_not_let_the_second_pass():
+    outcomes = []
+    for start in range(2):
+        rerun_guard._finished.clear()
+        try:
+            outcomes.append(stage(steps=2))
+            if start:
+                outcomes.append(stage(steps=2))
+        except flexor.CheckpointError:
+            outcomes.append("refused")
+    assert outcomes == [[1, 2], [], "refused"]
+
+
 def test_two_finished_stages_pass_after_a_restart():
     taken = []
     for _start in range(2):

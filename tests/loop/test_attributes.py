@@ -134,6 +134,21 @@ class DecaysLater(DropsOnce):
             self.optimizer.param_groups[0]["lr"] = 0.1 * 0.5 ** (self.count - self.began)
 
 
+class HalvesItsBase(DropsOnce):
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.base = 0.1
+        self.events = []
+
+    def step(self):
+        self.count += 1
+        if self.count >= 2 and not self.has_dropped:
+            self.has_dropped = True
+            self.base *= 0.5
+            self.events.append(self.count)
+        self.optimizer.param_groups[0]["lr"] = self.base
+
+
 class MakesATable(DropsOnce):
     def step(self):
         if not self.has_dropped:
@@ -155,7 +170,7 @@ class LeavesItsCountOut(DropsOnce):
         pass
 
 
-@pytest.mark.parametrize("kind", [DropsOnce, DecaysLater, MakesATable, LeavesItsCountOut])
+@pytest.mark.parametrize("kind", [DropsOnce, DecaysLater, HalvesItsBase, MakesATable, LeavesItsCountOut])
 def test_a_schedulers_flags_and_late_numbers_come_back_also_if_it_is_in_the_state(tmp_path, restart, kind):
     def script(name, crash=None):
         restart()

@@ -1,6 +1,7 @@
 """Scripts that skip their finished trials after a restart, where trials have the same data and learning rate."""
 
 import contextlib
+import dataclasses
 import datetime
 import gc
 import itertools
@@ -23,6 +24,12 @@ VALUES = (0.0, 0.3, 0.6)
 def _job(tmp_path, monkeypatch):
     monkeypatch.setenv("FLEXOR_CHECKPOINT_PATH", str(tmp_path / "job"))
     monkeypatch.setenv("FLEXOR_JOB_UID", "a job")
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    name: str
+    out: str = ""
 
 
 class Sweep:
@@ -73,6 +80,19 @@ class Sweep:
         for milestones in [name for name, it in schedules.items() if it not in self.results]:
             self.trial(schedules[milestones])
 
+    def with_dataclasses(self):
+        names = dict(zip(["baseline", "absolute", "huber_loss"], VALUES, strict=True))
+        out = f"runs/10-00-0{len(self.results)}"
+        for config in [Config(name.upper(), out) for name, it in names.items() if it not in self.results]:
+            config.name = config.name.lower()
+            self.trial(names[config.name])
+
+    def with_a_field_that_is_set_late(self):
+        for settings in [{} for it in VALUES if it not in self.results]:
+            settings["began"] = time.time()
+            settings["value"] = VALUES[len(self.results)]
+            self.trial(settings["value"])
+
     def with_a_comprehension(self):
         return [self.trial(value) for value in VALUES if value not in self.results]
 
@@ -97,8 +117,9 @@ def undisturbed(tmp_path, monkeypatch, restart):
     ("form", "differs_in", "crash_at"),
     [
         *itertools.product(["with_continue", "with_a_list_to_do", "with_a_comprehension"], ["loss"], [0, 2]),
-        *itertools.product(["with_a_row_of_results", "with_long_words"], ["loss"], [0, 2]),
+        *itertools.product(["with_a_row_of_results", "with_long_words", "with_dataclasses"], ["loss"], [0, 2]),
         ("with_milestones", "loss", 2),
+        ("with_a_field_that_is_set_late", "loss", 2),
         ("with_while", "dropout", 0),
         ("with_while", "dropout", 2),
         ("with_while", "seed", 2),

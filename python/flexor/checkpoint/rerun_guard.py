@@ -22,7 +22,7 @@ Site = tuple[object, ...]
 @dataclasses.dataclass
 class _Run:
     optimizers: "weakref.WeakSet[Optimizer]"
-    #: Whether this process has saved another step of it than the one that it loaded.
+    #: Whether it has saved another step than the one that it loaded, in this process or before a restart.
     has_trained: bool = False
 
 
@@ -42,7 +42,7 @@ class RerunGuard:
         self._site: Site | None = None
         self._run = _Run(weakref.WeakSet())
         self._loaded_step: int | None = None
-        #: Whether this process has trained another run to its end after the same line loaded it.
+        #: Whether another run has trained and finished after the same line loaded it.
         self._follows_another = False
 
     def before_load(self, optimizers: Iterable[Optimizer]) -> None:
@@ -50,20 +50,22 @@ class RerunGuard:
             return
         frames = list(script.callers())
         site = (self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames))
-        refusal = _refusal_file(site)
         is_repeated = site in _finished and _finished[site].optimizers.isdisjoint(loaded) and not _is_retrying(frames)
-        if is_repeated or (refusal and refusal.exists()):
+        if is_repeated or _is_noted("refused", site):
             raise _refuse(site)
         self._site = site
-        self._run = _Run(loaded)
+        self._run = _Run(loaded, has_trained=_is_noted("trained", site))
         same_line = [run for other, run in _finished.items() if other != site and other[:2] == site[:2]]
         self._follows_another = any(run.has_trained and run.optimizers.isdisjoint(loaded) for run in same_line)
 
     def before_save(self, step: int) -> None:
         """The script's last `wait`, if there was one, was then not the end of the run."""
-        self._run.has_trained |= step != self._loaded_step
-        if self._site is not None:
-            _finished.pop(self._site, None)
+        if self._site is None:
+            return
+        _finished.pop(self._site, None)
+        if step != self._loaded_step and not self._run.has_trained:
+            self._run.has_trained = True
+            _note("trained", self._site)
 
     def after_load(self, step: int) -> None:
         self._loaded_step = step
@@ -77,8 +79,7 @@ class RerunGuard:
 
 
 def _refuse(site: Site) -> CheckpointError:
-    if refusal := _refusal_file(site):
-        refusal.touch()
+    _note("refused", site)
     return CheckpointError(
         f"this script has already trained another model to its end at {site[0]}, and this load would take "
         "that result: give each Checkpointer a path of its own. To go on from that run, pass its path"
@@ -97,7 +98,17 @@ def _is_retrying(frames: list[FrameType]) -> bool:
     return False
 
 
-def _refusal_file(site: Site) -> pathlib.Path | None:
-    """A file that makes a refusal last as long as the agent. A restarted script may skip the run that it finished."""
+def _note(fact: str, site: Site) -> None:
+    if file := _file_for(fact, site):
+        file.touch()
+
+
+def _is_noted(fact: str, site: Site) -> bool:
+    file = _file_for(fact, site)
+    return file is not None and file.exists()
+
+
+def _file_for(fact: str, site: Site) -> pathlib.Path | None:
+    """A file that lasts as long as the agent, since a restarted script may skip or pass the run that it finished."""
     keeper = os.environ.get("FLEXOR_KEEPER")
-    return pathlib.Path(keeper).with_name(f"refused-{zlib.crc32(os.fsencode(repr(site)))}") if keeper else None
+    return pathlib.Path(keeper).with_name(f"{fact}-{zlib.crc32(os.fsencode(repr(site)))}") if keeper else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import job, traits
-from .traits import SETTING, STRONG, TRIAL, WEIGHTS, Traits
+from .traits import FIELD, SETTING, STRONG, TRIAL, WEIGHTS, Traits
 
 #: What a checkpoint says of its run. Those of earlier releases lack the entries.
 Record = Mapping[str, Any]
@@ -77,7 +77,7 @@ class Identity:
             for path, it in records.items()
             if job.is_current(it.get("job")) and self._is_compatible(it)
         }
-        own = [path for path, names in differences.items() if names <= {WEIGHTS}]
+        own = [path for path, names in differences.items() if _are_minor(names)]
         return min(own, key=lambda path: len(differences[path]), default=None)
 
     def _closest(self, records: list[Record]) -> int:
@@ -92,7 +92,7 @@ class Identity:
             if index == 0:
                 is_other = not self._may_resume(record) or self._is_other_trial(record)
             else:
-                agrees = names <= {WEIGHTS} or (job.is_current(record["job"]) and not self.conflicts(record))
+                agrees = _are_minor(names) or (job.is_current(record["job"]) and not self.conflicts(record))
                 is_other = not (agrees and self.matches(record))
             strong = sum(name.startswith(STRONG) for name in names)
             return (True, 0, 0) if is_other else (False, strong, len(names))
@@ -128,3 +128,8 @@ class Identity:
 
     def _differences(self, saved: Record) -> set[str]:
         return traits.differences(self.traits, json.loads(saved.get("marks", "{}")))
+
+
+def _are_minor(differences: set[str]) -> bool:
+    """Whether one run may differ in all of these from one start to the next."""
+    return all(name == WEIGHTS or name.startswith(FIELD) for name in differences)

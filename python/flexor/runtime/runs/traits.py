@@ -27,7 +27,7 @@ from .. import script
 from .timestamps import without_now, without_timestamps
 
 Traits = dict[str, int]
-#: The `id` of a dict, and a key in it.
+#: The `id` of a configuration, and one of its keys.
 Field = tuple[int, object]
 
 #: How the names of strong traits begin. If one of them differs, the script is assumed to be at another trial.
@@ -38,6 +38,9 @@ TRIAL = "the trial's parameters"
 STRONG = (VARIABLE, SETTING, TRIAL)
 #: The initial weights differ at each start of a script that sets no seed.
 WEIGHTS = "weights"
+#: How the names of a configuration's single fields begin. They only choose among saved runs: the one with the fewest
+#: differences wins, whichever fields change at each start.
+FIELD = "the field "
 
 _MOST_SETTINGS = 48
 #: How deep a variable is inspected, and how many items of a container are.
@@ -46,13 +49,11 @@ _ITEMS = 64
 #: A text in a configuration that may differ at each start: a path, a hexadecimal id, or letters mixed with digits.
 _RANDOM_TEXT = re.compile(r"/|(?=[a-f]*\d)[\da-f]{6}|[a-z]\d+[a-z]|\d[a-z]+\d", re.IGNORECASE)
 #: So may a text under such a key, whatever it looks like.
-_KEY_OF_A_RUN = re.compile(
-    r"(^|_)(id|uuid|dir|path|host|hostname|node|pod)$|^((run|exp|experiment)_?)?name$", re.IGNORECASE
-)
-#: A shorter text is never taken for either.
+_KEY_OF_A_RUN = re.compile(r"(^|_)(id|uuid|dir|path|host|hostname|node|pod)$", re.IGNORECASE)
+#: And under one of these, if it has a digit. Without one it is more likely to be the trial's own name.
+_KEY_OF_A_NAME = re.compile(r"((run|exp|experiment)_?)?name", re.IGNORECASE)
+#: A shorter text is never taken for any of these.
 _NAME_LENGTH = 8
-#: Functions whose result depends only on their arguments.
-_CONVERSIONS = {"abs", "bool", "float", "int", "max", "min", "round", "str"}
 
 
 def collect(model: nn.Module, weights: str) -> Traits:
@@ -107,21 +108,22 @@ def _assigned_fields(stack: Iterable[tuple[FrameType, list[ast.AST]]]) -> set[Fi
             contexts = [(_field_of(each, variables), getattr(each, "ctx", None)) for each in parts]
             written = {field for field, context in contexts if field and isinstance(context, ast.Store)}
             # A field that is only converted or scaled still tells trials apart.
-            if all(ast.unparse(each.func) in _CONVERSIONS for each in parts if isinstance(each, ast.Call)):
+            calls = [each for each in parts if isinstance(each, ast.Call)]
+            if all(written & {_field_of(it, variables) for it in ast.walk(call)} for call in calls):
                 written -= {field for field, context in contexts if isinstance(context, ast.Load)}
             fields |= written
     return fields
 
 
 def _field_of(node: ast.AST, variables: dict[str, Any]) -> Field | None:
-    if (found := _container_and_key(node, variables)) is None:
+    if (found := _owner_and_key(node, variables)) is None:
         return None
-    container, key = found
-    return id(container), key
+    owner, key = found
+    return id(owner), key
 
 
-def _container_and_key(node: ast.AST, variables: dict[str, Any]) -> tuple[dict[Any, Any], object] | None:
-    """The dict and the key that an expression such as `config.log["port"]` names. It runs none of the script's code."""
+def _owner_and_key(node: ast.AST, variables: dict[str, Any]) -> tuple[object, object] | None:
+    """The object and the key that an expression such as `config.log["port"]` names, without evaluating it."""
     key: object
     if isinstance(node, ast.Attribute):
         key = node.attr
@@ -132,17 +134,18 @@ def _container_and_key(node: ast.AST, variables: dict[str, Any]) -> tuple[dict[A
     if isinstance(node.value, ast.Name):
         owner = variables.get(node.value.id)
     else:
-        outer = _container_and_key(node.value, variables)
-        owner = dict.get(*outer) if outer else None
-    container = _fields_of(owner)
-    return None if container is None else (container, key)
+        outer = _owner_and_key(node.value, variables)
+        owner = dict.get(_fields_of(outer[0]) or {}, outer[1]) if outer else None
+    return None if _fields_of(owner) is None else (owner, key)
 
 
 def _fields_of(value: Any) -> dict[Any, Any] | None:
     """The entries of a dict, a namespace or a dataclass."""
     kind = type(value)
+    if dataclasses.is_dataclass(kind) and not hasattr(value, "__dict__"):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     if issubclass(kind, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(kind):
-        return getattr(value, "__dict__", {})
+        return dict(vars(value))
     return value if issubclass(kind, dict) else None
 
 
@@ -156,6 +159,9 @@ def _traits_of(frame: FrameType, nodes: list[ast.AST], assigned: set[Field]) -> 
     for name in is_strong.keys() & variables.keys():
         value = variables[name]
         yield f"exactly {name}", _text_of(value, _DEPTH, assigned, is_exact=True)
+        for key, item in itertools.islice(dict.items(_fields_of(value) or {}), _ITEMS):
+            if isinstance(key, str):
+                yield f"{FIELD}{name}.{key}", _text_of(item, _DEPTH - 1, set(), is_exact=True)
         if is_strong[name]:
             yield f"{VARIABLE}`{name}`", _text_of(value, _DEPTH, assigned, is_exact=False)
 
@@ -183,11 +189,17 @@ def _text_of(value: object, depth: int, assigned: set[Field], is_exact: bool, is
     if depth and (fields := _fields_of(value)) is not None:
         texts = []
         for key, item in itertools.islice(dict.items(fields), _ITEMS):
-            if (id(fields), key) not in assigned:
-                names_the_run = isinstance(key, str) and bool(_KEY_OF_A_RUN.search(key))
+            if (id(value), key) not in assigned:
                 texts.append(_text_of(key, depth - 1, assigned, is_exact))
-                texts.append(_text_of(item, depth - 1, assigned, is_exact, names_the_run))
+                texts.append(_text_of(item, depth - 1, assigned, is_exact, _names_the_run(key, item)))
         return str(texts)
     if depth and isinstance(value, list | tuple):
         return str([_text_of(each, depth - 1, assigned, is_exact) for each in value[:_ITEMS]])
     return type(value).__name__
+
+
+def _names_the_run(key: object, item: object) -> bool:
+    if not isinstance(key, str):
+        return False
+    has_digit = isinstance(item, str) and any(map(str.isdigit, item))
+    return bool(_KEY_OF_A_RUN.search(key) or (has_digit and _KEY_OF_A_NAME.fullmatch(key)))
