@@ -39,6 +39,7 @@ def test_a_refusal_that_storage_has_delayed_stops_a_later_save(keeper, rival, bu
         late.save(71, state_at(71))
 
     persist(keeper.open(bucket), 2)
+    assert rival.log.count("waiting to see") == 1, "a run that was refused has asked again"
     assert loaded_step(rival.open(bucket)) == 70, "and not the other job's later snapshot"
 
 

@@ -59,7 +59,12 @@ pub fn secure_in_background(
     let session = store.session();
     tokio::spawn(async move {
         let attempt = || async {
-            secure(&keeper, &store, &session).await?;
+            let alone = store.securing.lock().await;
+            // Another such task may have been refused meanwhile. This one must not take the path behind its back.
+            if !verdict(&store)? {
+                secure_while_alone(&keeper, &store, &session).await?;
+            }
+            drop(alone);
             if takes_over || Journal::read(&session.storage).await?.is_owned_by(&session.run.id) {
                 session.writer().claim().await?;
             }
@@ -78,6 +83,10 @@ pub fn writes_heartbeats(keeper: &Shared, session: &Session) -> bool {
 /// Makes sure, once in a round, that no other run is using the path. Nothing may be written there before.
 pub async fn secure(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
     let _alone = store.securing.lock().await;
+    secure_while_alone(keeper, store, session).await
+}
+
+async fn secure_while_alone(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
     if !session.storage.is_durable() || store.read(|state| state.ownership.checked == session.epoch) {
         return Ok(());
     }
