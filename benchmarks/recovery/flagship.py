@@ -39,7 +39,8 @@ def main() -> None:
     script += ["--exact"] if args.exact else []
     print(f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, {os.cpu_count()} cores, torch {torch.__version__}")
 
-    seconds, strays = {}, []
+    seconds = {}
+    strays = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         runs = train(script, args, Path(scratch), deadline, twice=not is_exact)
         reference = next(runs)
@@ -84,7 +85,8 @@ def train(script: list[str], args: argparse.Namespace, folder: Path, deadline: f
             run.finish(args.steps)
         yield run
     for name, launcher in {"flexor run": [args.flexor, "run"], "torchrun": TORCHRUN}.items():
-        flags, saved = [f"--max-restarts={KILLS}", "--local-addr=127.0.0.1"], folder / name
+        flags = [f"--max-restarts={KILLS}", "--local-addr=127.0.0.1"]
+        saved = folder / name
         with Run(name, [*launcher, *flags, *script, f"--checkpoint={saved}"], folder, deadline) as run:
             for kill in range(1, KILLS + 1):
                 run.kill_after(kill * args.steps // (KILLS + 1))
@@ -108,7 +110,8 @@ def row(run: Run, reference: Run) -> str:
     cells = [run.name, f"{points[0].loss:.4f}", f"{points[-1].loss:.4f}"]
     cells += ["", ""] if run is reference else [f"{100 * gap:.2g}%" for gap in differences(run, reference)]
     cells += [f"{1e3 * step_seconds:.0f}", str(len(run.kills))]
-    seconds, redone = [kill.seconds for kill in run.kills], [kill.steps_redone for kill in run.kills]
+    seconds = [kill.seconds for kill in run.kills]
+    redone = [kill.steps_redone for kill in run.kills]
     cells += [spread(seconds, 2), spread(redone, 0)] if run.kills else ["", ""]
     return f"| {' | '.join(cells)} |"
 

@@ -40,7 +40,8 @@ class Step(NamedTuple):
 class Training(Job):
     def __init__(self, system: str, folder: Path, save_every: int) -> None:
         super().__init__(system, folder)
-        self._save_every, self._address = save_every, f"127.0.0.1:{self.port}"
+        self._save_every = save_every
+        self._address = f"127.0.0.1:{self.port}"
         paths = [ROOT / "examples" / "gpt", *([BIN.parent / system] if system in ("dlrover", "torchft") else [])]
         if system == "flexor":  # Installed, as in a pod. The standby leaves an editable package to each new worker.
             paths.append(shutil.copytree(ROOT / "python" / "flexor", folder / "site-packages" / "flexor").parent)
@@ -112,7 +113,8 @@ def measure(job: Training, faults: list[str]) -> str:
         time.sleep(max(0, began + number * FAULT_EVERY_S + 2 - time.time()))
         job.strike(fault)
     time.sleep(max(0, began + len(faults) * FAULT_EVERY_S - time.time()))
-    seconds, steps = time.time() - began, job.logged("a")
+    seconds = time.time() - began
+    steps = job.logged("a")
     if (job.folder / "kill.c").exists():
         return "a worker was not there to be killed"
 
@@ -136,7 +138,8 @@ def main() -> None:
 
     print(f"| goodput, micro-batches a second | {' | '.join(args.only)} |\n|---{'|--:' * len(args.only)}|")
     for name, kinds in list(SCENARIOS.items())[: args.rows]:
-        faults, cells = list(itertools.islice(itertools.cycle(kinds), args.faults * len(kinds) // 2)), []
+        faults = list(itertools.islice(itertools.cycle(kinds), args.faults * len(kinds) // 2))
+        cells = []
         for system in args.only:
             with tempfile.TemporaryDirectory() as temporary:
                 folder = Path(tempfile.mkdtemp(prefix=f"{system}-", dir=args.logs or temporary))

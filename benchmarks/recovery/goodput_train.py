@@ -17,11 +17,16 @@ import torch.distributed as dist
 from model import GPT, VOCABULARY
 from torch.nn.parallel import DistributedDataParallel
 
-NODES, MICRO_BATCH, CONTEXT = 3, 2, 64
+NODES = 3
+MICRO_BATCH = 2
+CONTEXT = 64
 #: For a collective whose peer has gone silent.
 PATIENCE = timedelta(seconds=10)
 
-system, folder, node, save_every = sys.argv[1], Path(sys.argv[2]), sys.argv[3], int(sys.argv[4])
+system = sys.argv[1]
+folder = Path(sys.argv[2])
+node = sys.argv[3]
+save_every = int(sys.argv[4])
 torch.manual_seed(0)
 model = GPT(CONTEXT, width=384, layers=5)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -39,7 +44,8 @@ def any_batch() -> torch.Tensor:
 @contextlib.contextmanager
 def logged() -> Iterator[dict[str, int]]:
     """Log a step, if the block says its `index` and its `micro_batches` on all nodes."""
-    began, step = time.time(), {}
+    began = time.time()
+    step = {}
     yield step
     if step:
         with (folder / "steps").open("a") as log:
@@ -121,7 +127,8 @@ def under_torchft() -> None:
         hostname="127.0.0.1",
     )
     # Its DDP wrapper fails an assertion when a peer dies during an all-reduce, so the gradients go as one buffer.
-    parameters, guarded = list(model.parameters()), torchft.Optimizer(manager, optimizer)
+    parameters = list(model.parameters())
+    guarded = torchft.Optimizer(manager, optimizer)
     gradients = torch.zeros(sum(parameter.numel() for parameter in parameters))
     for parameter, part in zip(parameters, gradients.split([it.numel() for it in parameters]), strict=True):
         parameter.grad = part.view_as(parameter)

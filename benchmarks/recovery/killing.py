@@ -45,8 +45,10 @@ class Run:
     """The script under one launcher. Leaving its `with` ends whatever is left of it."""
 
     def __init__(self, name: str, command: Sequence[str], folder: Path, deadline: float) -> None:
-        self.name, self._deadline = name, deadline
-        self._curve, self.log = folder / f"{name}.jsonl", folder / f"{name}.log"
+        self.name = name
+        self._deadline = deadline
+        self._curve = folder / f"{name}.jsonl"
+        self.log = folder / f"{name}.log"
         self._curve.touch()
         self.kills: list[Kill] = []
         print(f"training: {name}", file=sys.stderr, flush=True)
@@ -71,7 +73,8 @@ class Run:
 
     def kill_after(self, step: int) -> None:
         self._wait(lambda: any(each.step >= step for each in self.points[-1:]), f"step {step}")
-        victim, began = self.points[-1].pid, time.time()
+        victim = self.points[-1].pid
+        began = time.time()
         try:
             os.kill(victim, signal.SIGKILL)
         except ProcessLookupError:

@@ -44,7 +44,8 @@ class Step(NamedTuple):
 
 class Job:
     def __init__(self, launcher: str, folder: Path) -> None:
-        self.launcher, self.folder = launcher, folder
+        self.launcher = launcher
+        self.folder = folder
         self.nodes: dict[str, subprocess.Popen[bytes]] = {}
         with socket.create_server(("127.0.0.1", 0)) as server:
             self.port = server.getsockname()[1]
@@ -63,7 +64,8 @@ class Job:
         return [root, *root.children(recursive=True)]
 
     def signal(self, node: str, number: int) -> float:
-        family, now = self.family(node), time.time()
+        family = self.family(node)
+        now = time.time()
         for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)

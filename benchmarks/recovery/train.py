@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-folder, node = Path(sys.argv[1]), sys.argv[2]
+folder = Path(sys.argv[1])
+node = sys.argv[2]
 checkpoint = folder / "checkpoint.pt"
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=10))

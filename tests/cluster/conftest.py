@@ -54,7 +54,8 @@ def namespace(cluster, operator, request):
 @pytest.fixture
 def gpu(operator):
     """What a pod asks for to get one of the six GPUs that three of the nodes have, on paper."""
-    resource, nodes = "example.com/gpu", operator.schedulable_nodes()[:3]
+    resource = "example.com/gpu"
+    nodes = operator.schedulable_nodes()[:3]
     for node in nodes:
         operator.advertise(node, resource, "2")
     kind = {"resource": resource, "device": "cpu", "backend": "gloo", "visibleDevices": "NONE"}

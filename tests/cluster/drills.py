@@ -81,7 +81,8 @@ def test_a_leader_that_loses_the_api_server_gives_its_agents_up(cluster, operato
     training = job(TRAINER, replicas=2).apply()
     first = trail.round(2)
     training.wait_for_phase("Running")
-    deposed, began = operator.leader(), time.time()
+    deposed = operator.leader()
+    began = time.time()
     with no_api_server(cluster, f"ip saddr {deposed['status']['podIP']}"):
         wait_for(lambda: operator.leader()["metadata"]["uid"] != deposed["metadata"]["uid"], "another leader")
         wait_for(lambda: "flexor_agents 2" in operator.fetch(operator.leader(), "/metrics"), "the agents")
@@ -148,7 +149,8 @@ def test_a_frozen_worker_a_skipped_collective_a_slow_rank_and_a_preemption_are_e
     trail.plant("stray", second[2]["pod"])
     third = trail.round(3, after=second)
 
-    slow, node = third[1]["pod"], training.pods()[third[1]["pod"]]["spec"]["nodeName"]
+    slow = third[1]["pod"]
+    node = training.pods()[third[1]["pod"]]["spec"]["nodeName"]
     trail.plant("limp", slow)
     fourth = trail.round(3, after=third)
     assert training.pods()[fourth[2]["pod"]]["spec"]["nodeName"] != node

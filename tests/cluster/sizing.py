@@ -80,7 +80,8 @@ def test_a_job_whose_pods_repel_each_other_gives_up_those_that_find_no_node(job,
 
 def test_a_parameter_server_job_with_no_sizes_gains_workers_and_its_hot_server_is_enlarged(job, trail):
     limits = {"resourceLimits": {"cpu": "2", "memory": "4Gi"}}
-    training, tasks = job(["python", "task.py", "--server-seconds=0.004"], replicas=None, spec=limits), Tasks(trail)
+    training = job(["python", "task.py", "--server-seconds=0.004"], replicas=None, spec=limits)
+    tasks = Tasks(trail)
     with_servers(training.manifest, None)
     training.apply()
     tasks.started(2, ps=1, worker=2, chief=1)

@@ -13,7 +13,8 @@ def test_the_gpt_ends_as_if_undisturbed_after_a_kill_a_dead_node_resizes_and_a_s
     script = ["gpt.py", "--style=fsdp", "--samples=800"]
     spec = {"checkpoint": {"path": str(trail.folder / "saved")}}
     gpt = job(["python", *script, "--gated"], replicas=3, pool={"minReplicas": 1}, spec=spec, pod=ONE_TO_A_NODE).apply()
-    workers, redone = trail.round(3, event="resume"), []
+    workers = trail.round(3, event="resume")
+    redone = []
 
     def reached(workers):
         return max(it["step"] for it in [*workers, *trail.events("step", round=workers[0]["round"])])
@@ -26,7 +27,8 @@ def test_the_gpt_ends_as_if_undisturbed_after_a_kill_a_dead_node_resizes_and_a_s
 
     def resumes_on(size):
         nonlocal workers
-        before, workers = workers, trail.round(size, after=workers, event="resume")
+        before = workers
+        workers = trail.round(size, after=workers, event="resume")
         redone.append(reached(before) - workers[0]["step"])
         train()
 

@@ -64,7 +64,8 @@ def test_someone_on_call_can_see_and_steer_a_job(cluster, job, trail, namespace)
 
 
 def test_a_watch_and_the_dashboard_follow_a_job_that_is_scaled_back_to_its_spec(cluster, job, trail, namespace):
-    here, seen = ["-n", namespace.name], trail.folder / "seen"
+    here = ["-n", namespace.name]
+    seen = trail.folder / "seen"
 
     def shows(pattern):
         return wait_for(lambda: re.search(pattern, seen.read_text(), re.S), pattern)

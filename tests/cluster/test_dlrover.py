@@ -26,8 +26,10 @@ def test_each_passes_flexor_validate_and_the_api_server_unchanged(cluster, opera
 
 @pytest.mark.parametrize("file", [it for it in FILES if it.name.startswith("pytorch")], ids=lambda it: it.stem)
 def test_those_for_pytorch_run_with_another_image_script_and_resources(file, job, trail, namespace):
-    theirs, training = yaml.safe_load(file.read_text()), job(["unused"])
-    pod, ours = pool_of(theirs)["template"]["spec"], training.pod_spec["containers"][0]
+    theirs = yaml.safe_load(file.read_text())
+    training = job(["unused"])
+    pod = pool_of(theirs)["template"]["spec"]
+    ours = training.pod_spec["containers"][0]
     [main] = pod["containers"]
     main["command"][-1] = re.sub(r"\S+\.py.*", "trainer.py --steps=5", main["command"][-1])
     main |= {"image": ours["image"], "imagePullPolicy": "IfNotPresent", "resources": {}}
@@ -37,6 +39,7 @@ def test_those_for_pytorch_run_with_another_image_script_and_resources(file, job
     pod["volumes"] = pod.get("volumes", []) + training.pod_spec["volumes"]
 
     theirs["metadata"]["namespace"] = namespace.name
-    training.manifest, training.name = theirs, theirs["metadata"]["name"]
+    training.manifest = theirs
+    training.name = theirs["metadata"]["name"]
     training.apply().wait_for_phase("Succeeded")
     trail.assert_trained_as_if_undisturbed()

@@ -67,7 +67,8 @@ def test_two_jobs_on_the_hosts_network_share_a_node(operator, job, trail):
 
 
 def test_a_pod_that_runs_out_of_memory_is_replaced_by_a_larger_one(job, trail):
-    command, limits = ["python", "trainer.py", "--steps=30", "--feast-mib=1000"], {"limits": {"memory": "1Gi"}}
+    command = ["python", "trainer.py", "--steps=30", "--feast-mib=1000"]
+    limits = {"limits": {"memory": "1Gi"}}
     training = job(command, replicas=2, spec={"maxRestarts": 0}, resources=limits).apply()
     status = training.wait_for_phase("Succeeded")
 

@@ -95,7 +95,8 @@ def test_status_is_not_written_while_nothing_changes(operator, job):
     sleeping.wait_for_phase("Running", replicas=2)
     version = lambda: sleeping.namespace.get("elasticjob", "job")["metadata"]["resourceVersion"]  # noqa: E731
     sleeping.wait_for_reason("PodsReady", "AllJoined")
-    before, passes = version(), reconciles(operator)
+    before = version()
+    passes = reconciles(operator)
     wait_for(lambda: reconciles(operator) >= passes + 4, "more reconciliations")
     assert version() == before
 

@@ -53,7 +53,8 @@ def test_injection_meets_the_restricted_level_and_a_quota_as_any_user_on_a_read_
         resources={"limits": {"cpu": 1, "memory": "2Gi"}, "requests": {"cpu": 0.1, "memory": "256Mi"}},
     )
     for volume in training.pod_spec["volumes"]:  # The level forbids a hostPath, but not a claim on one.
-        name, size = f"{namespace.name}-{volume['name']}", {"storage": "1Gi"}
+        name = f"{namespace.name}-{volume['name']}"
+        size = {"storage": "1Gi"}
         common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         disk = {**common, "capacity": size, "hostPath": volume.pop("hostPath")}
         claim = {**common, "resources": {"requests": size}, "volumeName": name}

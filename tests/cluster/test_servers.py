@@ -5,7 +5,8 @@ from harness.servers import Tasks, with_servers
 
 
 def test_a_job_outlives_its_pods_and_the_operator_and_a_server_comes_back_larger(job, trail, operator, namespace):
-    training, tasks = job(["python", "task.py"], replicas=2, resources={"limits": {"memory": "200Mi"}}), Tasks(trail)
+    training = job(["python", "task.py"], replicas=2, resources={"limits": {"memory": "200Mi"}})
+    tasks = Tasks(trail)
     with_servers(training.manifest)
     training.apply()
     tasks.started(2, ps=1, worker=2, chief=1)

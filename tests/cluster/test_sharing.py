@@ -3,7 +3,8 @@
 import pytest
 from harness import condition, reasons, scale_plan, wait_for
 
-SLEEPER, TRAINER = ["python", "sleeper.py"], ["python", "trainer.py"]
+SLEEPER = ["python", "sleeper.py"]
+TRAINER = ["python", "trainer.py"]
 
 
 def placed(job):

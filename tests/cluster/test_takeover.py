@@ -9,7 +9,8 @@ SLEEPER = ["python", "sleeper.py"]
 
 def earlier_definition(kind):
     """Stands in for DLRover's: the same names, no schema to speak of, and not Helm's."""
-    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    plural = f"{kind.lower()}s"
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

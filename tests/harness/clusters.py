@@ -77,10 +77,12 @@ class Named:
 
 class Kind(Named):
     NAME = "flexor-test"
-    flexor_image, torch_image = "localhost/flexor:dev", "localhost/flexor-test-torch:1"
+    flexor_image = "localhost/flexor:dev"
+    torch_image = "localhost/flexor-test-torch:1"
 
     def __init__(self, folder):
-        self.kubeconfig, self.shared = folder / "kubeconfig", folder
+        self.kubeconfig = folder / "kubeconfig"
+        self.shared = folder
 
     def up(self):
         execute("make", "-C", ROOT, "image")
@@ -115,7 +117,8 @@ class Namespaces(Named):
     """`scripts/cluster.sh`. Its pods borrow this machine's userland and Python."""
 
     SCRIPT = ROOT / "scripts" / "cluster.sh"
-    flexor_image, torch_image = "localhost/flexor:dev", "localhost/host:1"
+    flexor_image = "localhost/flexor:dev"
+    torch_image = "localhost/host:1"
     python = sys.executable
     python_folders = tuple(dict.fromkeys(["/usr", sys.prefix, sys.base_prefix]))
 

@@ -23,7 +23,8 @@ ONE_TO_A_NODE = {
 
 class Namespace:
     def __init__(self, cluster, name):
-        self.cluster, self.name = cluster, name
+        self.cluster = cluster
+        self.name = name
 
     def kubectl(self, *arguments, **options):
         return self.cluster.run("kubectl", "--namespace", self.name, *arguments, **options)
@@ -93,7 +94,8 @@ class Job:
     """An ElasticJob whose image holds PyTorch, and which mounts the test's folder at its own path."""
 
     def __init__(self, namespace, trail, command, *, pod=None, env=(), volumeMounts=(), **fields):
-        cluster, pod = namespace.cluster, dict(pod or {})
+        cluster = namespace.cluster
+        pod = dict(pod or {})
         folders = dict(enumerate([*cluster.python_folders, str(trail.folder)]))
         volumes = [{"name": f"host-{n}", "hostPath": {"path": path}} for n, path in folders.items()]
         mounts = [
@@ -111,7 +113,8 @@ class Job:
         }
         container["env"] = [*({"name": name, "value": value} for name, value in variables.items()), *env]
         self.manifest = manifest(command, pod=pod, **{**container, **fields})
-        self.namespace, self.name = namespace, self.manifest["metadata"]["name"]
+        self.namespace = namespace
+        self.name = self.manifest["metadata"]["name"]
 
     @property
     def pod_spec(self):

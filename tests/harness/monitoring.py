@@ -24,7 +24,8 @@ class Prometheus:
         switches = "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true"
         rendered = operator.helm("template", ROOT / "charts" / "flexor", switches, "--set=crds.install=false").stdout
         objects = {it["kind"]: it for it in yaml.safe_load_all(rendered) if it}
-        monitor, service = objects["ServiceMonitor"]["spec"], objects["Service"]
+        monitor = objects["ServiceMonitor"]["spec"]
+        service = objects["Service"]
         assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
         assert monitor["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
         dashboard = json.loads(objects["ConfigMap"]["data"]["flexor.json"])
@@ -41,7 +42,8 @@ class Prometheus:
             def log_message(self, *_):
                 pass
 
-        self._relay, self._address = ThreadingHTTPServer(("127.0.0.1", 0), Relay), f"127.0.0.1:{free_port()}"
+        self._relay = ThreadingHTTPServer(("127.0.0.1", 0), Relay)
+        self._address = f"127.0.0.1:{free_port()}"
         threading.Thread(target=self._relay.serve_forever, daemon=True).start()
         scrape = {"job_name": "flexor", "static_configs": [{"targets": [f"127.0.0.1:{self._relay.server_port}"]}]}
         pace = {"scrape_interval": "3s", "evaluation_interval": "1s"}

@@ -42,7 +42,8 @@ def signal_tree(pid, signal):
 
 class Process(subprocess.Popen):
     def __init__(self, trail, name, arguments, env=None):
-        self.name, self._log = name, trail.folder / f"{name}.log"
+        self.name = name
+        self._log = trail.folder / f"{name}.log"
         env = {**os.environ, "TRAIL": str(trail.folder), "TMPDIR": str(trail.folder), "POD_NAME": name, **(env or {})}
         with self._log.open("a") as log:
             super().__init__([FLEXOR, *map(str, arguments)], stdout=log, stderr=log, env=env, cwd=trail.folder)
@@ -64,7 +65,8 @@ class Process(subprocess.Popen):
 
 class LocalJob(Process):
     def __init__(self, trail, manifest, gated=False):
-        self.manifest, self._folder = manifest, trail.folder
+        self.manifest = manifest
+        self._folder = trail.folder
         self._is_gated = gated
         self.save()
         python_path = filter(None, [str(Path(__file__).with_name("gate")), os.environ.get("PYTHONPATH")])

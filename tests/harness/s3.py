@@ -63,8 +63,10 @@ class Link:
     """Passes connections on to the server. While it is held, they stall after `allowance` more bytes."""
 
     def __init__(self, server):
-        self._server, self._listener = server, socket.create_server(("127.0.0.1", 0))
-        self._open, self._allowance = threading.Event(), 0
+        self._server = server
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._open = threading.Event()
+        self._allowance = 0
         self.stalled = threading.Event()
         self.bytes_read = 0
         self.release()
@@ -96,7 +98,8 @@ class Link:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._server.port))
+                client = self._listener.accept()[0]
+                server = socket.create_connection(("127.0.0.1", self._server.port))
                 for ends in ((client, server, True), (server, client, False)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()

@@ -23,7 +23,8 @@ def with_servers(manifest, servers=1, **pools):
 
 class Tasks:
     def __init__(self, trail):
-        self.trail, self._counted = trail, 0
+        self.trail = trail
+        self._counted = 0
 
     def latest(self, role, index=0):
         return wait_for(lambda: self.trail.events("start", role=role, index=index), f"{role} {index}")[-1]

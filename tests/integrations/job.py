@@ -12,7 +12,7 @@ import trainers
 from transformers import TrainerCallback
 
 
-class Witness(TrainerCallback):
+class StepObserver(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         trail.record("resumed", step=state.global_step)
         model.register_forward_pre_hook(self.note, with_kwargs=True)
@@ -38,7 +38,7 @@ class Witness(TrainerCallback):
 trainer = trainers.make(
     trail.FOLDER / "output",
     model=functools.partial(trainers.gpt, dropout=0.1),
-    callbacks=[Witness()],
+    callbacks=[StepObserver()],
     max_steps=10_000,
     gradient_accumulation_steps=2,
     warmup_steps=20,

@@ -27,7 +27,7 @@ class Model(nn.Linear):
         return {"loss": (super().forward(features) - labels).square().mean()}
 
 
-class Witness(TrainerCallback):
+class StepObserver(TrainerCallback):
     """Tells `on_step` the index of each step that begins."""
 
     def __init__(self, on_step):
@@ -54,7 +54,10 @@ def train(path, output_dir, on_step, global_batch=None):
         eval_steps=2,
         metric_for_best_model="loss",
     )
-    callbacks = [EarlyStoppingCallback(early_stopping_patience=3, early_stopping_threshold=100.0), Witness(on_step)]
+    callbacks = [
+        EarlyStoppingCallback(early_stopping_patience=3, early_stopping_threshold=100.0),
+        StepObserver(on_step),
+    ]
     trainer = Trainer(Model(), args, train_dataset=samples, eval_dataset=samples[:4], callbacks=callbacks)
     flexor.make_elastic(trainer, checkpoint=path, global_batch=global_batch, snapshot_every=1).train()
     return trainer

@@ -166,7 +166,8 @@ def test_a_random_name_or_a_time_in_each_trials_settings_makes_no_new_trial(rest
         restart()
         taken = []
         for settings in [{"value": it, "name": uuid.uuid4().hex, "port": None, "host": host} for it in VALUES]:
-            settings["began"], settings["process"] = time.time(), uuid.uuid4().int
+            settings["began"] = time.time()
+            settings["process"] = uuid.uuid4().int
             settings["port"] = settings["port"] or uuid.uuid4().int
             taken.append(Toy().train())
         return taken

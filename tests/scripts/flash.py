@@ -10,7 +10,8 @@ from dlrover.python.common.multi_process import SharedDict, SharedLock, SharedQu
 from dlrover.trainer.torch.elastic.sampler import ElasticDistributedSampler
 from dlrover.trainer.torch.flash_checkpoint.ddp import DdpCheckpointer, StorageType
 
-BATCH, SAMPLES = 12, int(sys.argv[1])
+BATCH = 12
+SAMPLES = int(sys.argv[1])
 
 
 def serve_once_built(kind, last_attribute):
@@ -37,7 +38,8 @@ store = DdpCheckpointer(str(trail.FOLDER / "flash"))
 state = store.load_checkpoint() or {"step": 0, "counts": torch.zeros(SAMPLES)}
 if "sampler" in state:
     sampler.load_state_dict(state["sampler"])
-step, counts = state["step"], state["counts"].clone()
+step = state["step"]
+counts = state["counts"].clone()
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1.0)
 
 for batch in torch.utils.data.DataLoader(data, batch_size=micro_batch, sampler=sampler):

@@ -71,7 +71,8 @@ trail.record("resume", step=loop.finished_steps)
 for step in loop:
     while not may_begin(step):
         time.sleep(0.01)
-    began, samples = time.monotonic(), []
+    began = time.monotonic()
+    samples = []
     for ids, batch in step.batches():
         step.backward(loss_of(model, batch))
         samples += [] if step.is_padding else ids.tolist()

@@ -37,7 +37,8 @@ def evaluate():
 
 
 world = flexor.init()
-weight, ballast = torch.nn.Parameter(torch.zeros((), dtype=torch.float64)), torch.zeros(args.ballast_mib << 8, 1024)
+weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+ballast = torch.zeros(args.ballast_mib << 8, 1024)
 optimizer = torch.optim.SGD([weight], lr=1.0)
 state = {"weight": weight, "optimizer": optimizer, "ballast": ballast}
 frozen = torch.arange(args.frozen_mib << 18, dtype=torch.int32)

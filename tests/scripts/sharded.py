@@ -30,9 +30,11 @@ def as_list(indices):
 
 world = flexor.init()
 counts = torch.nn.Embedding.from_pretrained(torch.zeros(args.records, 1), freeze=False)
-model, optimizer = torch.nn.parallel.DistributedDataParallel(counts), torch.optim.SGD(counts.parameters(), lr=1)
+model = torch.nn.parallel.DistributedDataParallel(counts)
+optimizer = torch.optim.SGD(counts.parameters(), lr=1)
 shards = flexor.Shards(args.records, 10, epochs=2, shuffle=True, skip_poisoned=args.skip_poisoned)
-store, state = flexor.Checkpointer(trail.FOLDER / "checkpoints"), {"model": model, "shards": shards}
+store = flexor.Checkpointer(trail.FOLDER / "checkpoints")
+state = {"model": model, "shards": shards}
 resumed = store.load(state) or 0
 
 batches = ShardedDataset(Records(), shards, 4, num_workers=1, collate_fn=as_list)

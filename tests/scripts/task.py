@@ -23,8 +23,10 @@ parser.add_argument("--server-seconds", type=float, default=0.0, help="that the 
 args = parser.parse_args()
 
 config = json.loads(os.environ["TF_CONFIG"])
-role, index = config["task"]["type"], config["task"]["index"]
-SAVED, SHARD = trail.FOLDER / "saved.json", 10
+role = config["task"]["type"]
+index = config["task"]["index"]
+SAVED = trail.FOLDER / "saved.json"
+SHARD = 10
 
 
 def address(role, index=0):
@@ -48,7 +50,8 @@ def insist(**request):
 
 
 def listen():
-    listener, counts = socket.create_server((os.environ["POD_IP"], address(role, index)[1])), None
+    listener = socket.create_server((os.environ["POD_IP"], address(role, index)[1]))
+    counts = None
     while not trail.take("deadlock"):
         with contextlib.suppress(OSError), listener.accept()[0] as caller:
             if not (line := caller.makefile("rb").readline()).startswith(b"{"):
@@ -88,13 +91,15 @@ def direct():
     saved = json.loads(SAVED.read_text()) if SAVED.exists() else {"counts": {}}
     time.sleep(0.5)  # As imports would take, while the workers of the last round are there already.
     insist(load=saved["counts"])
-    shards, is_stopping = open_shards(), threading.Event()
+    shards = open_shards()
+    is_stopping = threading.Event()
     if "shards" in saved:
         shards.load_state_dict(saved["shards"])
     signal.signal(signal.SIGTERM, lambda *_: is_stopping.set())
     trail.record("directing", workers=len(config["cluster"]["worker"]))
     while True:
-        is_last, progress = is_stopping.is_set(), shards.progress()
+        is_last = is_stopping.is_set()
+        progress = shards.progress()
         size = shards.state_dict()["position"]["size"]
         with contextlib.suppress(flexor.shards.ShardError):
             if trail.is_told_to_finish():

@@ -60,7 +60,8 @@ if args.handler_seconds is not None:
     signal.signal(signal.SIGTERM, on_sigterm)
 trail.record("start")
 dist.init_process_group("gloo")
-rank, size = dist.get_rank(), dist.get_world_size()
+rank = dist.get_rank()
+size = dist.get_world_size()
 
 model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
 torch.nn.init.zeros_(model.weight)
@@ -72,7 +73,8 @@ if (trail.FOLDER / "model.pt").exists():
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 
-saved_at, pause = time.monotonic(), args.pause_seconds + args.work_seconds / size
+saved_at = time.monotonic()
+pause = args.pause_seconds + args.work_seconds / size
 while step < args.steps:
     if trail.take("crash"):
         trail.record("crash")
