@@ -18,11 +18,17 @@ def flexor(*arguments: str) -> str:
 
 def rows(path: str, schema: dict[str, Any]) -> Iterator[str]:
     for name, field in schema.get("properties", {}).items():
-        kind, inner, mark = field.get("type", "any"), field, ""
+        kind = field.get("type", "any")
+        inner = field
+        mark = ""
         if "items" in field:
-            kind, inner, mark = "list", field["items"], "[]"
+            kind = "list"
+            inner = field["items"]
+            mark = "[]"
         elif isinstance(field.get("additionalProperties"), dict):
-            kind, inner, mark = "map", field["additionalProperties"], ".*"
+            kind = "map"
+            inner = field["additionalProperties"]
+            mark = ".*"
         kind = ", ".join(f"`{it}`" for it in field.get("enum", []) if it is not None) or kind
         required = " Required." if name in schema.get("required", []) else ""
         meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")

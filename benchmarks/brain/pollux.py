@@ -27,7 +27,8 @@ def main() -> None:
     print("Mean completion, then as a ratio to Tiresias: that, p99 completion and GPU-hours.\n")
     print(f"{'':32}{'Tiresias':>9}", *(f"{name:>26}" for name in SETUPS))
     for workload in workloads:
-        peer, cells = simulate(workload, ["--policy=tiresias"]), []
+        peer = simulate(workload, ["--policy=tiresias"])
+        cells = []
         for flags in SETUPS.values():
             ours = simulate(workload, flags)
             ratios = " ".join(f"{own / other:.2f}x" for own, other in zip(ours, peer, strict=True))

@@ -42,19 +42,23 @@ def measure(operator: Operator, jobs: int) -> None:
     team.kubectl("create", "namespace", team.name)
     team.kubectl("wait", "--for=create", "serviceaccount/default")
 
-    began, spent = time.monotonic(), processor_seconds(process)
+    began = time.monotonic()
+    spent = processor_seconds(process)
     pod = {"schedulerName": "nobody"}
     team.apply(*(manifest(["python", "train.py"], name=f"job-{n}", replicas=PODS, pod=pod) for n in range(jobs)))
     sizes = ["get", "elasticjobs", "-o", "jsonpath={.items[*].status.replicas}"]
     while team.kubectl(*sizes).stdout.split() != [str(PODS)] * jobs:
         time.sleep(jobs / 200)
-    took, spent = time.monotonic() - began, processor_seconds(process) - spent
+    took = time.monotonic() - began
+    spent = processor_seconds(process) - spent
 
     time.sleep(5)
-    before, idle = writes(), processor_seconds(process)
+    before = writes()
+    idle = processor_seconds(process)
     assert before > jobs * PODS, "the API server's writes are not being counted"
     time.sleep(QUIET_S)
-    idle, written = (processor_seconds(process) - idle) / QUIET_S, writes() - before
+    idle = (processor_seconds(process) - idle) / QUIET_S
+    written = writes() - before
     peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     print(
         f"{jobs} jobs of {PODS} pods: converged in {took:.0f} s, with {spent:.1f} s of the operator's processor time "

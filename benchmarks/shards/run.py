@@ -15,9 +15,12 @@ import flexor
 import psutil
 import torch.distributed as dist
 
-RECORDS, SHARD_SIZE, RECORD_SECONDS = 12_000, 50, 0.001
+RECORDS = 12_000
+SHARD_SIZE = 50
+RECORD_SECONDS = 0.001
 SLOWDOWNS = (1, 1, 4)
-REPEATS, DEALT = 3, 100_000
+REPEATS = 3
+DEALT = 100_000
 
 
 def slowest(work: Callable[[], object]) -> float:
@@ -31,7 +34,8 @@ def slowest(work: Callable[[], object]) -> float:
 
 def be_a_worker() -> None:
     dist.init_process_group("gloo")
-    rank, agent = dist.get_rank(), psutil.Process(int(os.environ["FLEXOR_EXECUTABLE"].split("/")[2]))
+    rank = dist.get_rank()
+    agent = psutil.Process(int(os.environ["FLEXOR_EXECUTABLE"].split("/")[2]))
 
     def train(ranges: Iterable[tuple[int, int]]) -> None:
         for start, stop in ranges:

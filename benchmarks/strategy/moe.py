@@ -54,7 +54,8 @@ def main() -> None:
     if device.type != "cuda" and not options.tiny:
         parser.error("this benchmark needs an NVIDIA GPU of 80 GB, or --tiny")
 
-    sizes, shape = (TINY, (4, 32)) if options.tiny else (FULL, (4, 4096))
+    sizes = TINY if options.tiny else FULL
+    shape = (4, 32) if options.tiny else (4, 4096)
     batches = make_batches(options.steps, shape, sizes["vocab_size"], options.padded, device)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
@@ -122,7 +123,8 @@ def train(model: nn.Module, changes: dict[str, object], batches: list[Batch], ra
         load_strategy=STRATEGY | changes,
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
-    losses, seconds = [], []
+    losses = []
+    seconds = []
     for batch in batches:
         began = time.perf_counter()
         loss = model(**batch).loss

@@ -26,7 +26,10 @@ from torch.nn.parallel import DistributedDataParallel
 #: How many times each pool computes a micro-batch.
 POOLS = {"fast": 1, "slow": 2}
 STYLES = ("plain", "ddp", "exact")
-WIDTH, TOKENS, MICRO_BATCH, MICRO_BATCHES = 128, 256, 8, 12
+WIDTH = 128
+TOKENS = 256
+MICRO_BATCH = 8
+MICRO_BATCHES = 12
 #: Left out of the timing. Loop needs 13 steps to settle on its shares.
 WARM_UP_STEPS = 20
 
@@ -55,7 +58,8 @@ class Trainee:
 
 def ideal(device: torch.device, seconds: float = 3.0) -> float:
     """Samples a second."""
-    trainee, samples = Trainee(device), 0
+    trainee = Trainee(device)
+    samples = 0
     dist.barrier()
     began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -138,7 +142,8 @@ def main() -> None:
         work(arguments.styles, arguments.steps, arguments.report)
         return
     with tempfile.TemporaryDirectory() as folder:
-        job, report = Path(folder, "job.json"), Path(folder, "report.md")
+        job = Path(folder, "job.json")
+        report = Path(folder, "report.md")
         command = [sys.executable, str(Path(__file__).resolve()), *sys.argv[1:], f"--report={report}"]
         job.write_text(json.dumps(manifest(command, arguments.sleep)))
         subprocess.run([Path(sys.executable).with_name("flexor"), "local", job], stdout=sys.stderr, check=True)

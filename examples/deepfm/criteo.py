@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-NUMBERS, CATEGORIES = 13, 26
+NUMBERS = 13
+CATEGORIES = 26
 _LINE = rf"[01](\t(-?\d{{1,18}})?){{{NUMBERS}}}(\t[^\t]*){{{CATEGORIES}}}"
 #: The index has the offset of one line in this many.
 _STRIDE = 256
@@ -17,17 +18,21 @@ class File:
     """Reads any range of a file's lines, on whichever task runs `read`. That task must see the same file."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.lines = str(path.resolve()), 0
+        self.path = str(path.resolve())
+        self.lines = 0
         with path.open("rb") as file:
             head = file.read(3)
             if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b"):
                 raise SystemExit(f"{path} is compressed or in UTF-16: save it as plain UTF-8")
-            self._offsets, is_open = [file.seek(3 if head == codecs.BOM_UTF8 else 0)], False
+            self._offsets = [file.seek(3 if head == codecs.BOM_UTF8 else 0)]
+            is_open = False
             while chunk := file.read(1 << 24):
                 ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + file.tell() - len(chunk) + 1
                 self._offsets += ends[(-self.lines - 1) % _STRIDE :: _STRIDE].tolist()
-                self.lines, is_open = self.lines + len(ends), not chunk.endswith(b"\n")
-            self.lines, self._size = self.lines + is_open, file.tell()
+                self.lines += len(ends)
+                is_open = not chunk.endswith(b"\n")
+            self.lines += is_open
+            self._size = file.tell()
         self._offsets.append(self._size)
         if not self.lines:
             raise SystemExit(f"{path} is empty: generate.py writes data to try")
@@ -40,8 +45,10 @@ class File:
         """The index, label, numbers and categories of each line that is not blank."""
         block = tf.data.FixedLengthRecordDataset(self.path, end - begin, begin, self._size - end).get_single_element()
         lines = tf.strings.split([block], "\n").values[start % _STRIDE :][: stop - start]
-        lines, indices = tf.strings.regex_replace(lines, r"[ \r]+$", ""), tf.range(start, stop)
-        lines, indices = lines[lines != ""], indices[lines != ""]
+        lines = tf.strings.regex_replace(lines, r"[ \r]+$", "")
+        indices = tf.range(start, stop)
+        indices = indices[lines != ""]
+        lines = lines[lines != ""]
 
         bad = indices[~tf.strings.regex_full_match(lines, _LINE)]
         cure = f": expected a label of 0 or 1, {NUMBERS} whole numbers and {CATEGORIES} categories, with tabs between"

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-NUMBERS, CATEGORIES = 13, 26
-VALUES, FACTORS = 200, 4
+NUMBERS = 13
+CATEGORIES = 26
+VALUES = 200
+FACTORS = 4
 #: The fields whose pairs count.
 PAIRED = 6
 MISSING = 0.05
@@ -14,9 +16,11 @@ MISSING = 0.05
 
 def write(path: Path, records: int, seed: int) -> None:
     """All seeds draw from one population, so a file of one seed tests a model of another."""
-    population, draw = np.random.default_rng(0), np.random.default_rng([1, seed])
+    population = np.random.default_rng(0)
+    draw = np.random.default_rng([1, seed])
     names = np.char.mod("%08x", population.integers(1 << 32, size=(CATEGORIES, VALUES)))
-    effects, slopes = population.normal(0, 0.25, (CATEGORIES, VALUES)), population.normal(0, 0.15, NUMBERS)
+    effects = population.normal(0, 0.25, (CATEGORIES, VALUES))
+    slopes = population.normal(0, 0.15, NUMBERS)
     factors = population.normal(0, 0.35, (PAIRED, VALUES, FACTORS))
     with path.open("w") as file:
         for start in range(0, records, 10_000):

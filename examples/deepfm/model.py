@@ -5,7 +5,9 @@ import itertools
 import tensorflow as tf
 from criteo import CATEGORIES, NUMBERS
 
-BUCKETS, FACTORS, HIDDEN = 1 << 17, 8, (64, 32)
+BUCKETS = 1 << 17
+FACTORS = 8
+HIDDEN = (64, 32)
 #: The table's parts, which the strategy spreads over the servers. They are the same for any number of those.
 PARTS = 4
 LEARNING_RATE = 0.05
@@ -30,7 +32,8 @@ class DeepFM(tf.Module):
             [tf.broadcast_to(tf.as_string(tf.range(CATEGORIES)), tf.shape(categories)), categories], ":"
         )
         rows = tf.nn.embedding_lookup(list(self.table), tf.strings.to_hash_bucket_fast(named, BUCKETS))
-        weights, factors = rows[..., 0], rows[..., 1:]
+        weights = rows[..., 0]
+        factors = rows[..., 1:]
         pairs = tf.reduce_sum(tf.reduce_sum(factors, 1) ** 2 - tf.reduce_sum(factors**2, 1), 1) / 2
         deep = tf.concat([tf.math.log1p(tf.nn.relu(numbers)), tf.reshape(factors, [-1, CATEGORIES * FACTORS])], 1)
         for layer, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):

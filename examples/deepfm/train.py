@@ -41,7 +41,8 @@ def main() -> None:
 
 
 def direct(cluster: tf.distribute.cluster_resolver.ClusterResolver, options: argparse.Namespace) -> None:
-    data, test = criteo.File(options.train), criteo.File(options.test)
+    data = criteo.File(options.train)
+    test = criteo.File(options.test)
     shards = flexor.Shards(
         data.lines, options.shard_size, epochs=options.epochs, shuffle=True, skip_poisoned=options.skip_poisoned
     )
@@ -76,7 +77,8 @@ def direct(cluster: tf.distribute.cluster_resolver.ClusterResolver, options: arg
         return loss
 
     # A resize restarts the chief, and gives it its pod's grace period to save in.
-    is_stopping, saved = threading.Event(), time.monotonic()
+    is_stopping = threading.Event()
+    saved = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: is_stopping.set())
     for shard, loss in dispatch(coordinator, shards, train, lambda it: data.locate(it.start, it.stop), is_stopping):
         if time.monotonic() > saved + options.save_seconds:
@@ -95,7 +97,8 @@ def direct(cluster: tf.distribute.cluster_resolver.ClusterResolver, options: arg
 
 
 def evaluate_each_checkpoint(options: argparse.Namespace) -> None:
-    model, test = DeepFM(), criteo.File(options.test)
+    model = DeepFM()
+    test = criteo.File(options.test)
     for path in tf.train.checkpoints_iterator(options.checkpoints):
         try:
             tf.train.Checkpoint(model=model).restore(path).expect_partial()
@@ -106,13 +109,15 @@ def evaluate_each_checkpoint(options: argparse.Namespace) -> None:
 
 def auc(model: DeepFM, data: criteo.File) -> float:
     """The chance that a click is scored above a record that is none."""
-    labels, scores = [], []
+    labels = []
+    scores = []
     for start in range(0, data.lines, 16_384):
         place = tf.unstack(tf.constant(data.locate(start, min(start + 16_384, data.lines)), tf.int64))
         _, label, numbers, categories = data.read(*place)
         labels.append(label.numpy() == 1)
         scores.append(model(numbers, categories).numpy())
-    clicks, scores = np.concatenate(labels), np.concatenate(scores)
+    clicks = np.concatenate(labels)
+    scores = np.concatenate(scores)
     others = np.sort(scores[~clicks])
     below = sum(np.searchsorted(others, scores[clicks], side) for side in ("left", "right")) / 2
     return float(np.mean(below) / len(others))

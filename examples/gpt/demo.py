@@ -19,7 +19,8 @@ STEPS = 900
 
 class Demo:
     def __init__(self, folder: Path) -> None:
-        self.manifest_file, self.status_file = folder / "job.yaml", folder / "status.json"
+        self.manifest_file = folder / "job.yaml"
+        self.status_file = folder / "status.json"
         self.manifest = yaml.safe_load((HERE / "job.yaml").read_text())
         self.manifest["spec"]["checkpoint"]["path"] = str(folder / "checkpoints")
         self.pool = self.manifest["spec"]["replicaSpecs"]["worker"]
@@ -60,7 +61,10 @@ def main(folder: Path) -> None:
         (300, "remove a pod", lambda: demo.scale(2)),
         (450, "add a pod", lambda: demo.scale(3)),
     ]
-    losses, costs, pending, redone = [], [], "", ""
+    losses = []
+    costs = []
+    pending = ""
+    redone = ""
     for line in demo.run():
         if not line.startswith("[rank"):  # The survivors' tracebacks, which only say that a peer has gone.
             print(line, end="")

@@ -55,14 +55,16 @@ def save(state: dict[str, object], path: Path) -> None:
 
 
 def train(args: argparse.Namespace, text: Tensor, device: torch.device) -> None:
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     if args.batch < size:
         raise SystemExit(f"--batch {args.batch} leaves some of the {size} workers with nothing: raise it")
 
     torch.manual_seed(0)
     model = GPT(args.context, args.width, args.layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
-    checkpoint, done = args.checkpoint_dir and args.checkpoint_dir / "gpt.pt", 0
+    checkpoint = args.checkpoint_dir and args.checkpoint_dir / "gpt.pt"
+    done = 0
     if checkpoint and checkpoint.exists():
         state = torch.load(checkpoint, map_location=device)
         model.load_state_dict(state["model"])

@@ -47,7 +47,8 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For `tokens` [batch, sequence]: the logits of each next byte, and the layers' mean load-balancing loss."""
-        x, imbalances = self.tokens(tokens), []
+        x = self.tokens(tokens)
+        imbalances = []
         for block in self.blocks:
             x, imbalance = block(x)
             imbalances.append(imbalance)
@@ -60,5 +61,6 @@ def rotate(x: Tensor) -> Tensor:
     half = first.shape[-1]
     frequencies = 10_000 ** (-torch.arange(half, device=x.device) / half)
     angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * frequencies
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)

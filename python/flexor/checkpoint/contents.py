@@ -85,7 +85,8 @@ class Contents:
             first = 0
             for (dtype, whole, at, shape), keys in summary.keys.items():
                 if (group := groups.get((keys, dtype, whole))) is None:
-                    group = groups[keys, dtype, whole] = _TensorGroup(dtype, whole)
+                    group = _TensorGroup(dtype, whole)
+                    groups[keys, dtype, whole] = group
                 group.members.append((part, first, Box(at, shape)))
                 first += len(keys.value)
 
@@ -208,9 +209,10 @@ class _TensorGroup:
 
     def overlaps(self, box: Box) -> list[tuple[_Part, int, Box, Box]]:
         if (found := self._overlaps.get(box)) is None:
-            found = self._overlaps[box] = [
+            found = [
                 (part, first, piece, wanted)
                 for part, first, piece in self.members
                 if (wanted := box if box == piece else box.overlap(piece))
             ]
+            self._overlaps[box] = found
         return found

@@ -37,7 +37,8 @@ class Plan:
         self.signature = signature(flat)
         self._ranks = ranks
         self._infinities = history.infinities
-        self._inventory = inventory = agreement.take_inventory(flat, ranks)
+        inventory = agreement.take_inventory(flat, ranks)
+        self._inventory = inventory
         self._replicas = Replicas(flat, inventory, ranks, history.loaded_values)
         self._aliases = {key: same for key, same in flat.aliases.items() if self._is_first(inventory.aliases, key)}
         self._export = exporting.describe(flat)

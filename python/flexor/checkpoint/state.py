@@ -148,7 +148,8 @@ class Flat:
         self.tensors[key] = Leaf(tensor, role)
 
     def _add_module(self, key: str, module: nn.Module) -> None:
-        self.modules[key] = module = unwrapped(module)
+        module = unwrapped(module)
+        self.modules[key] = module
         for name, item in module.state_dict(keep_vars=True).items():
             self._add(module_key(key, name), item, "buffer")
 

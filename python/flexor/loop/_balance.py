@@ -66,7 +66,8 @@ class Balance:
     def reset(self) -> bool:
         """Go back to the even assignment, and return whether that is a change."""
         changes = self._adopted is not None
-        self._adopted = self._proposed = None
+        self._adopted = None
+        self._proposed = None
         return changes
 
     def _assignment(self, micro_batches: int, costs: Costs | None) -> Assignment:

@@ -103,7 +103,8 @@ class Gradients:
             if not is_used:
                 parameter.grad = None
             elif not self._ordered:
-                gradient = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = gradient
                 (averaged if self._layout.is_averaged(parameter) else unreduced).append(gradient)
         self._ordered = None
         collectives.add_up(unreduced, self._layout.group)

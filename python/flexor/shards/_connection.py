@@ -89,7 +89,8 @@ class QueueConnection:
 
     def _connect(self) -> None:
         host, port, key = _find_queue()
-        self._socket = connection = socket.create_connection((host, port), _SILENCE_S)
+        connection = socket.create_connection((host, port), _SILENCE_S)
+        self._socket = connection
         self._replies = connection.makefile("rb")
         connection.settimeout(None)  # A shard may be long in coming. The kernel notices a peer that has gone.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

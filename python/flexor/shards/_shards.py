@@ -133,7 +133,8 @@ class Shards:
         if connection := self._own.connection:
             self._ask("close")
             connection.close()
-        self._own.connection = self._own.current = None
+        self._own.connection = None
+        self._own.current = None
 
     def _hold_for_others(self) -> None:
         """From now on, the loss of this process counts against none of its shards."""

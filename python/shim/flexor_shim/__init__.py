@@ -45,7 +45,8 @@ def _run_shadowed_sitecustomize() -> None:
         return
     from importlib.util import module_from_spec
 
-    module = sys.modules["sitecustomize"] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules["sitecustomize"] = module
     try:
         spec.loader.exec_module(module)
     except Exception as error:  # As the `site` module treats it.

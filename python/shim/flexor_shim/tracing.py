@@ -53,7 +53,8 @@ class Trace:
     def _search(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         self.importers.setdefault(name, _module_being_imported(sys._getframe(1)))
         self._on_search(name)
-        spec = self.found[name] = imports.search(name, path, target)
+        spec = imports.search(name, path, target)
+        self.found[name] = spec
         return spec
 
     @contextlib.contextmanager

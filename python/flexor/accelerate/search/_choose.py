@@ -134,7 +134,8 @@ def _warning_of_shrinking(candidate: Candidate, estimator: Estimator, room: int,
 
 def _check_sample(loss_of: object, sample_batch: object) -> None:
     if (loss_of is None) != (sample_batch is None):
-        given, missing = ("sample_batch", "loss_of") if loss_of is None else ("loss_of", "sample_batch")
+        given = "sample_batch" if loss_of is None else "loss_of"
+        missing = "loss_of" if loss_of is None else "sample_batch"
         raise TypeError(f"`{given}` was given without `{missing}`: dry runs need both")
     if loss_of is not None and not callable(loss_of):
         raise TypeError(f"`loss_of` is a {type(loss_of).__name__}, and must be a function of the model and a batch")

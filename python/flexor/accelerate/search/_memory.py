@@ -80,14 +80,14 @@ def release(device: torch.device) -> None:
 @contextlib.contextmanager
 def _capped_on_host(size: int) -> Iterator[None]:
     """Linux grants any request and kills later, often the whole container. Under this limit it refuses at once."""
-    before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _bytes_in("/proc/self/status", "VmData") + size
     resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
     try:
         with _tensors_off_the_heap():
             yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ class Trials:
         self._sandbox: Sandbox | None = None
 
     def run(self, candidate: Candidate) -> Outcome:
-        sandbox = self._sandbox = self._sandbox or Sandbox()
+        sandbox = self._sandbox or Sandbox()
+        self._sandbox = sandbox
         own = self._attempt(candidate, sandbox)
         outcomes: list[Outcome] = gather(own)
         if any(each.status is not Status.TIMED for each in outcomes):
