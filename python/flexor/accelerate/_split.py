@@ -62,7 +62,7 @@ def time_layer(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> fl
         passes = 0
         while ended < began + _SECONDS:
             ended = run()
-            passes = passes + 1
+            passes += 1
         return (ended - began) / passes
 
     run()

@@ -74,15 +74,15 @@ def take_inventory(flat: Flat, ranks: Ranks) -> Inventory:
     own: dict[str, Placement] = {}
 
     def survey() -> Offer:
-        own.update(_placements([offer(flat, ranks.rank, per_rank=True)]))
-        return offer(flat, ranks.rank, per_rank=False)
+        own.update(_placements([list_entries(flat, ranks.rank, per_rank=True)]))
+        return list_entries(flat, ranks.rank, per_rank=False)
 
     inventory = Inventory(ranks.each(survey))
     inventory.tensors |= own
     return inventory
 
 
-def offer(flat: Flat, rank: int, per_rank: bool) -> Offer:
+def list_entries(flat: Flat, rank: int, per_rank: bool) -> Offer:
     """Describe either the entries that are `PerRank`, or all the others."""
     kinds: dict[tuple[str, torch.dtype, Index, tuple[Box, ...]], list[str]] = {}
     for key in _chosen(flat.tensors, per_rank):

@@ -115,6 +115,6 @@ def _chunk(runs: list[range], chunks: int, index: int) -> list[range]:
     found = []
     for run in runs:
         found.append(run[max(start, 0) : max(stop, 0)])
-        start = start - len(run)
-        stop = stop - len(run)
+        start -= len(run)
+        stop -= len(run)
     return [run for run in found if run]

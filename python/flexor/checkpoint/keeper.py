@@ -102,7 +102,7 @@ class Keeper:
             size = min(self._unread, len(target))
             self._fill(target[:size])
             target = target[size:]
-            self._unread = self._unread - size
+            self._unread -= size
 
     def close(self) -> None:
         self._slots.clear()

@@ -60,7 +60,7 @@ class Balance:
         self._proposed = None if max(typical) <= ALIKE * min(typical) else typical
         self._window = []
         self._window_seconds = 0.0
-        self._windows = self._windows + 1
+        self._windows += 1
         return changes
 
     def reset(self) -> bool:

@@ -40,7 +40,7 @@ class Cadence:
             self._usual_cost += (ended - began - self._usual_cost) / SPREAD
         if self._taken >= UNCHARGED:
             self._balance = min(self._allowance(began) - self._usual_cost, RESERVE_SECONDS)
-        self._taken = self._taken + 1
+        self._taken += 1
         self._last_ended = ended
 
     def _allowance(self, now: float) -> float:

@@ -98,7 +98,7 @@ class _Dispatcher:
 
     def start(self, shard: Shard, arguments: Sequence[Any]) -> None:
         slot = self._free.pop()
-        self._tickets = self._tickets + 1
+        self._tickets += 1
         values = (slot, self._tickets, *arguments)
         tensors = [tf.convert_to_tensor(it, tf.int64 if type(it) is int else None) for it in values]
         try:
