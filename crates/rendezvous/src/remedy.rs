@@ -2,7 +2,7 @@
 
 use flexor_api::FailureAction;
 
-use crate::{Activity, Cause, FailureKind, PodName, Rule};
+use crate::{Activity, Cause, FailureKind, PodName, Rule, Settings, restart_budget::RestartBudget};
 
 /// How many free restarts a job gets without progress, unless `maxRestarts` is higher.
 const MAX_FREE_RESTARTS: u32 = 6;
@@ -122,6 +122,22 @@ impl Remedy {
     }
 }
 
+impl<'a> Circumstances<'a> {
+    /// The job's rules and its restart budget, with no history of steps or failures, and no room for more memory.
+    pub fn new(settings: &'a Settings, restarts: &RestartBudget, max_restarts: u32) -> Self {
+        Self {
+            rules: &settings.rules,
+            has_stepped: false,
+            may_grow: false,
+            has_restarts_left: restarts.has_restarts_left(max_restarts),
+            max_restarts,
+            repeats: 0,
+            max_repeats: None,
+            free_restarts: FreeRestarts::default(),
+        }
+    }
+}
+
 impl FreeRestarts {
     /// Counts `remedy` if it is a free restart, and returns whether it is.
     pub fn count(&mut self, cause: &Cause, remedy: Remedy, rules: &[Rule]) -> bool {
@@ -156,7 +172,7 @@ fn by_default(cause: &Cause, given: Circumstances<'_>) -> Remedy {
     }
 }
 
-/// Lost and evicted pods are not the job's failures, and more memory has a limit of their own.
+/// Lost and evicted pods are not the job's failures, and more memory has a limit of its own.
 fn is_free_restart(cause: &Cause, remedy: Remedy) -> bool {
     matches!(cause, Cause::WorkerFailed(..) | Cause::PodFailed(..))
         && matches!(remedy, Remedy::Resume | Remedy::ReplacePod | Remedy::AvoidNode)

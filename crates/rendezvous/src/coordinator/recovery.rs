@@ -134,16 +134,13 @@ impl Recovery {
     }
 
     fn choose_remedy(&self, job: &JobState, cause: &Cause, progress: &Progress, may_grow: bool) -> Remedy {
-        let max_restarts = job.max_restarts();
         let given = Circumstances {
-            rules: &job.settings.rules,
             has_stepped: job.account.has_stepped(),
             may_grow,
-            has_restarts_left: job.restarts.has_restarts_left(max_restarts),
-            max_restarts,
             repeats: self.history.repeats(cause, job.account.step(progress)),
             max_repeats: job.settings.max_repeats,
             free_restarts: self.history.free_restarts(),
+            ..Circumstances::new(&job.settings, &job.restarts, job.max_restarts())
         };
         Remedy::choose(cause, given)
     }

@@ -8,60 +8,47 @@
 //! | a pod falls silent | also those whose connections to it would hang |
 //!
 //! A seat here is a [`TaskId`](crate::TaskId), such as worker 2. A round is one run of the chief.
+//!
+//! [`ParameterServerCoordinator`] only routes: each input goes to the part that records it, and `decide` has the parts
+//! decide, in order. Each part owns its own state, and reads the rest from [`JobState`].
 
 mod adoption;
 mod agent;
 mod failure_history;
 mod hang_detection;
 mod heartbeat_loss;
+mod job_state;
 mod recovery;
+mod round_planner;
 mod seating;
 mod tasks;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use flexor_api::Role;
 
 use self::{
     agent::{Agent, GivenTask},
-    failure_history::FailureHistory,
-    tasks::Tasks,
+    heartbeat_loss::LossDetector,
+    job_state::JobState,
+    recovery::Recovery,
+    round_planner::RoundPlanner,
 };
 use crate::{
-    Activity, AgentState, Cause, ContainerFailure, Coordinate, Directive, Hello, JobProgress, Notice, Order, PodName,
-    PriorState, Refusal, Report, Roster, Round, ServerLoad, Settings, SizeConstraints, Sizes, Stage, View,
-    admission::check_capacity, clock::Clock, restart_budget::RestartBudget, round_numbers::RoundNumbers,
-    takeover::Takeover,
+    Activity, AgentState, ContainerFailure, Coordinate, Directive, Hello, JobProgress, Notice, Order, PodName,
+    PriorState, Refusal, Report, Roster, Round, ServerLoad, Settings, SizeConstraints, Stage, View,
+    admission::check_capacity, clock::Clock,
 };
 
 /// Decides which pod runs which task of a parameter-server job, and when.
 #[derive(Debug)]
 pub struct ParameterServerCoordinator {
-    settings: Settings,
-    roster: Roster,
-    tasks: Tasks,
-    /// Those of the running round, or of the one that is being made ready.
-    sizes: Sizes,
-    rounds: RoundNumbers,
-    restarts: RestartBudget,
-    takeover: Takeover,
-    history: FailureHistory,
-    /// Since when some seated pod has responded without a break. While none does, the fault may be the coordinator's.
-    listening_since: Option<Instant>,
-    /// Since when a round could have had other sizes, while pods are awaited.
-    gathering_since: Option<Instant>,
-    /// How many shards have been finished, if the job has a queue of them.
-    shards: Option<u64>,
-    /// When that count last rose.
-    last_shard: Option<Instant>,
-    activity: Activity,
-    notices: VecDeque<Notice>,
+    job: JobState,
+    losses: LossDetector,
+    recovery: Recovery,
+    planner: RoundPlanner,
     timeout: Option<Instant>,
 }
 
@@ -69,21 +56,34 @@ impl ParameterServerCoordinator {
     /// It starts no round until [`Coordinate::set_reserved_rounds`] allows one.
     pub fn new(settings: Settings, roster: Roster, prior: PriorState, now: Instant) -> Self {
         Self {
-            settings,
-            takeover: Takeover::new(&prior, &roster, now),
-            roster,
-            tasks: Tasks::default(),
-            sizes: Sizes::default(),
-            rounds: RoundNumbers::new(prior.round, prior.reserved),
-            restarts: RestartBudget::new(prior.restarts),
-            history: FailureHistory::default(),
-            listening_since: None,
-            gathering_since: None,
-            shards: None,
-            last_shard: None,
-            activity: Activity::Reconnecting,
-            notices: VecDeque::new(),
+            job: JobState::new(settings, roster, prior, now),
+            losses: LossDetector::default(),
+            recovery: Recovery::default(),
+            planner: RoundPlanner::default(),
             timeout: None,
+        }
+    }
+
+    fn decide(&mut self, clock: &mut Clock) -> Activity {
+        let job = &mut self.job;
+        if let Some(waiting) = adoption::continue_takeover(job, &mut self.losses, clock) {
+            return waiting;
+        }
+        self.losses.find_lost_pods(job, clock);
+        self.recovery.handle_ended_tasks(job, clock.now);
+        self.recovery.reset_restarts_if_earned(job, clock.now);
+        if let Some(cause) = hang_detection::find_hang(job) {
+            self.recovery.handle_hang(job, cause, clock.now);
+        }
+        if job.has_ended() {
+            return job.activity.clone();
+        }
+        self.planner.release_seats(job);
+        match job.tasks.chief_stage() {
+            _ if self.losses.is_unreachable(job) => Activity::Unreachable,
+            Some(Stage::Run) => self.planner.maintain_round(job, clock),
+            Some(stage) => Activity::Stopping { planned: stage == Stage::Stop { planned: true } },
+            None => self.planner.try_to_start_round(job, clock),
         }
     }
 }
@@ -91,36 +91,37 @@ impl ParameterServerCoordinator {
 impl Coordinate for ParameterServerCoordinator {
     fn advance(&mut self, now: Instant) {
         let mut clock = Clock::at(now);
-        if !self.has_ended() {
-            self.activity = self.decide(&mut clock);
+        if !self.job.has_ended() {
+            self.job.activity = self.decide(&mut clock);
         }
         self.timeout = clock.next;
     }
 
     fn set_settings(&mut self, settings: Settings) {
-        self.settings = settings;
+        self.job.settings = settings;
     }
 
     fn set_roster(&mut self, roster: Roster) {
-        self.roster = roster;
+        self.job.roster = roster;
     }
 
     fn set_reserved_rounds(&mut self, reserved: Round) {
-        self.rounds.reserve(reserved);
+        self.job.rounds.reserve(reserved);
     }
 
     fn handle_hello(&mut self, Hello { identity, report }: Hello, now: Instant) -> Result<(), Refusal> {
+        let job = &mut self.job;
         let pod = identity.pod;
-        match self.tasks.agents.get(&pod) {
+        match job.tasks.agents.get(&pod) {
             Some(known) if known.instance == identity.instance => {}
             Some(_) => return Err(Refusal::Never("a pod of a parameter-server job has one agent".into())),
             None => {
-                if !self.roster.pods.contains_key(&pod) {
-                    check_capacity(self.tasks.agents.len(), self.roster.pods.len())?;
+                if !job.roster.pods.contains_key(&pod) {
+                    check_capacity(job.tasks.agents.len(), job.roster.pods.len())?;
                 }
-                self.tasks.agents.insert(pod.clone(), Agent::new(identity.instance, now));
+                job.tasks.agents.insert(pod.clone(), Agent::new(identity.instance, now));
                 if let Some(task) = &report.task {
-                    self.adopt(&pod, task, now);
+                    adoption::adopt(job, &pod, task, now);
                 }
             }
         }
@@ -129,37 +130,24 @@ impl Coordinate for ParameterServerCoordinator {
     }
 
     fn handle_report(&mut self, pod: &PodName, report: Report, now: Instant) {
-        let is_chief = self.tasks.is_chief(pod);
-        let Some(agent) = self.tasks.agents.get_mut(pod) else { return };
-        agent.record(report, now);
-        if is_chief && let Some(shards) = agent.task_report().and_then(|report| report.shards) {
-            if Some(shards) > self.shards {
-                self.last_shard = Some(now);
-            }
-            self.shards = Some(shards);
-        }
+        self.job.record_report(pod, report, now);
     }
 
     fn handle_close(&mut self, pod: &PodName) {
-        if let Some(agent) = self.tasks.agents.get_mut(pod) {
+        if let Some(agent) = self.job.tasks.agents.get_mut(pod) {
             agent.liveness.record_close();
         }
     }
 
     fn handle_pod_failure(&mut self, pod: &PodName, failure: ContainerFailure, may_grow: bool, is_new_fault: bool) {
-        let cause = Cause::PodFailed(pod.clone(), failure);
-        let report = self.tasks.agents.get(pod).and_then(|agent| agent.report.as_ref());
-        let is_evaluator = report.is_some_and(|report| report.task.place.role == Role::Evaluator);
-        let remedy = self.choose_remedy(&cause, may_grow, is_evaluator);
-        if (is_new_fault || !remedy.is_charged()) && !self.has_ended() {
-            self.apply(cause, remedy);
-        }
+        self.recovery.handle_pod_failure(&mut self.job, pod, failure, may_grow, is_new_fault);
     }
 
     fn directive(&self, pod: &PodName) -> Directive {
-        let agent = self.tasks.agents.get(pod);
+        let job = &self.job;
+        let agent = job.tasks.agents.get(pod);
         let given = agent.and_then(|agent| agent.given.as_ref());
-        let order = match (&self.activity, given, agent.and_then(|agent| agent.dismissal.as_ref())) {
+        let order = match (&job.activity, given, agent.and_then(|agent| agent.dismissal.as_ref())) {
             (Activity::Failed(_, why), ..) => Order::Fail(why.clone()),
             (Activity::Trained, ..) => Order::Succeed,
             (_, Some(&GivenTask { task, stage, .. }), _) => Order::Task { task, stage },
@@ -168,11 +156,11 @@ impl Coordinate for ParameterServerCoordinator {
         };
         let has_begun = agent.and_then(Agent::task_report).is_some();
         let addresses = given.filter(|_| !has_begun).and_then(|given| given.addresses.clone());
-        Directive { addresses, ..Directive::new(order, &self.settings) }
+        Directive { addresses, ..Directive::new(order, &job.settings) }
     }
 
     fn poll_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+        self.job.notices.pop_front()
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
@@ -180,78 +168,54 @@ impl Coordinate for ParameterServerCoordinator {
     }
 
     fn view(&self) -> View {
-        let seated = BTreeSet::from_iter(self.tasks.seats.values());
+        let job = &self.job;
+        let seated = BTreeSet::from_iter(job.tasks.seats.values());
         let state = |pod, agent: &Agent| match agent.liveness.lost_since() {
             Some(since) => AgentState::Lost(since),
-            None if self.activity == Activity::Trained => AgentState::Finished { trained: self.tasks.is_chief(pod) },
+            None if job.activity == Activity::Trained => AgentState::Finished { trained: job.tasks.is_chief(pod) },
             None if agent.dismissal.is_some() => AgentState::Dismissed,
             None if seated.contains(pod) => AgentState::Seated,
             None => AgentState::Idle,
         };
-        let needs_routes = self.takeover.waiting_since().is_none() && self.sizes.servers > 0 && !self.has_ended();
-        let routed = self.task_ids().filter(|_| needs_routes);
+        let needs_routes = job.takeover.waiting_since().is_none() && job.sizes.servers > 0 && !job.has_ended();
+        let routed = job.task_ids().filter(|_| needs_routes);
         View {
-            activity: self.activity.clone(),
-            round: self.rounds.latest(),
-            restarts: self.restarts.used(),
-            pods: self.tasks.agents.iter().map(|(pod, agent)| (pod.clone(), state(pod, agent))).collect(),
-            places: routed.map(|id| (id, self.tasks.seats.get(&id).cloned())).collect(),
+            activity: job.activity.clone(),
+            round: job.rounds.latest(),
+            restarts: job.restarts.used(),
+            pods: job.tasks.agents.iter().map(|(pod, agent)| (pod.clone(), state(pod, agent))).collect(),
+            places: routed.map(|id| (id, job.tasks.seats.get(&id).cloned())).collect(),
             ..View::default()
         }
     }
 
     fn job_progress(&self) -> JobProgress {
-        JobProgress { shards: self.shards, ..JobProgress::default() }
+        JobProgress { shards: self.job.finished_shards, ..JobProgress::default() }
     }
 
     fn next_round(&self) -> Round {
-        self.rounds.next()
+        self.job.rounds.next()
     }
 
     fn has_had_a_seat(&self, pod: &PodName) -> bool {
-        self.tasks.agents.get(pod).is_some_and(|agent| agent.report.is_some())
+        self.job.tasks.agents.get(pod).is_some_and(|agent| agent.report.is_some())
     }
 
     fn size_constraints(&self) -> SizeConstraints {
-        let least = Role::ALL.map(|role| (role.pool().into(), self.minimum(role))).into();
+        let least = Role::ALL.map(|role| (role.pool().into(), self.job.minimum(role))).into();
         SizeConstraints { unit: 1, strategy: None, processes: Some(1), least }
     }
 
     fn server_load(&self) -> Option<ServerLoad> {
-        let running = |id| self.tasks.agent(id)?.task_report().filter(|report| report.outcome.is_none());
-        let is_whole = self.task_ids().all(|id| id.role == Role::Evaluator || running(id).is_some());
-        let servers = self.tasks.seats.iter().filter(|(id, _)| id.role == Role::Ps);
+        let job = &self.job;
+        let running = |id| job.tasks.agent(id)?.task_report().filter(|report| report.outcome.is_none());
+        let is_whole = job.task_ids().all(|id| id.role == Role::Evaluator || running(id).is_some());
+        let servers = job.tasks.seats.iter().filter(|(id, _)| id.role == Role::Ps);
         let servers = servers.filter_map(|(id, pod)| Some((pod.clone(), running(*id)?.processor)));
-        (is_whole && matches!(self.activity, Activity::Training { .. })).then(|| ServerLoad {
-            round: self.rounds.latest(),
-            workers: self.sizes.workers,
+        (is_whole && matches!(job.activity, Activity::Training { .. })).then(|| ServerLoad {
+            round: job.rounds.latest(),
+            workers: job.sizes.workers,
             servers: servers.collect(),
         })
-    }
-}
-
-impl ParameterServerCoordinator {
-    fn decide(&mut self, clock: &mut Clock) -> Activity {
-        if let Some(waiting) = self.continue_takeover(clock) {
-            return waiting;
-        }
-        self.find_lost_pods(clock);
-        self.handle_ended_tasks(clock.now);
-        self.reset_restarts_if_earned(clock.now);
-        self.restart_if_hung(clock.now);
-        if self.has_ended() {
-            return self.activity.clone();
-        }
-        self.release_seats();
-        match self.tasks.chief_stage() {
-            _ if self.listening_since.is_none() && !self.tasks.seats.is_empty() => Activity::Unreachable,
-            Some(Stage::Run) => self.maintain_round(clock),
-            Some(stage) => Activity::Stopping { planned: stage == Stage::Stop { planned: true } },
-            None => self.try_to_start_round(clock),
-        }
-    }
-
-    fn has_ended(&self) -> bool {
-        matches!(self.activity, Activity::Trained | Activity::Failed(..))
     }
 }

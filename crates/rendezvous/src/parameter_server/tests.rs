@@ -153,7 +153,7 @@ fn a_job_that_is_wholly_silent_is_left_alone_however_its_pods_return() {
     for (silent, seconds) in [("p0 w0", 1), ("p0 w0 w1 c0", 60), ("p0 w1", 3), ("", 10)] {
         job.silence(silent);
         assert_eq!(job.starts_within(seconds), "");
-        assert_eq!(job.coordinator.activity == Activity::Unreachable, seconds == 60);
+        assert_eq!(job.coordinator.job.activity == Activity::Unreachable, seconds == 60);
     }
     assert_eq!(job.incidents, []);
 }
@@ -212,11 +212,11 @@ fn a_worker_that_keeps_failing_is_charged_and_ten_minutes_of_training_reset_the_
     assert_eq!(job.coordinator.view().restarts, 3);
     job.starts_within(600);
     for _ in 0..5 {
-        assert!(!job.coordinator.has_ended());
+        assert!(!job.coordinator.job.has_ended());
         job.fail("w0");
         job.starts_within(2);
     }
-    assert!(matches!(job.coordinator.activity, Activity::Failed("RestartsExhausted", _)));
+    assert!(matches!(job.coordinator.job.activity, Activity::Failed("RestartsExhausted", _)));
 }
 
 #[test]
@@ -224,9 +224,9 @@ fn a_seat_that_stays_vacant_is_removed_and_added_again_for_a_newcomer() {
     let mut job = Job::running();
     job.delete("w0");
     assert_eq!(job.starts_within(290), "", "the others train on");
-    assert_eq!((job.starts_within(40).as_str(), job.coordinator.sizes.workers), ("w1 c0", 1));
+    assert_eq!((job.starts_within(40).as_str(), job.coordinator.job.sizes.workers), ("w1 c0", 1));
     job.add("w2");
-    assert_eq!((job.starts_within(1).as_str(), job.coordinator.sizes.workers), ("w2 c0", 2));
+    assert_eq!((job.starts_within(1).as_str(), job.coordinator.job.sizes.workers), ("w2 c0", 2));
 }
 
 #[test]
@@ -253,7 +253,7 @@ fn a_job_that_only_ever_hangs_runs_out_of_restarts() {
         tasks.for_each(|task| task.quiet += Duration::from_secs(60));
         job.starts_within(60);
     }
-    assert!(matches!(job.coordinator.activity, Activity::Failed("RestartsExhausted", _)));
+    assert!(matches!(job.coordinator.job.activity, Activity::Failed("RestartsExhausted", _)));
 }
 
 #[test]
