@@ -95,7 +95,7 @@ def shard_of(shape: tuple[int, ...], rank: int, size: int) -> tuple[boxes.Box, .
     return tuple(boxes.shard(shape, (boxes.Cut(0, 1, size, rank),))[1]) if shape else (boxes.whole(()),)
 
 
-def offer_of(size: int, mine: list[agreement.Offer], rank: int) -> list[agreement.Offer]:
+def listing_of(size: int, mine: list[agreement.Listing], rank: int) -> list[agreement.Listing]:
     tensors = [holding._replace(boxes=shard_of(holding.whole, rank, size)) for holding in mine[0].tensors]
     return [mine[0]._replace(rank=rank, tensors=tensors)]
 
@@ -167,7 +167,7 @@ def main() -> None:
     if (child := os.fork()) == 0:
         ranks = Root(size)
         ranks.others = [
-            functools.partial(offer_of, size),
+            functools.partial(listing_of, size),
             lambda infinities, rank: infinities,
             lambda terms, rank: [term // (1 - size) for term in terms],
             lambda _, rank: [[contents.summarize(rank, 0, pieces_of(flat, rank, size), {}, {})]],

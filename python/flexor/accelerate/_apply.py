@@ -43,7 +43,7 @@ def apply(
     styles = _tensor.plan(model, architecture, mesh.tensor)
     experts = _experts.plan(model, architecture, mesh)
     _swap_in_kernels(model, strategy)
-    _precision.lower_experts(model, strategy.precision)
+    _precision.cast_experts(model, strategy.precision)
 
     grid = Grid(mesh, strategy.sharding, device)
     sharder = Sharder(strategy, grid)
@@ -51,7 +51,7 @@ def apply(
     names = [name for name, _ in model.named_parameters()]
     units = [layers[name] for name in self_contained(model, layers)]
     _weights.take_from_rank_0(model, device)
-    materializer.fill(model, but=units)
+    materializer.fill(model, excluded=units)
     stage = None
     if mesh.pipeline > 1:
         stage = Stage(model, architecture, layers, layer_split(strategy, units, grid), grid, sharder.dtype)
@@ -63,12 +63,12 @@ def apply(
         _divide(unit, styles, experts, grid, sharder)
         sharder.shard(unit)
     _divide(model, styles, experts, grid, sharder)
-    _speed_up(model, [layer for layer in layers.values() if layer in held], strategy, is_cut=stage is not None)
-    _precision.lower(model, strategy.precision, device)
+    _compile_and_checkpoint(model, [layer for layer in layers.values() if layer in held], strategy, is_cut=stage is not None)
+    _precision.apply_autocast(model, strategy.precision, device)
     model = sharder.finish(model, find_unused_parameters)
 
     optimizer = _checks.checked_optimizer(make_optimizer(list(model.parameters())), model)
-    _checks.check_sees_all(
+    _checks.check_lbfgs(
         optimizer, is_whole=dist.get_world_size() == 1 or (strategy.sharding == "none" and not grid.divides_model)
     )
     if strategy.sharding == "zero1" and mesh.data > 1 and not sharder.uses_fsdp:
@@ -105,7 +105,7 @@ def _divide(
         sharder.shard_experts(module)
 
 
-def _speed_up(model: nn.Module, layers: Collection[nn.Module], strategy: Strategy, is_cut: bool) -> None:
+def _compile_and_checkpoint(model: nn.Module, layers: Collection[nn.Module], strategy: Strategy, is_cut: bool) -> None:
     """Compile layer by layer, so that layers share code and FSDP2's hooks stay outside. A lone Linear is skipped."""
     if strategy.compile or strategy.activation_checkpointing:
         _transformers.train_without_cache(model)
@@ -124,7 +124,7 @@ def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | N
     """Make the ranks' parts work as one model, whose parameters had these `names`."""
     pipeline = None
     if stage:
-        stage.seal(model)
+        stage.add_hooks(model)
         pipeline = Pipeline(stage, model)
         for name, parameter in model.named_parameters():
             setattr(parameter, FRACTION_OF_STAGES, len(stage.shared.get(name, [stage.index])) / stage.count)

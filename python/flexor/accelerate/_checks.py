@@ -72,7 +72,7 @@ def checked_optimizer(optimizer: object, model: nn.Module) -> Optimizer:
     return optimizer
 
 
-def check_sees_all(optimizer: Optimizer, is_whole: bool) -> None:
+def check_lbfgs(optimizer: Optimizer, is_whole: bool) -> None:
     if isinstance(optimizer, LBFGS) and not is_whole:
         raise StrategyError(
             "LBFGS needs all gradients at once, and each rank would give it a part: "

@@ -51,11 +51,11 @@ def _total_norm(kinds: dict[tuple[float, torch.device], list[Tensor]], order: fl
         if is_divided and order != math.inf:
             dist.all_reduce(total)
         else:
-            total = _greatest(total)  # Devices of unlike type may round differently, and must clip alike.
+            total = _max_over_ranks(total)  # Devices of unlike type may round differently, and must clip alike.
     return total if order == math.inf else total ** (1 / order)
 
 
-def _greatest(value: Tensor) -> Tensor:
+def _max_over_ranks(value: Tensor) -> Tensor:
     """A backend's maximum may drop a NaN."""
     pair = torch.stack([value.nan_to_num(0, math.inf), value.isnan().to(value)])
     dist.all_reduce(pair, dist.ReduceOp.MAX)

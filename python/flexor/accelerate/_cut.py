@@ -40,7 +40,7 @@ def check(model: nn.Module, architecture: Architecture, layers: Mapping[str, nn.
             raise StrategyError(f"`{name}` overlaps the layers, so it can be in neither `first` nor `last`")
 
 
-class Ends:
+class OuterModules:
     """Which stages hold what lies outside the layers.
 
     A stage keeps a module of the other end if it is tied to one that it needs. The weight then has the same names

@@ -15,7 +15,7 @@ from ..strategy import Mesh, StrategyError
 from ._architecture import ATTRIBUTE, Architecture, find, is_our_moe
 from ._forward import parameters_as, surround_within_layer
 from ._grid import Grid
-from ._tensor import fanned_out, summed
+from ._tensor import all_reduce_in_backward, all_reduce_in_forward
 
 #: Takes tokens [T, H], the experts that each chose [T, K] and their weights [T, K]. Returns the weighted sums [T, H].
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -38,7 +38,7 @@ def plan(model: nn.Module, architecture: Architecture, mesh: Mesh) -> set[nn.Mod
         counts = {each.shape[:1] for each in module.parameters(recurse=False)}
         if len(counts) != 1 or (children_with_parameters(module) and not is_our_moe(module)):
             raise StrategyError(f"`{name}` must stack its experts along the first dimension of parameters of its own")
-        if not (is_our_moe(module) or _is_like_experts(module)):
+        if not (is_our_moe(module) or _has_experts_signature(module)):
             raise StrategyError(f"`{name}` must take three arguments: the tokens, their experts and their weights")
         if (count := _count(module)) % ranks:
             raise StrategyError(
@@ -78,8 +78,8 @@ class _Dispatcher:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if self._mesh.tensor > 1:
-            tokens = fanned_out(tokens, self._tensor)
-            weights = fanned_out(weights, self._tensor)
+            tokens = all_reduce_in_backward(tokens, self._tensor)
+            weights = all_reduce_in_backward(weights, self._tensor)
         chosen, order = choices.flatten().sort(stable=True)
         is_ours = chosen // self._held % self._mesh.tensor == self._tensor.get_local_rank()
         is_ours &= (chosen >= 0) & (chosen < self._held * self._group.size())  # Any other choice is a dropped slot.
@@ -87,11 +87,11 @@ class _Dispatcher:
         order = order[is_ours]
         sources = order // choices.shape[1]
 
-        results = self._visit(experts, tokens[sources], chosen) * weights.flatten()[order, None]
+        results = self._run_experts(experts, tokens[sources], chosen) * weights.flatten()[order, None]
         output = results.new_zeros(len(tokens), results.shape[1]).index_add(0, sources, results).to(tokens.dtype)
-        return summed(output, self._tensor) if self._mesh.tensor > 1 else output
+        return all_reduce_in_forward(output, self._tensor) if self._mesh.tensor > 1 else output
 
-    def _visit(self, experts: Experts, rows: Tensor, chosen: Tensor) -> Tensor:
+    def _run_experts(self, experts: Experts, rows: Tensor, chosen: Tensor) -> Tensor:
         """What each row's expert makes of it. The rows are sorted by expert."""
         if self._mesh.expert == 1:
             return self._compute(experts, rows, chosen % self._held)
@@ -120,7 +120,7 @@ class _Dispatcher:
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = received, sent, group
+        ctx.backward_arguments = received, sent, group
         ctx.serves_other_ranks = True  # Loop must not mute what lies behind this along with a padding batch.
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
@@ -128,7 +128,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _exchange(gradient, *ctx.way_back), None, None, None
+        return _exchange(gradient, *ctx.backward_arguments), None, None, None
 
 
 _exchange: Callable[..., Tensor] = _Exchange.apply
@@ -138,7 +138,7 @@ def _count(module: nn.Module) -> int:
     return len(next(module.parameters()))
 
 
-def _is_like_experts(module: nn.Module) -> bool:
+def _has_experts_signature(module: nn.Module) -> bool:
     try:
         inspect.signature(module.forward).bind("tokens", "choices", "weights")
     except TypeError:

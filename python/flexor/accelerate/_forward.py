@@ -22,7 +22,7 @@ def surround_within_layer(module: nn.Module, wrapper: Callable[..., Any]) -> Non
         return
     vars(module)["_flexor_wrapper"] = wrapper
     kind: type = type(module)
-    module.__class__ = _wrapping(kind)
+    module.__class__ = _wrapper_subclass(kind)
 
 
 def compile_forward(module: nn.Module) -> None:
@@ -50,7 +50,7 @@ def _nested(outer: Any, inner: Any, forward: Any, /, *args: Any, **kwargs: Any) 
 
 
 @functools.cache
-def _wrapping(kind: Any) -> type[nn.Module]:
+def _wrapper_subclass(kind: Any) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._flexor_wrapper(functools.partial(kind.forward, self), *args, **kwargs)
 

@@ -84,9 +84,9 @@ def data_rank(model: nn.Module) -> tuple[int, int]:
 
 def gather(mine: Any) -> list[Any]:
     """Each rank's value, in rank order."""
-    everyones = [mine] * dist.get_world_size()
-    dist.all_gather_object(everyones, mine)
-    return everyones
+    gathered = [mine] * dist.get_world_size()
+    dist.all_gather_object(gathered, mine)
+    return gathered
 
 
 def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:

@@ -48,25 +48,25 @@ class Link:
         self._headers: list[tuple[Any, Tensor]] = []
         # Gloo, which joins the devices of unlike vendors, sends only from the CPU.
         backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
-        self._wire = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
+        self._transfer_device = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
         # NCCL sets a group up at its first use, which all its ranks must be part of.
-        dist.all_reduce(torch.zeros(1, device=self._wire), group=self.group)
+        dist.all_reduce(torch.zeros(1, device=self._transfer_device), group=self.group)
         self._connect_neighbours()
 
-    def announce(self, activations: Activations) -> None:
+    def send_header(self, activations: Activations) -> None:
         """Send the header, without waiting for the next stage."""
         shapes = [(each.shape, str(each.dtype).removeprefix("torch.")) for each in activations.tensors]
         text = json.dumps([shapes, {kind: bytes(state.tolist()).hex() for kind, state in activations.random.items()}])
         header = _as_tensor(bytearray(text.ljust(_HEADER_BYTES), "ascii"))
         self._headers.append((dist.isend(header, group=self._host_group, group_dst=self._stage + 1), header))
 
-    def expect(self) -> Activations:
+    def receive_header(self) -> Activations:
         """Wait for a header, and return empty activations of its shapes to receive into."""
         header = bytearray(_HEADER_BYTES)
         dist.recv(_as_tensor(header), group=self._host_group, group_src=self._stage - 1)
         shapes, random = json.loads(header)
         return Activations(
-            [torch.empty(shape, dtype=getattr(torch, dtype), device=self._wire) for shape, dtype in shapes],
+            [torch.empty(shape, dtype=getattr(torch, dtype), device=self._transfer_device) for shape, dtype in shapes],
             {kind: _as_tensor(bytearray.fromhex(state)) for kind, state in random.items()},
         )
 
@@ -74,12 +74,12 @@ class Link:
         while self._headers:
             self._headers.pop()[0].wait()
 
-    def room_for(self, like: Tensor) -> Tensor:
+    def buffer_like(self, like: Tensor) -> Tensor:
         """What is received may not be on the model's device."""
-        return torch.empty(like.shape, dtype=like.dtype, device=self._wire)
+        return torch.empty(like.shape, dtype=like.dtype, device=self._transfer_device)
 
     def sends(self, tensors: list[Tensor], stage: int) -> list[dist.P2POp]:
-        staged = [each.detach().to(self._wire).contiguous() for each in tensors]
+        staged = [each.detach().to(self._transfer_device).contiguous() for each in tensors]
         return [dist.P2POp(dist.isend, each, group=self.group, group_peer=stage) for each in staged]
 
     def receives(self, tensors: list[Tensor], stage: int) -> list[dist.P2POp]:
@@ -97,15 +97,15 @@ class Link:
 
         With one micro-batch they would not: a stage sends and receives in one batch, while the next only receives.
         """
-        token = torch.zeros(1, device=self._wire)
+        token = torch.zeros(1, device=self._transfer_device)
         operations = []
         for stage in (self._stage - 1, self._stage + 1):
             if 0 <= stage < self.group.size():
-                operations += self.sends([token], stage) + self.receives([self.room_for(token)], stage)
-        complete(operations)
+                operations += self.sends([token], stage) + self.receives([self.buffer_like(token)], stage)
+        run_and_wait(operations)
 
 
-def complete(operations: list[dist.P2POp]) -> None:
+def run_and_wait(operations: list[dist.P2POp]) -> None:
     for work in dist.batch_isend_irecv(operations) if operations else ():
         work.wait()
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..checkpoint.boxes import local
 from ..runtime.parallel.description import Accumulating, Backward, Forward
-from ._link import Activations, complete
+from ._link import Activations, run_and_wait
 from ._stage import Stage
 
 
@@ -37,13 +37,13 @@ class Pipeline:
                 sends = []
             micro_batch = micro_batches[index]
             was_forward = is_forward
-            complete(sends + (micro_batch.input_receives() if is_forward else micro_batch.gradient_receives()))
+            run_and_wait(sends + (micro_batch.input_receives() if is_forward else micro_batch.gradient_receives()))
             if is_forward:
                 sends = micro_batch.forward()
             else:
                 with accumulating(micro_batch is micro_batches[-1]):
                     sends = micro_batch.backward()
-        complete(sends)
+        run_and_wait(sends)
         for work in unfinished:
             work.wait()
         stage.link.flush()
@@ -56,9 +56,9 @@ class Pipeline:
         for parameter, stages in self._shared:
             if parameter.grad is None or not (own := local(parameter.grad)).numel():
                 continue
-            parts = {stage: own if stage == here else link.room_for(own) for stage in stages}
+            parts = {stage: own if stage == here else link.buffer_like(own) for stage in stages}
             others = [stage for stage in stages if stage != here]
-            complete([op for it in others for op in (*link.sends([own], it), *link.receives([parts[it]], it))])
+            run_and_wait([op for it in others for op in (*link.sends([own], it), *link.receives([parts[it]], it))])
             own.copy_(functools.reduce(torch.add, (part.to(own.device) for part in parts.values())))
 
 
@@ -85,7 +85,7 @@ class _MicroBatch:
     def input_receives(self) -> list[dist.P2POp]:
         if self._stage.index == 0:
             return []
-        self._arrived = self._link.expect()
+        self._arrived = self._link.receive_header()
         return self._link.receives(self._arrived.tensors, self._stage.index - 1)
 
     def forward(self) -> list[dist.P2POp]:
@@ -94,12 +94,12 @@ class _MicroBatch:
         self._result = self._stage.run(self._forward, self._arrived)
         if not isinstance(self._result, Activations):
             return []
-        self._link.announce(self._result)
+        self._link.send_header(self._result)
         return self._link.sends(self._result.tensors, self._stage.index + 1)
 
     def gradient_receives(self) -> list[dist.P2POp]:
         if isinstance(self._result, Activations):
-            self._gradients = [self._link.room_for(each) for each in self._result.tensors]
+            self._gradients = [self._link.buffer_like(each) for each in self._result.tensors]
         return self._link.receives(self._gradients, self._stage.index + 1)
 
     def backward(self) -> list[dist.P2POp]:

@@ -40,13 +40,13 @@ def loss_scale_for(precision: str, optimizer: Optimizer, device: torch.device) -
     return scale
 
 
-def lower(model: nn.Module, precision: str, device: torch.device) -> None:
+def apply_autocast(model: nn.Module, precision: str, device: torch.device) -> None:
     """Run the model under autocast. It returns fp32, since the script computes its loss outside."""
     if precision != "fp32":
         surround(model, functools.partial(_autocast, device.type, DTYPES[precision]))
 
 
-def lower_experts(model: nn.Module, precision: str) -> None:
+def cast_experts(model: nn.Module, precision: str) -> None:
     """Cast the weights that autocast would leave alone. Call it before experts are split up, so that it sees parts."""
     if precision != "fp32":
         for module in _transformers.ignoring_autocast(model):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..strategy import StrategyError
 from ._architecture import Architecture
-from ._cut import Ends, StandIn, shape_only
+from ._cut import OuterModules, StandIn, shape_only
 from ._forward import surround
 from ._grid import Grid
-from ._link import Activations, Link, complete
+from ._link import Activations, Link, run_and_wait
 from ._routers import Routers
 
 T = TypeVar("T")
@@ -36,33 +36,33 @@ class Stage:
         self.is_last = self.index == self.count - 1
         self.link = Link(grid)
         self._arrived: Activations | None = None
-        self._left: Activations | None = None
+        self._outgoing: Activations | None = None
         self._is_scheduled = False
         #: The hidden state as it arrived, the model's copy and its version, until the stage's first layer is called.
-        self._taken_in: tuple[Tensor, Tensor, int] | None = None
+        self._first_input: tuple[Tensor, Tensor, int] | None = None
 
         buffers = {module: dict(module._buffers) for module in model.modules()}
-        ends = Ends(model, architecture, self.count)
+        outer = OuterModules(model, architecture, self.count)
         #: The stages that hold each parameter that this one shares.
-        self.shared = {name: stages for name, stages in ends.shared.items() if self.index in stages}
-        for name, stages in ends.stages_of.items():
+        self.shared = {name: stages for name, stages in outer.shared.items() if self.index in stages}
+        for name, stages in outer.stages_of.items():
             if self.index not in stages:
                 model.set_submodule(name, shape_only(model.get_submodule(name), dtype, self.device))
         start = sum(split[: self.index])
         stop = sum(split[: self.index + 1])
-        acts = {start - 1: self._take_in, stop: self._hand_on}
+        forwards = {start - 1: self._emit_received, stop: self._end_stage}
         for position, (name, layer) in enumerate(layers.items()):
             if not start <= position < stop:
-                model.set_submodule(name, StandIn(layer, acts.get(position, _skip)))
+                model.set_submodule(name, StandIn(layer, forwards.get(position, _skip)))
         # A module that layers share, such as a rotary embedding, has gone to the meta device with the absent ones.
         for module in model.modules():
             module._buffers.update(buffers.get(module, {}))
         self._first_layer = list(layers.values())[start]
         self._routers = Routers(model)
 
-    def seal(self, model: nn.Module) -> None:
+    def add_hooks(self, model: nn.Module) -> None:
         """FSDP2 must see the pass return, so its end is caught inside the model's hooks and raised again outside."""
-        surround(model, self._until_handed_on)
+        surround(model, self._run_to_end_of_stage)
         model.register_forward_pre_hook(self._before, prepend=True)
         model.register_forward_hook(self._after)
         self._first_layer.register_forward_pre_hook(self._check_is_unchanged, prepend=True)
@@ -73,7 +73,7 @@ class Stage:
         self._is_scheduled = True
         try:
             result = script()
-        except _HandedOn as end:
+        except _EndOfStage as end:
             return end.activations
         finally:
             is_unused = self._arrived is not None
@@ -93,10 +93,10 @@ class Stage:
                 "and call it yourself only under `torch.no_grad()`"
             )
         elif not self.is_first:
-            self._arrived = self.link.expect()
-            complete(self.link.receives(self._arrived.tensors, self.index - 1))
+            self._arrived = self.link.receive_header()
+            run_and_wait(self.link.receives(self._arrived.tensors, self.index - 1))
 
-    def _take_in(self, *_args: object, **_kwargs: object) -> Tensor:
+    def _emit_received(self, *_args: object, **_kwargs: object) -> Tensor:
         activations = self._arrived
         self._arrived = None
         if activations is None:
@@ -104,16 +104,16 @@ class Stage:
         activations.restore_random(self.device)
         # These are copies, since a layer may change its input in place.
         hidden, *self._routers.logits = (each.to(self.device, copy=True) for each in activations.tensors)
-        self._taken_in = activations.tensors[0], hidden, _version(hidden)
+        self._first_input = activations.tensors[0], hidden, _version(hidden)
         return hidden
 
     def _check_is_unchanged(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         """The stage before has run all that lies between its last layer and this one, and so has this stage."""
-        taken_in = self._taken_in
-        self._taken_in = None
-        if taken_in is None:
+        first_input = self._first_input
+        self._first_input = None
+        if first_input is None:
             return
-        (arrived, hidden, version) = taken_in
+        (arrived, hidden, version) = first_input
         given = next(iter(inputs), None)
         if not ((given is hidden and _version(hidden) == version) or _is_equal(given, arrived)):
             raise StrategyError(
@@ -121,35 +121,35 @@ class Stage:
                 "cut: move that into the layers, and have each return one tensor"
             )
 
-    def _hand_on(self, hidden: object = None, /, *_args: object, **_kwargs: object) -> NoReturn:
+    def _end_stage(self, hidden: object = None, /, *_args: object, **_kwargs: object) -> NoReturn:
         if not isinstance(hidden, Tensor):
             raise StrategyError("in a pipeline, each layer must take one tensor as its first argument, and return one")
-        raise _HandedOn(Activations.pack([hidden, *self._routers.take()], self.device))
+        raise _EndOfStage(Activations.pack([hidden, *self._routers.take()], self.device))
 
-    def _until_handed_on(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_to_end_of_stage(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return forward(*args, **kwargs)
-        except _HandedOn as end:
-            self._left = end.activations
+        except _EndOfStage as end:
+            self._outgoing = end.activations
             return end.activations.tensors
 
     def _after(self, _: nn.Module, _inputs: object, output: Any) -> Any:
-        activations = self._left
-        self._left = None
+        activations = self._outgoing
+        self._outgoing = None
         if activations:
             activations.tensors = output  # As the hooks have left them.
         if self._is_scheduled:
             if activations:
-                raise _HandedOn(activations)
+                raise _EndOfStage(activations)
             return output
         if activations:
-            self.link.announce(activations)
-            complete(self.link.sends(activations.tensors, self.index + 1))
+            self.link.send_header(activations)
+            run_and_wait(self.link.sends(activations.tensors, self.index + 1))
             self.link.flush()
         return self.link.from_last(output)
 
 
-class _HandedOn(BaseException):
+class _EndOfStage(BaseException):
     """Ends a pass at the end of the stage. It is no Exception, so that no handler of the script's takes it."""
 
     def __init__(self, activations: Activations) -> None:

@@ -79,8 +79,8 @@ def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
     """What is not split is computed on every rank of the mesh, and must get the same dropout on each."""
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
-        accelerator.set_rng_state(_of_first(accelerator.get_rng_state(), mesh, device))
-    torch.set_rng_state(_of_first(torch.get_rng_state(), mesh, device))
+        accelerator.set_rng_state(_from_first_rank(accelerator.get_rng_state(), mesh, device))
+    torch.set_rng_state(_from_first_rank(torch.get_rng_state(), mesh, device))
 
 
 def share_gradients(model: nn.Module, optimizer: Optimizer, mesh: DeviceMesh) -> None:
@@ -117,12 +117,12 @@ def check_first_pass(model: nn.Module, mesh: DeviceMesh, device: torch.device) -
     hook = model.register_forward_pre_hook(check, with_kwargs=True)
 
 
-def fanned_out(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+def all_reduce_in_backward(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """`tensor`, which all ranks have alike and use differently, so that its gradient is the sum of theirs."""
     return DTensor.from_local(tensor, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
-def summed(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+def all_reduce_in_forward(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """The sum over the ranks, which all go on to use alike."""
     return DTensor.from_local(tensor, mesh, [Partial()]).full_tensor()
 
@@ -135,19 +135,19 @@ def _is_split(parameter: Tensor) -> bool:
     return any(name in ("tensor", "experts") and not placement.is_replicate() for name, placement in axes)
 
 
-def _of_first(state: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
+def _from_first_rank(state: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
     dist.broadcast(staged := state.to(device), group=mesh.get_group(), group_src=0)
     return staged.cpu()
 
 
 def _with_summed_gradients(module: nn.Module, mesh: DeviceMesh, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with parameters_as(module, functools.partial(fanned_out, mesh=mesh)):
+    with parameters_as(module, functools.partial(all_reduce_in_backward, mesh=mesh)):
         return forward(*args, **kwargs)
 
 
 def _take_own_columns(parts: int, mesh: DeviceMesh, _: nn.Module, _inputs: object, output: Tensor) -> Tensor:
     """The weight is sharded as one matrix, so that it loads into any layout, and only its output is split by part."""
-    by_rank = torch.unflatten(fanned_out(output, mesh), -1, (parts, mesh.size(), -1))
+    by_rank = torch.unflatten(all_reduce_in_backward(output, mesh), -1, (parts, mesh.size(), -1))
     return by_rank.select(-2, mesh.get_local_rank()).flatten(-2)
 
 

@@ -52,11 +52,11 @@ class Materializer:
         self._seed = gather(torch.initial_seed())[0]
 
     @torch.no_grad()
-    def fill(self, root: nn.Module, but: Collection[nn.Module] = ()) -> None:
+    def fill(self, root: nn.Module, excluded: Collection[nn.Module] = ()) -> None:
         """Initialise what is missing in `root`, outside the modules in `but`. Children come before their parents."""
         made: dict[tuple[nn.Module, str], Tensor] = {}
         touched: set[nn.Module] = set()
-        for module in dict.fromkeys(_children_first(root, but)):
+        for module in dict.fromkeys(_children_first(root, excluded)):
             # A tied tensor is missing only from the first module that has it.
             missing = {name: each for name, each in _own_tensors(module) if each.is_meta}
             if missing or not touched.isdisjoint(module.children()):
@@ -103,8 +103,8 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_buffers(recurse=False, remove_duplicate=False)
 
 
-def _children_first(module: nn.Module, but: Collection[nn.Module]) -> Iterator[nn.Module]:
-    if module not in but:
+def _children_first(module: nn.Module, excluded: Collection[nn.Module]) -> Iterator[nn.Module]:
+    if module not in excluded:
         for child in module.children():
-            yield from _children_first(child, but)
+            yield from _children_first(child, excluded)
         yield module

@@ -28,7 +28,7 @@ class Holding(NamedTuple):
     boxes: tuple[Box, ...]
 
 
-class Offer(NamedTuple):
+class Listing(NamedTuple):
     """One rank's description of its state."""
 
     rank: int
@@ -48,44 +48,44 @@ class Placement(NamedTuple):
     #: For each box, the ranks that have it, in order.
     holders: dict[Box, tuple[int, ...]]
     #: Whether they all have the first one's dtype and shape.
-    is_even: bool
+    is_uniform: bool
 
 
 class Inventory:
     """Which ranks have each entry of the state. Making one checks that the ranks' shards cover each tensor."""
 
-    def __init__(self, offers: list[Offer]) -> None:
-        self.tensors = _placements(offers)
+    def __init__(self, listings: list[Listing]) -> None:
+        self.tensors = _placements(listings)
         #: The ranks that have each alias, and each value.
-        self.aliases = _holders(offer.aliases for offer in offers)
-        self.values = _holders(offer.values for offer in offers)
+        self.aliases = _holders(listing.aliases for listing in listings)
+        self.values = _holders(listing.values for listing in listings)
         #: The first rank that has each key of which the kind, the dtype or the shape differs between ranks.
-        self.uneven = {
+        self.mismatched = {
             key: min(placement.first, *self.values.get(key, (placement.first,)))
             for key, placement in self.tensors.items()
-            if not placement.is_even or key in self.values
+            if not placement.is_uniform or key in self.values
         }
         #: For each dict whose keys differ between ranks, as between a pipeline's stages, a value that lists them all.
-        self.unions = _unions(offers)
+        self.unions = _unions(listings)
 
 
 def take_inventory(flat: Flat, ranks: Ranks) -> Inventory:
     """It is collective. Of what is `PerRank`, the inventory has this rank's tensors alone."""
     own: dict[str, Placement] = {}
 
-    def survey() -> Offer:
+    def list_shared() -> Listing:
         own.update(_placements([list_entries(flat, ranks.rank, per_rank=True)]))
         return list_entries(flat, ranks.rank, per_rank=False)
 
-    inventory = Inventory(ranks.each(survey))
+    inventory = Inventory(ranks.each(list_shared))
     inventory.tensors |= own
     return inventory
 
 
-def list_entries(flat: Flat, rank: int, per_rank: bool) -> Offer:
+def list_entries(flat: Flat, rank: int, per_rank: bool) -> Listing:
     """Describe either the entries that are `PerRank`, or all the others."""
     kinds: dict[tuple[str, torch.dtype, Index, tuple[Box, ...]], list[str]] = {}
-    for key in _chosen(flat.tensors, per_rank):
+    for key in _filter_keys(flat.tensors, per_rank):
         tensor = flat.tensors[key].tensor
         check_storable(key, tensor)
         if key not in flat.aliases:
@@ -93,12 +93,12 @@ def list_entries(flat: Flat, rank: int, per_rank: bool) -> Offer:
             entry = key.partition("/")[0] if "/" in key else ""
             kinds.setdefault((entry, tensor.dtype, tensor.shape, tuple(boxes.held(tensor, key))), []).append(key)
 
-    values = _chosen(flat.values, per_rank)
+    values = _filter_keys(flat.values, per_rank)
     containers = {key: it for key in values if isinstance(it := flat.values[key], dict) and "keys" in it}
-    return Offer(
+    return Listing(
         rank,
         [Holding(Common.of(keys), dtype, tuple(whole), held) for (_, dtype, whole, held), keys in kinds.items()],
-        Common.of(_chosen(flat.aliases, per_rank)),
+        Common.of(_filter_keys(flat.aliases, per_rank)),
         Common.of(values),
         Common.of(containers),
     )
@@ -110,13 +110,13 @@ def check_storable(key: str, tensor: torch.Tensor) -> None:
         raise CheckpointError(f"cannot keep {key} ({kind}): make it a dense tensor with data, of a common dtype")
 
 
-def _chosen(keys: Iterable[str], per_rank: bool) -> list[str]:
+def _filter_keys(keys: Iterable[str], per_rank: bool) -> list[str]:
     return [key for key in keys if is_per_rank(key) == per_rank]
 
 
-def _placements(offers: list[Offer]) -> dict[str, Placement]:
+def _placements(listings: list[Listing]) -> dict[str, Placement]:
     kinds: dict[tuple[Common[list[str]], torch.dtype, Index], list[tuple[int, Holding]]] = {}
-    for theirs in offers:
+    for theirs in listings:
         for holding in theirs.tensors:
             kinds.setdefault(holding[:3], []).append((theirs.rank, holding))
     members = list(kinds.values())
@@ -136,10 +136,10 @@ def _placements(offers: list[Offer]) -> dict[str, Placement]:
 def _placement(key: str, holdings: list[tuple[int, Holding]]) -> Placement:
     holdings.sort(key=lambda it: it[0])
     first_rank, first = holdings[0]
-    is_even = all((first.dtype, first.whole) == (it.dtype, it.whole) for _, it in holdings)
+    is_uniform = all((first.dtype, first.whole) == (it.dtype, it.whole) for _, it in holdings)
     holders: dict[Box, list[int]] = {}
     for rank, holding in holdings:
-        if not is_even and sum(box.volume for box in holding.boxes) < boxes.whole(holding.whole).volume:
+        if not is_uniform and sum(box.volume for box in holding.boxes) < boxes.whole(holding.whole).volume:
             raise CheckpointError(
                 f"{key} is a DTensor whose dtype or shape differs between ranks: "
                 "give each mesh's its own key, or pass the whole tensor's shape to DTensor.from_local"
@@ -148,25 +148,25 @@ def _placement(key: str, holdings: list[tuple[int, Holding]]) -> Placement:
             holders.setdefault(box, []).append(rank)
     if sum(box.volume for box in holders) < boxes.whole(first.whole).volume:
         raise CheckpointError(f"some shards of {key} are in no rank's state: have all of its mesh's ranks save it")
-    return Placement(first_rank, first.dtype, first.whole, {box: tuple(it) for box, it in holders.items()}, is_even)
+    return Placement(first_rank, first.dtype, first.whole, {box: tuple(it) for box, it in holders.items()}, is_uniform)
 
 
-def _holders(everyones: Iterable[Common[list[str]]]) -> dict[str, tuple[int, ...]]:
-    givers: dict[Common[list[str]], list[int]] = {}
-    for rank, keys in enumerate(everyones):
-        givers.setdefault(keys, []).append(rank)
+def _holders(keys_by_rank: Iterable[Common[list[str]]]) -> dict[str, tuple[int, ...]]:
+    ranks_by_list: dict[Common[list[str]], list[int]] = {}
+    for rank, keys in enumerate(keys_by_rank):
+        ranks_by_list.setdefault(keys, []).append(rank)
     lists: dict[str, list[Common[list[str]]]] = {}
-    for keys in givers:
+    for keys in ranks_by_list:
         for key in keys.value:
             lists.setdefault(key, []).append(keys)
-    ranks_of = functools.cache(lambda *each: tuple(sorted(rank for keys in each for rank in givers[keys])))
+    ranks_of = functools.cache(lambda *each: tuple(sorted(rank for keys in each for rank in ranks_by_list[keys])))
     return {key: ranks_of(*each) for key, each in lists.items()}
 
 
-def _unions(offers: list[Offer]) -> dict[str, Any]:
+def _unions(listings: list[Listing]) -> dict[str, Any]:
     known: dict[str, Any] = {}
     names: dict[str, dict[str, Any]] = {}
-    for theirs in dict.fromkeys(offer.containers for offer in offers):
+    for theirs in dict.fromkeys(listing.containers for listing in listings):
         for key, container in theirs.value.items():
             if (first := known.setdefault(key, container)) == container or {first["of"], container["of"]} != {"dict"}:
                 continue

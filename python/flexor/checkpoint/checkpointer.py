@@ -28,7 +28,7 @@ from .settling import LastSnapshot
 from .state import Flat
 
 #: How long a rank waits for storage before it checks on the other ranks, whose death only a collective shows.
-_WAIT_PATIENCE_MS = 500
+_STORAGE_POLL_MS = 500
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Checkpointer:
         self._saves = 0
         self._busy_until = 0.0
         #: Whether a training loop would resume from its snapshots, which the agent then counts as progress.
-        self._leads_a_loop = will_save
+        self._saves_count_as_progress = will_save
         self._rerun_guard = None if path else RerunGuard(self.path)
 
         pod = joining.join(self._keeper, self._ranks, self.path, settings, will_save)
@@ -92,7 +92,7 @@ class Checkpointer:
         self._owns_path = False
         if will_save:
             try:
-                self._own_path(is_at_start=True)
+                self._claim_path(is_at_start=True)
             except CheckpointError:
                 self.close()
                 raise
@@ -116,7 +116,7 @@ class Checkpointer:
             nonlocal size
             size = self._restore(state, flat, found)
 
-        if found := self._finder.first_sound(step, restore):
+        if found := self._finder.latest_intact(step, restore):
             self._keeper.ask("resumed")
             if self._rerun_guard:
                 self._rerun_guard.after_load(found.step)
@@ -135,7 +135,7 @@ class Checkpointer:
     def peek(self, *, step: int | None = None) -> Found | None:
         """What `load` would try first. It reads no tensor, so `load` may yet find damage and take an earlier one."""
         self._last.settle()
-        return self._finder.first_sound(step, lambda found: None)
+        return self._finder.latest_intact(step, lambda found: None)
 
     @torch.no_grad()
     @_gc_paused()
@@ -146,7 +146,7 @@ class Checkpointer:
         def fill(found: Found) -> None:
             self._ranks.each(lambda: self._reader.fill(_loadable(choose(found), found), found.contents))
 
-        if found := self._finder.first_sound(step, fill):
+        if found := self._finder.latest_intact(step, fill):
             self._keeper.ask("resumed")
             self._last.stamp = 0
         return found
@@ -162,7 +162,7 @@ class Checkpointer:
             raise ValueError(f"step must be a count of steps, from 0 up, and is {step}")
         if self._rerun_guard:
             self._rerun_guard.before_save(step)
-        report_end = agent.begin_save(step if self._leads_a_loop else None)
+        report_end = agent.begin_save(step if self._saves_count_as_progress else None)
         try:
             self._history.ownership.drop_unowned(self._ranks)
             self._save(step, Flat(state, self._ranks.rank), persist, report_end)
@@ -196,7 +196,7 @@ class Checkpointer:
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
 
         def is_pending() -> bool:
-            why = self._keeper.ask("wait", patience_ms=_WAIT_PATIENCE_MS).get("why")
+            why = self._keeper.ask("wait", patience_ms=_STORAGE_POLL_MS).get("why")
             if why and time.monotonic() > deadline:
                 raise CheckpointError(why)
             return bool(why)
@@ -219,7 +219,7 @@ class Checkpointer:
         finally:
             self._keeper.close()
 
-    def _own_path(self, is_at_start: bool) -> None:
+    def _claim_path(self, is_at_start: bool) -> None:
         """Raise if another run has the path. While storage does not answer, each save asks again."""
         reply = self._ranks.first(lambda: self._keeper.ask("own", is_at_start=is_at_start))
         self._owns_path = reply["reply"] == "done"
@@ -227,7 +227,7 @@ class Checkpointer:
     def _save(self, step: int, flat: Flat, persist: bool, report_end: Callable[[bool], None]) -> None:
         settlement = self._last.settle(step, is_changed=self._plan is None or self._plan.signature != signature(flat))
         if not self._owns_path:
-            self._own_path(is_at_start=False)
+            self._claim_path(is_at_start=False)
         if settlement.needs_plan or self._plan is None:
             self._plan = Plan(flat, self._ranks, self._history)
         self._plan.review(flat, thoroughly=persist)
@@ -237,28 +237,28 @@ class Checkpointer:
         self._last.stamp = settlement.stamp
         self._saves += 1
         wanted = {"step": step, "bytes": header.part_size, "persist": persist, "strategy": strategy.in_force()}
-        room = self._keeper.ask("reserve", **settlement._asdict(), **wanted, is_common=self._plan.is_common)
+        reservation = self._keeper.ask("reserve", **settlement._asdict(), **wanted, is_common=self._plan.is_common)
 
         def seal() -> None:
             self._keeper.ask("seal")
             report_end(True)
 
-        if room["reply"] == "memory":
-            pending = self._copier.copy(room["slot"], header, values, sources)
+        if reservation["reply"] == "memory":
+            pending = self._copier.copy(reservation["slot"], header, values, sources)
             work = [pending, seal] if pending else []
             if not pending:
                 seal()
             if self._saves == 1:
                 work.append(self._background.preparation(flat, header.part_size))
             self._background.start(*work)
-        elif room["reply"] == "skip":
+        elif reservation["reply"] == "skip":
             report_end(False)
         elif key := writing.first_poisoned(header, sources):
             self._keeper.ask("poisoned", key=key)
             report_end(False)
         else:
-            patience = self._timeout if persist else 0
-            report_end(writing.stream(self._keeper, header, values, sources, patience))
+            retry_seconds = self._timeout if persist else 0
+            report_end(writing.stream(self._keeper, header, values, sources, retry_seconds))
 
     def _restore(self, state: MutableMapping[str, Any], flat: Flat, found: Found) -> int | None:
         """Fill `state`. Return the size of this rank's next part, or on all ranks None if only a Plan can tell."""
@@ -285,5 +285,5 @@ def _loadable(targets: Targets, found: Found) -> Targets:
     contents = found.contents
     saved = ((it.key, tensor) for key, tensor in targets if (it := contents.tensor(key)))
     if keys := {key for key, tensor in saved if not contents.is_loadable(key, boxes.held(tensor, key))}:
-        raise restoring.refusal_of_differing(keys, contents, found.step)
+        raise restoring.differing_ranks_error(keys, contents, found.step)
     return targets

@@ -15,7 +15,7 @@ BYTES = 8
 #: The words in a row. An odd number, so that one difference in every word cannot add up to nothing.
 _WIDTH = 509
 #: Fewer bytes are hashed as they are.
-_LEAST_SUMMED_BYTES = 32 << 10
+_MIN_SUMMED_BYTES = 32 << 10
 #: Smaller tensors are joined into batches, since each sum takes several calls and a wait for a GPU.
 _SMALL_BYTES = 1 << 20
 _BATCH_BYTES = 16 << 20
@@ -83,7 +83,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _summed(batch: torch.Tensor) -> torch.Tensor:
-    if batch.nbytes < _LEAST_SUMMED_BYTES:
+    if batch.nbytes < _MIN_SUMMED_BYTES:
         return batch
     data = batch.view(-1).view(torch.uint8)
     if data.storage_offset() % 8:

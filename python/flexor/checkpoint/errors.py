@@ -16,7 +16,7 @@ class DamagedError(CheckpointError):
     """A checkpoint is not what was written, so an earlier one is worth a try."""
 
 
-def some(items: Collection[str]) -> str:
+def short_list(items: Collection[str]) -> str:
     """A list that is short enough for a message."""
     shown = sorted(items)[:8]
     return ", ".join(shown) + (f" and {len(items) - len(shown)} more" if len(items) > len(shown) else "")

@@ -19,7 +19,7 @@ class Finder:
         self._ranks = ranks
         self._reader = reader
 
-    def first_sound(self, step: int | None, attempt: Callable[[Found], None]) -> Found | None:
+    def latest_intact(self, step: int | None, attempt: Callable[[Found], None]) -> Found | None:
         """The latest checkpoint, or that of `step`, for which `attempt` raises no DamagedError. It is collective."""
         damage = []
         for origin in self._ranks.first(lambda: self._keeper.ask("find", step=step)["origins"]):

@@ -27,7 +27,7 @@ class Infinities:
         is_counted = any(notes.trains for notes in contents.notes)
         self._seen |= {key for key, it in flat.parameters.items() if is_counted or it.requires_grad}
 
-    def admit(self, flat: Flat, pieces: Pieces, ranks: Ranks) -> None:
+    def count_new(self, flat: Flat, pieces: Pieces, ranks: Ranks) -> None:
         """Count the infinities in parameters that have not been seen before. It is collective."""
         new = flat.parameters.keys() - self._seen
         self._seen |= new

@@ -13,15 +13,15 @@ def join(keeper: Keeper, ranks: Ranks, path: str, settings: Message, will_save: 
     """Return the ranks that share this rank's keeper. It is collective."""
     options = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     hello = {"version": PROTOCOL, "path": path, "options": options, "rank": ranks.rank}
-    welcomes: list[Message] = ranks.each(lambda: {**keeper.ask("hello", **hello), "path": path})
-    if len(paths := {welcome["path"] for welcome in welcomes}) > 1:
+    replies: list[Message] = ranks.each(lambda: {**keeper.ask("hello", **hello), "path": path})
+    if len(paths := {reply["path"] for reply in replies}) > 1:
         raise CheckpointError(f"the ranks give different paths ({' and '.join(sorted(paths)[:2])}): give all one")
-    members = [welcome["member"] for welcome in welcomes]
+    members = [reply["member"] for reply in replies]
     keeper.ask(
         "join",
         members=list({member["address"]: member for member in members}.values()),
-        secret=welcomes[0]["secret"],
-        epoch=max(welcome["clock"] for welcome in welcomes),
+        secret=replies[0]["secret"],
+        epoch=max(reply["clock"] for reply in replies),
         parts=ranks.size,
         settings=settings,
         will_save=will_save,

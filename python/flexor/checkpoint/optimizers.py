@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import torch
 from torch.optim import Optimizer
 
-from .state import OF_LAYOUT, children, local_optimizer, without_stray_state
+from .state import PARAMETER_KEYS, children, local_optimizer, without_stray_state
 
 #: Each group's parameters, with their names in the snapshot.
 Groups = list[list[tuple[str, torch.Tensor]]]
@@ -58,7 +58,7 @@ def load(optimizer: Optimizer, settings: dict[str, Any], states: dict[int, Any])
     """`states` are by position among this rank's parameters."""
     inner = local_optimizer(optimizer)
     with without_stray_state(inner):
-        layouts = [{it: group[it] for it in OF_LAYOUT if it in group} for group in inner.state_dict()["param_groups"]]
+        layouts = [{it: group[it] for it in PARAMETER_KEYS if it in group} for group in inner.state_dict()["param_groups"]]
     groups = [{**group, **layout} for group, layout in zip(settings["param_groups"], layouts, strict=True)]
     # State follows a parameter whose dtype has changed. Newer PyTorch warns that it will have to be asked for that.
     preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)

@@ -30,12 +30,12 @@ class _Copy(NamedTuple):
 class Ownership:
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
-        self._is_open = False
+        self._is_pending = False
 
     def after_load(self, flat: Flat, is_resized: bool) -> None:
         loaded = set(map(id, flat.optimizers.values()))
         self._copies = {key: copy for key, copy in self._copies.items() if id(copy.optimizer) not in loaded}
-        self._is_open |= is_resized
+        self._is_pending |= is_resized
         for key, optimizer in flat.optimizers.items() if is_resized else ():
             # PyTorch's own have no owners, and skip a parameter that has no gradient on this rank.
             if local_optimizer(optimizer) is optimizer and not type(optimizer).__module__.startswith("torch."):
@@ -45,7 +45,7 @@ class Ownership:
 
     def drop_unowned(self, ranks: Ranks) -> None:
         """It is collective until all state has been stepped somewhere."""
-        if not self._is_open:
+        if not self._is_pending:
             return
         untouched = {key for key, copy in self._copies.items() if copy.is_untouched()}
         mine = self._copies.keys() - untouched, untouched
@@ -53,7 +53,7 @@ class Ownership:
         for key in untouched & stepped:
             self._copies[key].optimizer.state.pop(self._copies[key].parameter, None)
         self._copies = {key: self._copies[key] for key in untouched - stepped}
-        self._is_open = bool(waiting - stepped)
+        self._is_pending = bool(waiting - stepped)
 
 
 def _entries(optimizer: Optimizer, parameter: torch.Tensor) -> list[tuple[Any, int]]:

@@ -15,7 +15,7 @@ from .keeper import Slot
 
 PIECE_BYTES = 64 << 20
 #: Between two pieces, so that a launch that waits for the driver gets its turn.
-_REST_SECONDS = 0.0005
+_PAUSE_SECONDS = 0.0005
 _PORTABLE = 1
 
 
@@ -52,7 +52,7 @@ def _register(slot: Slot, device: torch.device, pieces: list[int]) -> int:
             return error
         pieces.append(address)
         address += size
-        time.sleep(_REST_SECONDS)
+        time.sleep(_PAUSE_SECONDS)
     return 0
 
 

@@ -18,9 +18,9 @@ from .replicas import Differing, Replicas
 from .state import Flat, is_per_rank, local_optimizer, own_key
 
 #: Smaller data, such as a generator's state, is taken whole from the first rank.
-_LEAST_SHARED_BYTES = 16 << 10
+_MIN_SHARED_BYTES = 16 << 10
 #: A smaller tensor is not cut in two.
-_LEAST_CUT_BYTES = 64 << 10
+_MIN_SPLIT_BYTES = 64 << 10
 
 
 class _Share(NamedTuple):
@@ -42,11 +42,11 @@ class Plan:
         self._replicas = Replicas(flat, inventory, ranks, history.loaded_values)
         self._aliases = {key: same for key, same in flat.aliases.items() if self._is_first(inventory.aliases, key)}
         self._export = exporting.describe(flat)
-        self._differing: Differing = dict.fromkeys(inventory.uneven, False)
+        self._differing: Differing = dict.fromkeys(inventory.mismatched, False)
         self._tolerated: set[str] = set()
         self._shares = _shares(flat, inventory, self._differing, ranks.rank)
         self._header: Header | None = None
-        self._infinities.admit(flat, lambda keys: self._pieces_of(flat, keys), ranks)
+        self._infinities.count_new(flat, lambda keys: self._pieces_of(flat, keys), ranks)
         self._notes = dataclasses.replace(
             history.changes.notes(flat),
             objects=flat.nested,
@@ -98,7 +98,7 @@ class Plan:
         return flat.values | unions if unions else flat.values
 
     def _is_first(self, holders: dict[str, tuple[int, ...]], key: str) -> bool:
-        return key not in holders or self._inventory.uneven.get(key, holders[key][0]) == self._ranks.rank
+        return key not in holders or self._inventory.mismatched.get(key, holders[key][0]) == self._ranks.rank
 
 
 def signature(flat: Flat) -> object:
@@ -138,13 +138,13 @@ def _shares(flat: Flat, inventory: Inventory, differing: Differing, rank: int) -
             piece = Piece(key, box, tensor.dtype, whole, is_trained, is_parameter)
             holders = placement.holders.get(box, (placement.first,))
             if key in differing or not piece.size:
-                if rank == inventory.uneven.get(key, holders[0]):
+                if rank == inventory.mismatched.get(key, holders[0]):
                     shares.append(_Share(piece, key, Box(held[box], box.shape)))
                 elif key in differing:
                     shares.append(_Share(piece._replace(key=own_key(key, rank)), key, Box(held[box], box.shape)))
             else:
-                is_firsts = role == "buffer" or (role != "trained" and piece.size < _LEAST_SHARED_BYTES)
-                shared.setdefault(holders[:1] if is_firsts else holders, []).append(piece)
+                is_first_rank_only = role == "buffer" or (role != "trained" and piece.size < _MIN_SHARED_BYTES)
+                shared.setdefault(holders[:1] if is_first_rank_only else holders, []).append(piece)
 
     for sharers, pieces in shared.items():
         if rank not in sharers:
@@ -190,7 +190,7 @@ def _cut(pieces: list[Piece], index: int, count: int) -> Iterator[tuple[Piece, B
     total = sum(piece.size for piece in pieces)
     start = 0
     for piece in pieces:
-        rows = piece.box.shape[0] if piece.size >= _LEAST_CUT_BYTES else 1
+        rows = piece.box.shape[0] if piece.size >= _MIN_SPLIT_BYTES else 1
         # A row belongs to the share in which it begins.
         first, last = (-((start - total * edge // count) * rows // piece.size) for edge in (index, index + 1))
         first = max(first, 0)

@@ -18,7 +18,7 @@ from . import boxes, checksums
 from .agreement import Inventory
 from .boxes import Box
 from .contents import Contents
-from .errors import ADVICE_ON_DIFFERING, some
+from .errors import ADVICE_ON_DIFFERING, short_list
 from .ranks import Ranks
 from .state import Flat, ancestors
 from .writing import chunks
@@ -26,7 +26,7 @@ from .writing import chunks
 #: Of each group's tensors, the smallest are compared whole at each save, up to this size in all.
 _WHOLE_BYTES = 4 << 20
 #: The rest are sampled, in as many turns as keep a sample to half of that, up to this many.
-_MOST_TURNS = 255
+_MAX_TURNS = 255
 #: Weights within this share of their norm have drifted by rounding, as on unlike devices. By the bytes in an element.
 _ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-10}
 _SKETCH = 31
@@ -64,13 +64,13 @@ class LoadedValues:
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._were_alike: Callable[[str], bool] = lambda key: False
+        self._was_equal: Callable[[str], bool] = lambda key: False
         self._reported: set[str] = set()
 
     def after_load(self, flat: Flat, contents: Contents | None) -> None:
         self._values = contents.values if contents else flat.values
         differing = contents.differing if contents else None
-        self._were_alike = lambda key: differing is not None and differing.get(key, True)
+        self._was_equal = lambda key: differing is not None and differing.get(key, True)
 
     def origin_text(self, key: str, value: Any, is_first: bool) -> str | None:
         """It is the same on all ranks if they began alike, and none but the first has changed the value."""
@@ -79,14 +79,14 @@ class LoadedValues:
         origin = json.dumps(self._values[key])
         if not is_first and origin != json.dumps(value):
             return None
-        return "" if self._were_alike(key) else origin
+        return "" if self._was_equal(key) else origin
 
     def report(self, differing: Differing) -> None:
         if keys := {key for key, is_portable in differing.items() if not is_portable} - self._reported:
             self._reported |= keys
             _log.warning(
                 "flexor: the ranks differ in %s. Each saves its own, which loads only at this number of ranks. %s",
-                some(keys),
+                short_list(keys),
                 ADVICE_ON_DIFFERING,
             )
 
@@ -97,10 +97,10 @@ class Replicas:
     def __init__(self, flat: Flat, inventory: Inventory, ranks: Ranks, loaded_values: LoadedValues) -> None:
         self._ranks = ranks
         self._loaded_values = loaded_values
-        self._uneven = dict.fromkeys(inventory.uneven, False)
+        self._mismatched = dict.fromkeys(inventory.mismatched, False)
         self._tensors = _tensor_groups(flat, inventory) if ranks.size > 1 else {}
         self._values: dict[ReplicaGroup, list[str]] = {}
-        for key in sorted(flat.values.keys() & inventory.values.keys() - inventory.uneven.keys()):
+        for key in sorted(flat.values.keys() & inventory.values.keys() - inventory.mismatched.keys()):
             if len(group := inventory.values[key]) > 1:
                 self._values.setdefault(group, []).append(key)
         #: The tensors that differ. All ranks know them all.
@@ -115,30 +115,30 @@ class Replicas:
             return {}
         thoroughly = self._turn == 0 or thoroughly
         self._turn += 1
-        apart = {key for key, is_portable in self._differing.items() if not is_portable}
+        unportable = {key for key, is_portable in self._differing.items() if not is_portable}
         mine = [
             self._term(
                 (group, checksums.of_text(json.dumps([values[key] for key in keys])))
                 for group, keys in self._values.items()
             ),
             self._term(self._checksums(flat, lambda key: key not in self._differing, thoroughly)),
-            self._term(self._checksums(flat, apart.__contains__, whole=False) if apart else ()),
+            self._term(self._checksums(flat, unportable.__contains__, whole=False) if unportable else ()),
             int(thoroughly),
         ]
-        of_values, of_shared, of_apart, is_thorough = self._ranks.combine(
+        values_sum, tensors_sum, unportable_sum, is_thorough = self._ranks.combine(
             mine, lambda a, b: list(map(operator.add, a, b))
         )
 
         # Ranks may come together again, as under local SGD. A sample can also miss where they differ.
-        may_have_met = apart and (is_thorough or (not of_apart and self._turn >= self._next_recheck))
-        if of_shared or may_have_met:
+        may_agree_again = unportable and (is_thorough or (not unportable_sum and self._turn >= self._next_recheck))
+        if tensors_sum or may_agree_again:
             self._differing = {}
             self._classify(flat, self._unequal_tensors(flat))
-            if may_have_met and not all(self._differing.values()):
-                self._next_recheck = self._turn + _MOST_TURNS
+            if may_agree_again and not all(self._differing.values()):
+                self._next_recheck = self._turn + _MAX_TURNS
         elif self._drifting:
             self._classify(flat, self._drifting)
-        differing = self._differing | (self._unequal_values(flat, values) if of_values else {}) | self._uneven
+        differing = self._differing | (self._unequal_values(flat, values) if values_sum else {}) | self._mismatched
         if self._ranks.rank == 0:
             self._loaded_values.report(differing)
         return differing
@@ -225,7 +225,7 @@ class Replicas:
 
 def _tensor_groups(flat: Flat, inventory: Inventory) -> dict[ReplicaGroup, list[_Replica]]:
     found: dict[ReplicaGroup, list[tuple[str, Box]]] = {}
-    for key in sorted(flat.tensors.keys() - flat.aliases.keys() - inventory.uneven.keys()):
+    for key in sorted(flat.tensors.keys() - flat.aliases.keys() - inventory.mismatched.keys()):
         for box, corner in sorted(boxes.held(flat.tensors[key].tensor, key).items()):
             if len(group := inventory.tensors[key].holders[box]) > 1:
                 found.setdefault(group, []).append((key, Box(corner, box.shape)))
@@ -246,7 +246,7 @@ def _tensor_groups(flat: Flat, inventory: Inventory) -> dict[ReplicaGroup, list[
                 whole.add(member)
             else:
                 sampled += size
-        turns = min(2 * sampled // _WHOLE_BYTES | 1, _MOST_TURNS)  # An odd stride does not keep to some columns.
+        turns = min(2 * sampled // _WHOLE_BYTES | 1, _MAX_TURNS)  # An odd stride does not keep to some columns.
         groups[group] = [_Replica(*member, turns=1 if member in whole else turns) for member in members]
     return groups
 
@@ -265,8 +265,8 @@ def _unequal_indices(digests: dict[ReplicaGroup, list[bytes]], ranks: Ranks) -> 
         return a[0], a[1] | b[1] | {at // size for at in starts if a[0][at : at + size] != b[0][at : at + size]}
 
     mine = {group: (b"".join(each), set[int]()) for group, each in digests.items()}
-    everyones = ranks.combine(mine, lambda a, b: _merged(a, b, compare))
-    return {group: everyones[group][1] for group in digests}
+    merged = ranks.combine(mine, lambda a, b: _merged(a, b, compare))
+    return {group: merged[group][1] for group in digests}
 
 
 def _merged(a: dict[Any, Any], b: dict[Any, Any], merge: Callable[[Any, Any], Any]) -> dict[Any, Any]:

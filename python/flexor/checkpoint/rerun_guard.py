@@ -51,10 +51,10 @@ class RerunGuard:
         frames = list(script.callers())
         site = (self._path, *((each.f_code.co_filename, each.f_lineno) for each in frames))
         is_repeated = site in _finished and _finished[site].optimizers.isdisjoint(loaded) and not _is_retrying(frames)
-        if is_repeated or _is_noted("refused", site):
+        if is_repeated or _has_marker("refused", site):
             raise _refuse(site)
         self._site = site
-        self._run = _Run(loaded, has_trained=_is_noted("trained", site))
+        self._run = _Run(loaded, has_trained=_has_marker("trained", site))
         same_line = [run for other, run in _finished.items() if other != site and other[:2] == site[:2]]
         self._follows_another = any(run.has_trained and run.optimizers.isdisjoint(loaded) for run in same_line)
 
@@ -65,7 +65,7 @@ class RerunGuard:
         _finished.pop(self._site, None)
         if step != self._loaded_step and not self._run.has_trained:
             self._run.has_trained = True
-            _note("trained", self._site)
+            _write_marker("trained", self._site)
 
     def after_load(self, step: int) -> None:
         self._loaded_step = step
@@ -79,7 +79,7 @@ class RerunGuard:
 
 
 def _refuse(site: Site) -> CheckpointError:
-    _note("refused", site)
+    _write_marker("refused", site)
     return CheckpointError(
         f"this script has already trained another model to its end at {site[0]}, and this load would take "
         "that result: give each Checkpointer a path of its own. To go on from that run, pass its path"
@@ -98,17 +98,17 @@ def _is_retrying(frames: list[FrameType]) -> bool:
     return False
 
 
-def _note(fact: str, site: Site) -> None:
-    if file := _file_for(fact, site):
+def _write_marker(event: str, site: Site) -> None:
+    if file := _marker_file(event, site):
         file.touch()
 
 
-def _is_noted(fact: str, site: Site) -> bool:
-    file = _file_for(fact, site)
+def _has_marker(event: str, site: Site) -> bool:
+    file = _marker_file(event, site)
     return file is not None and file.exists()
 
 
-def _file_for(fact: str, site: Site) -> pathlib.Path | None:
+def _marker_file(event: str, site: Site) -> pathlib.Path | None:
     """A file that lasts as long as the agent, since a restarted script may skip or pass the run that it finished."""
     keeper = os.environ.get("FLEXOR_KEEPER")
-    return pathlib.Path(keeper).with_name(f"{fact}-{zlib.crc32(os.fsencode(repr(site)))}") if keeper else None
+    return pathlib.Path(keeper).with_name(f"{event}-{zlib.crc32(os.fsencode(repr(site)))}") if keeper else None

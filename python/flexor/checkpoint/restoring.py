@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from . import boxes, optimizers, values
 from .contents import Contents
-from .errors import ADVICE_ON_DIFFERING, CheckpointError, some
+from .errors import ADVICE_ON_DIFFERING, CheckpointError, short_list
 from .ranks import Ranks
 from .state import (
     Flat,
@@ -37,9 +37,9 @@ class Findings(NamedTuple):
 
     used: set[str]
     missing: set[str]
-    unlike: set[str]
+    mismatched: set[str]
     #: Every tensor that the snapshot has below one of these keys must be used by some rank.
-    closed: set[str]
+    strict: set[str]
     #: What some rank must use, beside the tensors that all ranks see in the snapshot.
     expected: set[str]
     #: What differed between the ranks that saved it, and cannot be resharded for these.
@@ -63,55 +63,55 @@ class Restoration:
         self._finishers: list[Callable[[], object]] = [replay.finish]
         #: The key that each target is filled from.
         self._filled: dict[int, str] = {}
-        self._into_container("", state)
-        self.findings.unlike.update(replay.obstacles)
+        self._match_container("", state)
+        self.findings.mismatched.update(replay.obstacles)
 
     def finish(self) -> None:
         """Hand the filled tensors and the plain values to their owners."""
         for finisher in self._finishers:
             finisher()
 
-    def _into(self, key: str, item: Any) -> Any:
+    def _match(self, key: str, item: Any) -> Any:
         """Plan to load `item`, and return what is to stand in its place."""
         if isinstance(item, torch.Tensor):
-            self._into_tensor(key, item)
+            self._match_tensor(key, item)
         elif isinstance(item, nn.Module):
-            self._into_module(key, unwrapped(item))
+            self._match_module(key, unwrapped(item))
         elif optimizer := as_optimizer(item):
-            self._into_optimizer(key, optimizer)
+            self._match_optimizer(key, optimizer)
         elif isinstance(item, PerRank):
-            self._into_per_rank(key, item)
+            self._match_per_rank(key, item)
         elif isinstance(item, torch.Generator):
-            self._later(item.set_state, self._saved(key))
+            self._defer(item.set_state, self._saved(key))
         elif is_stateful(item):
             inner = self._flat.wrapped.get((key, id(item)))
-            self._later(item.load_state_dict, self._saved(key) if inner is None else self._into(key, inner))
+            self._defer(item.load_state_dict, self._saved(key) if inner is None else self._match(key, inner))
         elif is_live(item):
-            self.findings.closed.add(key)
-            return self._into_container(key, item)
+            self.findings.strict.add(key)
+            return self._match_container(key, item)
         else:
             return self._rebuilt(key)
         return item
 
-    def _into_per_rank(self, key: str, item: PerRank) -> None:
+    def _match_per_rank(self, key: str, item: PerRank) -> None:
         own = f"{key}/@{self._rank}"
         if self._has(own) or (is_live(item.value) and self._has_below(own)):
-            self._later(setattr, item, "value", self._into(own, item.value))
+            self._defer(setattr, item, "value", self._match(own, item.value))
         elif differing := {it for it in self._contents.own if it == key or it.startswith(f"{key}/")}:
             # The script has been given the wrapper since, as a refusal advised.
             if any(it == own or it.startswith(f"{own}/") for it in self._flat.optimizers):
-                self.findings.unlike.add(f"{key} (a PerRank here and none there)")
+                self.findings.mismatched.add(f"{key} (a PerRank here and none there)")
                 return
-            self._later(setattr, item, "value", self._into(key, item.value))
+            self._defer(setattr, item, "value", self._match(key, item.value))
             self.findings.differing.difference_update(differing)
 
-    def _into_container(self, key: str, container: Any) -> Any:
-        loaded = {name: self._into(join(key, name), child) for name, child in children(container)}
+    def _match_container(self, key: str, container: Any) -> Any:
+        loaded = {name: self._match(join(key, name), child) for name, child in children(container)}
         changed = {name: loaded[name] for name, child in children(container) if loaded[name] is not child}
         if changed and isinstance(container, tuple):
             return getattr(container, "_make", tuple)(loaded.values())
         for name, value in changed.items():
-            self._later(operator.setitem, container, name, value)
+            self._defer(operator.setitem, container, name, value)
         if key:
             self._add_plain_entries(key, container)
         return container
@@ -127,10 +127,10 @@ class Restoration:
             present = {join(key, name) for name in container}
             for name in names:
                 if (child := join(key, name)) not in present and self._is_plain(child):
-                    self._later(operator.setitem, container, name, self._rebuilt(child))
+                    self._defer(operator.setitem, container, name, self._rebuilt(child))
         elif saved["of"] == "list" and isinstance(container, list):
             rest = itertools.takewhile(self._is_plain, (join(key, name) for name in names[len(container) :]))
-            self._later(container.extend, [self._rebuilt(child) for child in rest])
+            self._defer(container.extend, [self._rebuilt(child) for child in rest])
 
     def _split_names(self, key: str, saved: dict[str, Any]) -> list[Any]:
         """Of a dict whose keys differed, a rank takes those that it has or had, and between them they must take all."""
@@ -138,9 +138,9 @@ class Restoration:
         names = values.decode(live["keys"]) if values.lists_keys(live) else []
         had = values.decode(self._own_keys.get(key, []))
         names += [name for name in had if name not in names and self._is_plain(join(key, name))] if names else had
-        everyones = (join(key, name) for name in values.decode(saved["keys"]))
-        self.findings.closed.add(key)
-        self.findings.expected.update(filter(self._is_plain, everyones))
+        saved_keys = (join(key, name) for name in values.decode(saved["keys"]))
+        self.findings.strict.add(key)
+        self.findings.expected.update(filter(self._is_plain, saved_keys))
         self.findings.used.update(child for name in names if self._is_plain(child := join(key, name)))
         return list(names)
 
@@ -150,20 +150,20 @@ class Restoration:
             if not self._contents.is_loadable(key, held):
                 self.findings.differing.add(key)
 
-    def _into_tensor(self, key: str, tensor: torch.Tensor) -> None:
+    def _match_tensor(self, key: str, tensor: torch.Tensor) -> None:
         self.findings.used.add(key)
         if not (saved := self._contents.tensor(key)):
             self.findings.missing.add(key)
         elif saved.whole != tensor.shape:
             self._check_loadable(saved.key)
-            self.findings.unlike.add(f"{key} ({list(saved.whole)} there, {list(tensor.shape)} here)")
+            self.findings.mismatched.add(f"{key} ({list(saved.whole)} there, {list(tensor.shape)} here)")
         elif id(tensor) not in self._filled:
             self._check_loadable(saved.key, tensor)
             self._filled[id(tensor)] = saved.key
             self.targets.append((key, tensor))
 
-    def _into_module(self, key: str, module: nn.Module) -> None:
-        self.findings.closed.add(key)
+    def _match_module(self, key: str, module: nn.Module) -> None:
+        self.findings.strict.add(key)
         # Lazy modules and quantisation's observers take their shapes from what they load.
         parts = list(module.modules())  # `parameters()` would make a name for each, and hash it in Python.
         own = {id(it) for part in parts for it in part._parameters.values() if it is not None and not is_lazy(it)}
@@ -171,16 +171,16 @@ class Restoration:
         own |= {id(it) for it in buffers if not is_lazy(it) and it.numel()}
         entries = module.state_dict(keep_vars=True)
         for name, item in entries.items():
-            entries[name] = (self._into if id(item) in own else self._rebuilt)(module_key(key, name), item)
+            entries[name] = (self._match if id(item) in own else self._rebuilt)(module_key(key, name), item)
         # Only extra state, or a hook's, needs this. It takes time that grows with the square of a module's children.
         if any(id(item) not in own for item in entries.values()):
-            self._later(module.load_state_dict, entries)
+            self._defer(module.load_state_dict, entries)
 
-    def _into_optimizer(self, key: str, optimizer: Optimizer) -> None:
+    def _match_optimizer(self, key: str, optimizer: Optimizer) -> None:
         """Makes the state of an optimizer that has none from what the snapshot has, so that it need take no step."""
         if not self._has(f"{key}/settings"):
             return self.findings.missing.add(key)
-        self.findings.closed.add(f"{key}/state")
+        self.findings.strict.add(f"{key}/state")
         settings = self._rebuilt(f"{key}/settings")
         if settings is None or (groups := self._replay.groups(key, len(settings["param_groups"]))) is None:
             return
@@ -192,15 +192,15 @@ class Restoration:
         }
         for name in (name for group in groups for name in group if name.startswith("#")):
             if (own := f"{key}/parameters/{name}") in self._flat.tensors and self._has(own):
-                self._into_tensor(own, self._flat.tensors[own].tensor)
-        self._later(optimizers.load, optimizer, settings, states)
+                self._match_tensor(own, self._flat.tensors[own].tensor)
+        self._defer(optimizers.load, optimizer, settings, states)
         for position, state in states.items():
             name, parameter = parameters[position]
             if not (weights := self._contents.tensor(name)) or weights.dtype == parameter.dtype:
-                self._later(optimizers.undo_casts, optimizer, parameter, state)
+                self._defer(optimizers.undo_casts, optimizer, parameter, state)
         for name in self._replay.left_optimizer(key, groups):
             parameter = self._flat.parameters[name]
-            self._later(optimizers.keep_state, optimizer, parameter, self._rebuilt(f"{key}/state/{name}", parameter))
+            self._defer(optimizers.keep_state, optimizer, parameter, self._rebuilt(f"{key}/state/{name}", parameter))
 
     def _regrouped(
         self, key: str, optimizer: Optimizer, groups: list[list[str]], settings: list[dict[str, Any]]
@@ -209,18 +209,18 @@ class Restoration:
         if groups != self._flat.groups[key]:
             if optimizers.can_regroup(optimizer):
                 named = [[(name, self._flat.parameters[name]) for name in group] for group in groups]
-                self._later(optimizers.regroup, optimizer, named, settings)
+                self._defer(optimizers.regroup, optimizer, named, settings)
                 return optimizers.local_parameters(optimizer, named)
-            self.findings.unlike.add(f"{key} (training has changed its groups: build it with those that it had)")
+            self.findings.mismatched.add(f"{key} (training has changed its groups: build it with those that it had)")
         return list(self._flat.parameters_of(optimizer).items())
 
     def _rebuilt(self, key: str, like: Any = None) -> Any:
         """The state's own object at `key`, to be filled in place, or else what the snapshot has there."""
         if key in self._flat.objects:
             item = self._flat.objects[key]
-            return item if key in self._flat.cycles else self._into(key, item)
+            return item if key in self._flat.cycles else self._match(key, item)
         if key in self._nested:
-            return self.findings.unlike.add(f"{key} (an object there and none here: make it before the load)")
+            return self.findings.mismatched.add(f"{key} (an object there and none here: make it before the load)")
         return self._saved(key, like)
 
     def _saved(self, key: str, like: Any = None) -> Any:
@@ -230,8 +230,8 @@ class Restoration:
             known = self._flat.tensors.get(key)
             fits = known and (known.tensor.shape, known.tensor.dtype) == (shape, dtype)
             is_free = known and self._filled.get(id(known.tensor), source) == source
-            tensor = known.tensor if known and fits and is_free else _new(key, shape, dtype, like)
-            self._into_tensor(key, tensor)
+            tensor = known.tensor if known and fits and is_free else _new_tensor(key, shape, dtype, like)
+            self._match_tensor(key, tensor)
             return tensor
         if key not in self._contents.values:
             return self.findings.missing.add(key)
@@ -254,23 +254,23 @@ class Restoration:
     def _has_below(self, key: str) -> bool:
         return any(known.startswith(f"{key}/") for known in (*self._contents.tensors, *self._contents.values))
 
-    def _later(self, function: Callable[..., object], *arguments: Any) -> None:
+    def _defer(self, function: Callable[..., object], *arguments: Any) -> None:
         self._finishers.append(functools.partial(function, *arguments))
 
 
 def check(findings: Findings, contents: Contents, step: int, ranks: Ranks) -> bool:
     """Raise an error that names the keys which differ, if any do on any rank. Return whether every tensor is used."""
     mine = findings._replace(used={key for key in findings.used if not is_per_rank(key)})
-    used, missing, unlike, closed, expected, differing = ranks.combine(
+    used, missing, mismatched, strict, expected, differing = ranks.combine(
         mine, lambda a, b: Findings(*map(operator.or_, a, b))
     )
     if differing:
-        raise refusal_of_differing(differing, contents, step)
+        raise differing_ranks_error(differing, contents, step)
     expected |= {*contents.tensors, *contents.aliases} - contents.differing.keys()
     unused = {key for key in expected - used if not is_per_rank(key)}
-    unexpected = {key for key in unused if not closed.isdisjoint(ancestors(key))}
-    kinds: Mapping[str, set[str]] = {"It lacks": missing, "It also has": unexpected, "Shapes differ:": unlike}
-    if differences := [f"{kind} {some(keys)}." for kind, keys in kinds.items() if keys]:
+    unexpected = {key for key in unused if not strict.isdisjoint(ancestors(key))}
+    kinds: Mapping[str, set[str]] = {"It lacks": missing, "It also has": unexpected, "Shapes differ:": mismatched}
+    if differences := [f"{kind} {short_list(keys)}." for kind, keys in kinds.items() if keys]:
         raise CheckpointError(
             f"the checkpoint of step {step} does not fit this state. {' '.join(differences)} "
             "Go back to the model that saved it, or use a new checkpoint path"
@@ -278,15 +278,15 @@ def check(findings: Findings, contents: Contents, step: int, ranks: Ranks) -> bo
     return not unused
 
 
-def refusal_of_differing(keys: set[str], contents: Contents, step: int) -> CheckpointError:
+def differing_ranks_error(keys: set[str], contents: Contents, step: int) -> CheckpointError:
     size = len(contents.sizes)
     return CheckpointError(
-        f"the {size} ranks that saved step {step} differed in {some(keys)}, which cannot be resharded: "
+        f"the {size} ranks that saved step {step} differed in {short_list(keys)}, which cannot be resharded: "
         f"resume with {size} ranks in the same layout, or leave it out of the state. {ADVICE_ON_DIFFERING}"
     )
 
 
-def _new(key: str, shape: tuple[int, ...], dtype: torch.dtype, like: Any) -> torch.Tensor:
+def _new_tensor(key: str, shape: tuple[int, ...], dtype: torch.dtype, like: Any) -> torch.Tensor:
     """A tensor for state that does not exist yet. Most of an optimizer's is laid out like its parameter."""
     if not isinstance(like, torch.Tensor) or is_lazy(like) or key.endswith("/step"):
         return torch.empty(shape, dtype=dtype, device="cpu")

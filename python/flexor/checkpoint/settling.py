@@ -10,11 +10,11 @@ from .keeper import Keeper
 from .ranks import Ranks
 
 #: How long a rank waits for its keeper before it checks on the other ranks, whose death only a collective shows.
-_PATIENCE_MS = 50
+_KEEPER_POLL_MS = 50
 #: The most snapshots that a keeper holds back for storage.
 _MAX_PINS = 4
 #: After this many snapshots in a row that are not finite, training is assumed to have diverged.
-_MOST_POISONED = 3
+_MAX_POISONED = 3
 
 
 class Settlement(NamedTuple):
@@ -43,7 +43,7 @@ class LastSnapshot:
         self._poison: str | None = None
         self._is_poisoned = False
         #: The steps of the saves since the last one that is known to be finite.
-        self._doubted_steps: list[int] = []
+        self._unconfirmed_steps: list[int] = []
 
     def settle(self, step: int = 0, is_changed: bool = False) -> Settlement:
         """Wait until every rank's part is checked and replicated, or is known not to be. It is collective.
@@ -54,12 +54,12 @@ class LastSnapshot:
         self._background.join()
         deadline = time.monotonic() + self._timeout
         while True:
-            mine = self._keeper.ask("settle", patience_ms=_PATIENCE_MS)
+            mine = self._keeper.ask("settle", patience_ms=_KEEPER_POLL_MS)
             poisoned, why = mine["poison"] or (None, None)
             self._poison = why if poisoned == self.stamp else None
             flags = [not mine["settled"], not mine["ok"], time.monotonic() > deadline, is_changed, bool(self._poison)]
-            offer = [mine["stamp"], *mine["pins"]] if self._ranks.rank == 0 else []
-            numbers = self._ranks.greatest([*map(int, flags), step, -step, *offer, *[0] * (1 + _MAX_PINS - len(offer))])
+            proposal = [mine["stamp"], *mine["pins"]] if self._ranks.rank == 0 else []
+            numbers = self._ranks.greatest([*map(int, flags), step, -step, *proposal, *[0] * (1 + _MAX_PINS - len(proposal))])
             is_busy, has_failed, is_late, needs_plan, is_poisoned, highest, lowest, stamp, *pins = numbers
             if highest != -lowest:
                 raise CheckpointError(f"one rank is at step {-lowest} and one at {highest}: all must save together")
@@ -77,10 +77,10 @@ class LastSnapshot:
     def check_for_divergence(self, step: int, find_poison: Callable[[], str | None]) -> None:
         """Refuse the save of `step` if it is poisoned, and several before it were. It is collective."""
         if not self._is_poisoned:
-            self._doubted_steps.clear()
-        elif (count := len(self._doubted_steps)) >= _MOST_POISONED and any(self._ranks.each(find_poison)):
-            self._refuse(f"the last {count} snapshots were dropped, all since step {self._doubted_steps[0]}")
-        self._doubted_steps.append(step)
+            self._unconfirmed_steps.clear()
+        elif (count := len(self._unconfirmed_steps)) >= _MAX_POISONED and any(self._ranks.each(find_poison)):
+            self._refuse(f"the last {count} snapshots were dropped, all since step {self._unconfirmed_steps[0]}")
+        self._unconfirmed_steps.append(step)
 
     def _refuse(self, what: str) -> NoReturn:
         why = next(filter(None, self._ranks.each(lambda: self._poison)))

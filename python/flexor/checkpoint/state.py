@@ -157,12 +157,12 @@ class Flat:
         inner = local_optimizer(optimizer)
         with without_stray_state(inner) as strays:
             saved = inner.state_dict()
-        everyones = self._named(optimizer, _parameters(optimizer))
-        names = {id(parameter): name for name, parameter in everyones.items()}
+        all_parameters = self._named(optimizer, _parameters(optimizer))
+        names = {id(parameter): name for name, parameter in all_parameters.items()}
         self.groups[key] = [
             [names[id(it)] for it in group["params"] if id(it) in names] for group in optimizer.param_groups
         ]
-        for name, parameter in everyones.items():
+        for name, parameter in all_parameters.items():
             if not name.startswith("#"):
                 self.parameters.setdefault(name, parameter)
             elif not (is_lazy(parameter) or (isinstance(parameter, DTensor) and self._has_detached_shards)):
@@ -170,19 +170,19 @@ class Flat:
                 self.tensors[f"{key}/parameters/{name}"] = Leaf(parameter, "trained")
 
         states = dict(saved["state"])
-        for position, name in enumerate(everyones if inner is optimizer else self.parameters_of(optimizer)):
+        for position, name in enumerate(all_parameters if inner is optimizer else self.parameters_of(optimizer)):
             if (state := states.pop(position, None)) is not None and not (isinstance(state, dict) and not state):
                 self._add(f"{key}/state/{name}", state, "trained")
         for parameter, state in strays.items():
             if state and id(parameter) not in names and (stray := self._names.get(identity(parameter))):
                 self._add(f"{key}/state/{stray}", state, "trained")
-        groups = [{name: it for name, it in group.items() if name not in OF_LAYOUT} for group in optimizer.param_groups]
+        groups = [{name: it for name, it in group.items() if name not in PARAMETER_KEYS} for group in optimizer.param_groups]
         others = {name: it for name, it in saved.items() if name not in ("state", "param_groups")}
         self._add(f"{key}/settings", {"param_groups": groups, **others, **({"state": states} if states else {})})
 
 
 #: The entries of a parameter group that say which parameters it has.
-OF_LAYOUT = ("params", "param_names")
+PARAMETER_KEYS = ("params", "param_names")
 
 
 def join(key: str, name: object) -> str:

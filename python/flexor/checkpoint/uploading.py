@@ -11,7 +11,7 @@ from .keeper import Slot
 
 #: With smaller ones the threads wait for the GIL.
 BUFFER_BYTES = 16 << 20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 #: Where some bytes begin in a slot, and the bytes on a GPU that they go to.
 _Copy = tuple[int, torch.Tensor]
@@ -21,8 +21,8 @@ class Uploader:
     """The copies go on the caller's stream, so they keep their order with what it has launched."""
 
     def __init__(self) -> None:
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        threads = min(max(len(os.sched_getaffinity(0)) // sharers, 2), _MOST_THREADS)
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        threads = min(max(len(os.sched_getaffinity(0)) // local_ranks, 2), _MAX_THREADS)
         self._threads = ThreadPoolExecutor(threads, "flexor-upload")
         self._buffers: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
         self._jobs: list[Future[None]] = []

@@ -41,21 +41,21 @@ class Copier:
 
         gpu = next((source.device for source in sources if source.is_cuda), None)
         overlaps = self._overlap and gpu is not None and pinning.pin(slot, gpu)
-        later: dict[torch.device, list[_Copy]] = {}
+        async_copies: dict[torch.device, list[_Copy]] = {}
         for start, size, source in zip(header.starts, header.sizes, sources, strict=True):
             if size <= SMALL_BYTES and source.is_cpu and is_plain(source) and source.nbytes == size:
                 ctypes.memmove(slot.address + start, source.data_ptr(), size)
             elif size and source.is_cuda and overlaps:
-                later.setdefault(source.device, []).append((_targets(slot, start, size, source), source))
+                async_copies.setdefault(source.device, []).append((_targets(slot, start, size, source), source))
             elif size:
                 _copy(_targets(slot, start, size, source), source, non_blocking=False)
-        if not later:
+        if not async_copies:
             return None
 
-        for device in later.keys() - self._streams.keys():
+        for device in async_copies.keys() - self._streams.keys():
             self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         events = []
-        for device, pairs in later.items():
+        for device, pairs in async_copies.items():
             cloned = self._cloned.get(device, 0)
             spare_bytes = _spare_bytes(device, cloned)
             wanted_bytes = sum(source.nbytes for _, source in pairs)
@@ -68,7 +68,7 @@ class Copier:
         def wait() -> None:
             for event in events:
                 event.synchronize()
-            later.clear()  # Only now may the allocator give the sources' memory to another stream's tensor.
+            async_copies.clear()  # Only now may the allocator give the sources' memory to another stream's tensor.
 
         return wait
 
@@ -101,9 +101,9 @@ def copy_aside(side: torch.cuda.Stream, pairs: list[_Copy], spare_bytes: int) ->
     return event
 
 
-def stream(keeper: Keeper, header: Header, values: bytes, sources: list[torch.Tensor], patience: float) -> bool:
+def stream(keeper: Keeper, header: Header, values: bytes, sources: list[torch.Tensor], retry_seconds: float) -> bool:
     """Send a part straight to storage, again and again for `patience` seconds while that fails. Say if it is there."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + retry_seconds
     while True:
         keeper.tell("stream", may_retry=time.monotonic() < deadline)
         keeper.send(header.bytes)

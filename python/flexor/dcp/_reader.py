@@ -16,7 +16,7 @@ from torch.futures import Future
 
 from ..checkpoint import CheckpointError
 from ..checkpoint.contents import Found, Targets
-from ..checkpoint.restoring import refusal_of_differing
+from ..checkpoint.restoring import differing_ranks_error
 from ._outline import Outline
 from ._storage import PathOrCheckpointer, StorageBase
 
@@ -69,7 +69,7 @@ class Reader(StorageBase, StorageReader):
                 saved = outline.leaves.get(name)
                 if item.type == LoadItemType.BYTE_IO and name in outline.leaves:
                     if keys := outline.differing(name):
-                        raise refusal_of_differing(keys, found.contents, found.step)
+                        raise differing_ranks_error(keys, found.contents, found.step)
                     plain[item] = outline.allocated(saved, targets)
                 elif isinstance(tensor, ShardedTensor):
                     raise CheckpointError(f"{name} is a ShardedTensor, which Flexor cannot load: use `fully_shard`")

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..checkpoint import values
 from ..checkpoint.contents import Contents
-from ..checkpoint.state import OF_LAYOUT, join
+from ..checkpoint.state import PARAMETER_KEYS, join
 from ..runtime import collectives
 from ..runtime.data import Plan
 from ..runtime.session import Conventions, Session, State
@@ -193,7 +193,7 @@ class LoopState:
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each parameter group's settings, without its parameters."""
-    return [{name: it for name, it in group.items() if name not in OF_LAYOUT} for group in optimizer.param_groups]
+    return [{name: it for name, it in group.items() if name not in PARAMETER_KEYS} for group in optimizer.param_groups]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from ..runtime.executable import find_executable
 
 PROTOCOL = 1
-_SILENCE_S = 10
+_PEER_TIMEOUT_S = 10
 _RETRY_S = 0.2
 
 Message = dict[str, Any]
@@ -72,33 +72,33 @@ class QueueConnection:
         self._socket = None
 
     def _exchange_with_retries(self, message: Message) -> Message:
-        give_up = None
+        deadline = None
         while True:
             try:
                 if self._socket is None:
                     self._connect()
                 return self._exchange(message)
             except OSError as error:
-                give_up = give_up or time.monotonic() + self._timeout
+                deadline = deadline or time.monotonic() + self._timeout
                 if self._seat is not None:
                     raise ShardError(f"the queue of shards has gone with the pod of rank 0: {error}") from None
-                if time.monotonic() > give_up:
+                if time.monotonic() > deadline:
                     advice = "see whether the chief runs, or raise `timeout`"
                     raise ShardError(f"the queue of shards is out of reach ({error}): {advice}") from None
                 time.sleep(_RETRY_S)
 
     def _connect(self) -> None:
         host, port, key = _find_queue()
-        connection = socket.create_connection((host, port), _SILENCE_S)
+        connection = socket.create_connection((host, port), _PEER_TIMEOUT_S)
         self._socket = connection
         self._replies = connection.makefile("rb")
         connection.settimeout(None)  # A shard may be long in coming. The kernel notices a peer that has gone.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
             (socket.TCP_NODELAY, 1),
-            (socket.TCP_KEEPIDLE, _SILENCE_S // 2),
+            (socket.TCP_KEEPIDLE, _PEER_TIMEOUT_S // 2),
             (socket.TCP_KEEPINTVL, 1),
-            (socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S),
+            (socket.TCP_USER_TIMEOUT, 1000 * _PEER_TIMEOUT_S),
         ):
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
         try:

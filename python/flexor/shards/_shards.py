@@ -56,14 +56,14 @@ class Shards:
         name: str = "train",
         timeout: float = 600,
     ) -> None:
-        self._seed = _number("seed", seed, least=0) if shuffle else None
+        self._seed = _checked_integer("seed", seed, least=0) if shuffle else None
         plan = {
-            "size": _number("size", size, least=0),
-            "shard_size": _number("shard_size", shard_size),
-            "epochs": _number("epochs", epochs),
+            "size": _checked_integer("size", size, least=0),
+            "shard_size": _checked_integer("shard_size", shard_size),
+            "epochs": _checked_integer("epochs", epochs),
             "seed": self._seed,
             "growing": bool(growing),
-            "attempts": _number("attempts", (2 if seat() else 3) if attempts is None else attempts, bits=31),
+            "attempts": _checked_integer("attempts", (2 if seat() else 3) if attempts is None else attempts, bits=31),
             "skip_poisoned": bool(skip_poisoned),
         }
         part = "trainer" if seat() or task_type() in (None, "chief") else "follower"
@@ -71,7 +71,7 @@ class Shards:
         self._name = name
         self._timeout = timeout
         self._owner = os.getpid()
-        self._own = _OfThread()
+        self._own = _ThreadState()
         self._ask("finish", finished=[])
 
     def __iter__(self) -> Iterator[Shard]:
@@ -93,12 +93,12 @@ class Shards:
     def finish(self, *shards: Shard) -> None:
         """Say that the model has been updated with all of their records."""
         self._ask("finish", finished=[shard._asdict() for shard in shards])
-        self._own.let_go(shards)
+        self._own.release(shards)
 
     def put_back(self, shard: Shard, failure: str | None = None) -> None:
         """Have the queue hand it out again. A `failure` counts as one of its attempts."""
         self._ask("put_back", shard=shard._asdict(), failure=failure)
-        self._own.let_go([shard])
+        self._own.release([shard])
 
     def records(self, shard: Shard) -> Sequence[int]:
         """The shard's indices: with `shuffle`, in an order of their own for each epoch."""
@@ -110,7 +110,7 @@ class Shards:
 
     def grow(self, size: int, *, final: bool = False) -> None:
         """Say that the data set now has `size` records, and with `final` that no more will come."""
-        growth = {"size": _number("size", size, least=0), "is_final": bool(final)}
+        growth = {"size": _checked_integer("size", size, least=0), "is_final": bool(final)}
         self._ask("grow", **growth)
         self._opening[1:] = [{"request": "grow", **growth}]
 
@@ -136,7 +136,7 @@ class Shards:
         self._own.connection = None
         self._own.current = None
 
-    def _hold_for_others(self) -> None:
+    def _become_dispatcher(self) -> None:
         """From now on, the loss of this process counts against none of its shards."""
         self.close()
         self._opening[0]["part"] = "dispatcher"
@@ -145,7 +145,7 @@ class Shards:
         reply = self._ask(
             "take", finished=[it._asdict() for it in finished], used=[it._asdict() for it in used], wait=wait
         )
-        self._own.let_go(finished)
+        self._own.release(finished)
         return Shard(reply["epoch"], reply["start"], reply["stop"]) if reply["reply"] == "shard" else None
 
     def _ask(self, request: str, **fields: Any) -> Message:
@@ -158,18 +158,18 @@ class Shards:
         return self._own.connection.ask(request, **fields)
 
 
-class _OfThread(threading.local):
+class _ThreadState(threading.local):
     """Each thread has a connection of its own, so that one can grow the data set while another waits for it."""
 
     connection: QueueConnection | None = None
     current: Shard | None = None
 
-    def let_go(self, shards: Sequence[Shard]) -> None:
+    def release(self, shards: Sequence[Shard]) -> None:
         if self.current in shards:
             self.current = None
 
 
-def _number(name: str, value: int, least: int = 1, bits: int = 53) -> int:
+def _checked_integer(name: str, value: int, least: int = 1, bits: int = 53) -> int:
     try:
         number = operator.index(value)
     except TypeError:

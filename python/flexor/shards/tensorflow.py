@@ -48,7 +48,7 @@ def dispatch(
     workers = sum(device.name.startswith("/job:worker/") for device in tf.config.list_logical_devices("CPU"))
     # One more for each worker waits in the chief, so that none idles while the script saves or a result comes back.
     dispatcher = _Dispatcher(coordinator, train, slots=2 * workers)
-    shards._hold_for_others()
+    shards._become_dispatcher()
     try:
         while not (stop and stop.is_set()):
             while dispatcher.has_room() and (shard := shards.take(wait=False)):
@@ -87,7 +87,7 @@ class _Dispatcher:
         self._tickets = 0
         self._outcomes: queue.Queue[tuple[int, Shard, Any]] = queue.Queue()
         with tf.device("/job:ps/task:0"):
-            self._begun = tf.Variable(tf.zeros(slots, tf.int64), trainable=False)
+            self._started_tickets = tf.Variable(tf.zeros(slots, tf.int64), trainable=False)
         self._once = tf.function(self._train_once)
 
     def has_room(self) -> bool:
@@ -132,18 +132,18 @@ class _Dispatcher:
         self._outcomes.put((slot, shard, outcome))
 
     def _train_once(self, slot: Any, ticket: Any, *arguments: Any) -> tuple[Any, Any]:
-        is_first = self._begun.sparse_read(slot) != ticket
-        self._begun.scatter_update(tf.IndexedSlices(ticket, slot))
+        is_first = self._started_tickets.sparse_read(slot) != ticket
+        self._started_tickets.scatter_update(tf.IndexedSlices(ticket, slot))
         outputs = self._train.get_concrete_function(*arguments).structured_outputs
 
         def train() -> Any:
             result = self._train(*arguments)
             return () if result is None else result
 
-        def pass_over() -> Any:
+        def skip() -> Any:
             return () if outputs is None else tf.nest.map_structure(lambda it: tf.zeros([], it.dtype), outputs)
 
-        return is_first, tf.cond(is_first, train, pass_over)
+        return is_first, tf.cond(is_first, train, skip)
 
 
 def _retry_or_raise(error: Any) -> _Retry:
@@ -152,8 +152,8 @@ def _retry_or_raise(error: Any) -> _Retry:
     While it cancels, a ClusterCoordinator passes on the loss of a worker, which it otherwise keeps to itself.
     """
     text = str(error)
-    is_of_a_restart = any(words in text for words in ("unknown device", "remote_handle", "device is not remote"))
-    is_a_loss = is_of_a_restart or isinstance(error, (tf.errors.UnavailableError, tf.errors.AbortedError))
+    is_from_restart = any(words in text for words in ("unknown device", "remote_handle", "device is not remote"))
+    is_a_loss = is_from_restart or isinstance(error, (tf.errors.UnavailableError, tf.errors.AbortedError))
     if isinstance(error, tf.errors.CancelledError) or (
         is_a_loss and "/job:worker" in text and _FROM_A_SERVER not in text
     ):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..runtime.group import new_host_group
-from ._shards import Shard, Shards, _number
+from ._shards import Shard, Shards, _checked_integer
 
 _NONE = object()
 
@@ -39,7 +39,7 @@ class ShardedDataset(IterableDataset[Any]):
             raise ValueError("shards are finished in the order of their batches: leave `in_order` out")
         self._shards = shards
         self._optimizer = optimizer
-        self._sampler = _Sampler(shards, _number("batch_size", batch_size))
+        self._sampler = _Sampler(shards, _checked_integer("batch_size", batch_size))
         options.setdefault("persistent_workers", bool(options.get("num_workers")))
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
         #: Those whose every batch has been yielded.
@@ -50,7 +50,7 @@ class ShardedDataset(IterableDataset[Any]):
         self._batch_size = batch_size
         self._group: Any = None
         if optimizer is not None:
-            optimizer.register_step_post_hook(lambda *_: self._finish_the_used())
+            optimizer.register_step_post_hook(lambda *_: self._finish_used())
 
     def __iter__(self) -> Iterator[Any]:
         own = self._own_batches()
@@ -72,7 +72,7 @@ class ShardedDataset(IterableDataset[Any]):
             yield (last := batch)
 
     def _own_batches(self) -> Iterator[Any]:
-        self._put_back_the_unused()
+        self._put_back_unused()
         while first := self._shards._take((), self._used, wait=True):
             self._sampler.first = first
             for batch in self._loader:
@@ -80,7 +80,7 @@ class ShardedDataset(IterableDataset[Any]):
                 self._used += [self.shard] if is_last else []
                 yield batch
                 if self._optimizer is None:
-                    self._finish_the_used()
+                    self._finish_used()
 
     def _batch_of(self, record: int) -> Any:
         """For a rank that has had none to repeat."""
@@ -88,12 +88,12 @@ class ShardedDataset(IterableDataset[Any]):
         loader = self._loader
         return next(iter(DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)))
 
-    def _finish_the_used(self) -> None:
+    def _finish_used(self) -> None:
         if self._used:
             self._shards.finish(*self._used)
             self._used.clear()
 
-    def _put_back_the_unused(self) -> None:
+    def _put_back_unused(self) -> None:
         """A loop that was broken out of has left them."""
         self._shards.close()
         self._used.clear()

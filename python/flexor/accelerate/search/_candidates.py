@@ -32,7 +32,7 @@ class Candidate:
         """Whether it fits every round that `other` does."""
         return other.tensor % self.tensor == 0 and (other.tensor * other.expert) % (self.tensor * self.expert) == 0
 
-    def written(self) -> Document:
+    def to_document(self) -> Document:
         mesh = {"data": "auto", "tensor": self.tensor, "pipeline": 1, "expert": self.expert}
         return {"mesh": mesh, "sharding": self.sharding, "activationCheckpointing": self.recomputes}
 
@@ -59,7 +59,7 @@ def document(ranking: Sequence[Candidate]) -> Document:
     for candidate in ranking:
         if not any(earlier.covers(candidate) for earlier in kept):
             kept.append(candidate)
-    first, *alternatives = (candidate.written() for candidate in kept)
+    first, *alternatives = (candidate.to_document() for candidate in kept)
     return {"version": 1, **first, **({"alternatives": alternatives} if alternatives else {})}
 
 

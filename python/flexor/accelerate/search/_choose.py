@@ -33,9 +33,9 @@ from ._table import Row, size, table
 from ._trials import Outcome, Status, Trials
 
 #: A candidate must be this much faster than a simpler one to be preferred. Short runs cannot tell less from noise.
-LEAD = 1.03
+MIN_SPEEDUP = 1.03
 #: Without dry runs, the part of the memory that is kept for activations.
-FOR_ACTIVATIONS = 0.4
+ACTIVATIONS_FRACTION = 0.4
 
 
 def choose(
@@ -69,7 +69,7 @@ def choose(
             samples = 0
             rows = _by_estimate(states, room, can_recompute)
         else:
-            batch = _of_rank_0(move(copy.deepcopy(sample_batch), torch.device("cpu")))
+            batch = _from_rank_0(move(copy.deepcopy(sample_batch), torch.device("cpu")))
             room = min(gather(budget))
             samples = _samples_in(batch) or 1
             dry_run = DryRun(model, make_copy, loss_of, batch, here.device, find_unused_parameters)
@@ -83,7 +83,7 @@ def choose(
     if not ranking:
         raise StrategyError(f"no strategy works. These are the {report}\n{_advice(rows)}")
     if here.rank == 0:
-        print(f"flexor: {report}{_warning_of_shrinking(ranking[0], estimator, room, here.size)}", file=sys.stderr)
+        print(f"flexor: {report}{_min_ranks_warning(ranking[0], estimator, room, here.size)}", file=sys.stderr)
     return document(ranking)
 
 
@@ -102,10 +102,10 @@ def _by_estimate(states: Mapping[Candidate, int], room: int, can_recompute: bool
     """Those that leave room for activations, then those that fit at all, which recompute to need less."""
     rows = []
     for candidate, state in states.items():
-        is_tight = (1 - FOR_ACTIVATIONS) * room < state <= room
+        is_tight = (1 - ACTIVATIONS_FRACTION) * room < state <= room
         status = Status.UNTRIED if state <= room else Status.TOO_LARGE
         rows.append(Row(dataclasses.replace(candidate, recomputes=is_tight and can_recompute), state, Outcome(status)))
-    return sorted(rows, key=lambda row: max(row.state, (1 - FOR_ACTIVATIONS) * room))
+    return sorted(rows, key=lambda row: max(row.state, (1 - ACTIVATIONS_FRACTION) * room))
 
 
 def _ranked(rows: list[Row]) -> list[Candidate]:
@@ -113,7 +113,7 @@ def _ranked(rows: list[Row]) -> list[Candidate]:
     rates = {row.candidate: row.outcome.rate for row in rows if row.outcome.status in (Status.TIMED, Status.UNTRIED)}
     ranking = []
     while rates:
-        ranking.append(next(candidate for candidate, rate in rates.items() if rate * LEAD >= max(rates.values())))
+        ranking.append(next(candidate for candidate, rate in rates.items() if rate * MIN_SPEEDUP >= max(rates.values())))
         del rates[ranking[-1]]
     return ranking
 
@@ -126,7 +126,7 @@ def _advice(rows: list[Row]) -> str:
     return "Use a smaller micro-batch or more ranks, or write a strategy with a lower precision or a pipeline."
 
 
-def _warning_of_shrinking(candidate: Candidate, estimator: Estimator, room: int, ranks: int) -> str:
+def _min_ranks_warning(candidate: Candidate, estimator: Estimator, room: int, ranks: int) -> str:
     stride = candidate.tensor * candidate.expert
     least = next(it for it in range(stride, ranks + 1, stride) if estimator.bytes(candidate, it) <= room)
     return f"\nOn fewer than {least} ranks its state alone is too large: set minReplicas." if least > stride else ""
@@ -146,7 +146,7 @@ def _bytes_on(device: torch.device, model: nn.Module) -> int:
     return sum(each.nbytes for each in tensors if each.device.type == device.type)
 
 
-def _of_rank_0(value: Any) -> Any:
+def _from_rank_0(value: Any) -> Any:
     dist.broadcast_object_list(box := [value], src=0)
     return box[0]
 

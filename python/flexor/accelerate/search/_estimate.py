@@ -12,7 +12,7 @@ from ._candidates import Candidate
 from ._model_copy import ModelCopy
 
 #: The bytes of an optimizer's state for each byte that it trains, if it cannot be asked. This is Adam's.
-USUAL_STATE = 2.0
+DEFAULT_STATE_RATIO = 2.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def optimizer_state(make_copy: Callable[[], ModelCopy]) -> float:
             parameter.grad = torch.empty_like(parameter)
         optimizer.step()
     except Exception:  # Fused steps need a real device, and some optimizers read values back.
-        return USUAL_STATE
+        return DEFAULT_STATE_RATIO
     return _bytes(value for state in optimizer.state.values() for value in state.values()) / _bytes(trained)
 
 

@@ -14,7 +14,7 @@ import torch
 from .._grid import gather
 
 #: The part of the free memory that a dry run may take. The rest is for longer batches and for fragmentation.
-USABLE = 0.9
+USABLE_FRACTION = 0.9
 
 #: For each version of control groups: the mount, and the names of the limit, the usage and the cache that can go.
 _CONTROL_GROUPS = {
@@ -22,14 +22,14 @@ _CONTROL_GROUPS = {
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 #: How allocators and the libraries above them say it, where they raise no error of a type of its own.
-_SIGNS = re.compile(
+_OUT_OF_MEMORY_TEXT = re.compile(
     r"out of memory|can.?t allocate memory|cannot allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE
 )
 
 #: The parameters of glibc's `mallopt`, and the most that it would raise the second to by itself.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_MOST_MMAP_THRESHOLD = 32 << 20
+_MAX_MMAP_THRESHOLD = 32 << 20
 
 
 def budget(device: torch.device) -> int:
@@ -40,9 +40,9 @@ def budget(device: torch.device) -> int:
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         accelerator.empty_cache()
-        return int(USABLE * accelerator.mem_get_info(device)[0])
+        return int(USABLE_FRACTION * accelerator.mem_get_info(device)[0])
     shares = [_bytes_in("/proc/meminfo", "MemAvailable") / on_node, *(it / in_pod for it in room_in_control_groups())]
-    return int(USABLE * min(shares))
+    return int(USABLE_FRACTION * min(shares))
 
 
 def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
@@ -61,13 +61,13 @@ def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
 
 @contextlib.contextmanager
 def capped(device: torch.device, size: int) -> Iterator[None]:
-    """Raise an error that `ran_out` knows if the block takes over `size` more bytes."""
+    """Raise an error that `is_out_of_memory` knows if the block takes over `size` more bytes."""
     with _capped_on_host(size) if device.type == "cpu" else _capped_on_accelerator(device, size):
         yield
 
 
-def ran_out(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_SIGNS.search(str(error)))
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY_TEXT.search(str(error)))
 
 
 def release(device: torch.device) -> None:
@@ -99,8 +99,8 @@ def _tensors_off_the_heap() -> Iterator[None]:
         yield
     finally:
         # Once set, the thresholds no longer adapt, so they go to where large tensors would have taken them.
-        mallopt(_M_MMAP_THRESHOLD, _MOST_MMAP_THRESHOLD)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _MOST_MMAP_THRESHOLD)
+        mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from ...runtime import group
 
 #: How often a rank checks whether another has failed. A blocking wait would hold up the store's other users.
 _POLL_SECONDS = 0.1
-_CULPRIT = "flexor/culprit"
+_FAILED_RANK_KEY = "flexor/culprit"
 
 
 class Sandbox:
@@ -43,15 +43,15 @@ class Sandbox:
         try:
             yield
         except Exception:
-            self._store.compare_set(_CULPRIT, "", str(dist.get_rank()))
+            self._store.compare_set(_FAILED_RANK_KEY, "", str(dist.get_rank()))
             raise
         finally:
             is_over.set()
             watcher.join()
 
-    def culprit(self) -> int:
+    def first_failed_rank(self) -> int:
         """After an attempt that has failed, the rank on which it did so first."""
-        return int(self._store.get(_CULPRIT))
+        return int(self._store.get(_FAILED_RANK_KEY))
 
     def close(self) -> None:
         for each in self._groups():
@@ -64,7 +64,7 @@ class Sandbox:
         is_last_poll = False
         while not is_last_poll:
             is_last_poll = is_over.wait(_POLL_SECONDS)
-            if self._store.check([_CULPRIT]):
+            if self._store.check([_FAILED_RANK_KEY]):
                 for each in self._groups():
                     group.abort(each)
                 return

@@ -47,7 +47,7 @@ class Trials:
         own = self._attempt(candidate, sandbox)
         outcomes: list[Outcome] = gather(own)
         if any(each.status is not Status.TIMED for each in outcomes):
-            own = outcomes[sandbox.culprit()]  # The others' errors follow from that one.
+            own = outcomes[sandbox.first_failed_rank()]  # The others' errors follow from that one.
             self.close()
         _memory.release(self._dry_run.device)
         return own
@@ -66,6 +66,6 @@ class Trials:
                 with sandbox.attempt(), _memory.capped(self._dry_run.device, self._budget):
                     return Outcome(Status.TIMED, self._dry_run.rate(candidate))
             except Exception as error:
-                status = Status.OUT_OF_MEMORY if _memory.ran_out(error) else Status.FAILED
+                status = Status.OUT_OF_MEMORY if _memory.is_out_of_memory(error) else Status.FAILED
                 summary = f"{type(error).__name__}: {error}".splitlines()[0]
                 return Outcome(status, rank=dist.get_rank(), error=summary, trace=traceback.format_exc())
