@@ -1,4 +1,4 @@
-"""Checkpoints that go to memory first, and load at any size."""
+"""Checkpoints that are saved to memory first, and can be loaded at any number of ranks."""
 
 from .checkpointer import Checkpointer
 from .errors import CheckpointError

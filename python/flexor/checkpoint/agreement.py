@@ -1,7 +1,7 @@
-"""What each rank has, and the checks that the ranks' states make one whole.
+"""Finds which ranks have each entry of the state, and checks that their shards cover every tensor.
 
-Ranks name the keys of like tensors in `Common` lists, so what they exchange grows with the number of ranks times the
-number of shapes. What is `PerRank` is not exchanged at all.
+Each rank groups its tensors by dtype and shape, and sends each group's keys as one `Common` list. So the data that is
+exchanged grows with the number of ranks times the number of shapes. `PerRank` entries are not exchanged at all.
 """
 
 import functools
@@ -35,7 +35,7 @@ class Listing(NamedTuple):
     tensors: list[Holding]
     aliases: Common[list[str]]
     values: Common[list[str]]
-    #: The values that say what is in a container.
+    #: The entries of `values` that list a container's keys.
     containers: Common[dict[str, Any]]
 
 
@@ -47,30 +47,31 @@ class Placement(NamedTuple):
     whole: Index
     #: For each box, the ranks that have it, in order.
     holders: dict[Box, tuple[int, ...]]
-    #: Whether they all have the first one's dtype and shape.
+    #: Whether all of those ranks have the same dtype and shape as the first.
     is_uniform: bool
 
 
 class Inventory:
-    """Which ranks have each entry of the state. Making one checks that the ranks' shards cover each tensor."""
+    """Which ranks have each entry of the state. The constructor checks that the shards cover each tensor."""
 
     def __init__(self, listings: list[Listing]) -> None:
         self.tensors = _placements(listings)
         #: The ranks that have each alias, and each value.
         self.aliases = _holders(listing.aliases for listing in listings)
         self.values = _holders(listing.values for listing in listings)
-        #: The first rank that has each key of which the kind, the dtype or the shape differs between ranks.
+        #: For each key whose kind (tensor or value), dtype or shape differs between ranks: the first rank that has it.
         self.mismatched = {
             key: min(placement.first, *self.values.get(key, (placement.first,)))
             for key, placement in self.tensors.items()
             if not placement.is_uniform or key in self.values
         }
-        #: For each dict whose keys differ between ranks, as between a pipeline's stages, a value that lists them all.
+        #: For each dict whose keys differ between ranks, as they do between pipeline stages: a value that lists the
+        #: keys of all ranks.
         self.unions = _unions(listings)
 
 
 def take_inventory(flat: Flat, ranks: Ranks) -> Inventory:
-    """It is collective. Of what is `PerRank`, the inventory has this rank's tensors alone."""
+    """It is collective. The result includes this rank's `PerRank` tensors, but not those of other ranks."""
     own: dict[str, Placement] = {}
 
     def list_shared() -> Listing:
@@ -89,7 +90,7 @@ def list_entries(flat: Flat, rank: int, per_rank: bool) -> Listing:
         tensor = flat.tensors[key].tensor
         check_storable(key, tensor)
         if key not in flat.aliases:
-            # By the state's entry too, since under ZeRO ranks have the same model and different optimizers.
+            # Also group by top-level entry: under ZeRO, ranks have the same model but different optimizer state.
             entry = key.partition("/")[0] if "/" in key else ""
             kinds.setdefault((entry, tensor.dtype, tensor.shape, tuple(boxes.held(tensor, key))), []).append(key)
 

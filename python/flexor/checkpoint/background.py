@@ -1,4 +1,4 @@
-"""The work that a save or a load leaves to a thread: finishing a copy, and preparing the next snapshot's memory."""
+"""The background thread of a save or a load. It finishes a copy, and prepares the next snapshot's memory."""
 
 import threading
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from . import boxes, pinning
 from .keeper import Keeper
 from .state import Flat
 
-#: How long pinning is put off after a load, unless a save is expected. It would slow the first step's allocations.
+#: How long to delay pinning after a load, unless a save is expected. Pinning would slow the first step's allocations.
 _FIRST_STEP_SECONDS = 1.5
 
 
@@ -15,7 +15,7 @@ class Background:
     """From `start` until `join`, only the thread may use the keeper's connection. Python's exit waits for it."""
 
     def __init__(self, keeper: Keeper) -> None:
-        #: Set it to have a preparation pin its memory without further delay.
+        #: Once this is set, `preparation` pins its memory without further delay.
         self.save_is_expected = threading.Event()
         self._keeper = keeper
         self._thread: threading.Thread | None = None
@@ -30,7 +30,7 @@ class Background:
         return self._failure is not None
 
     def preparation(self, flat: Flat, size: int) -> Callable[[], None]:
-        """The work of making a slot of `size` bytes ready, which takes several times as long as a copy into it."""
+        """Return a function that prepares a slot of `size` bytes. That takes several times as long as filling it."""
         devices = (boxes.local(leaf.tensor).device for leaf in flat.tensors.values())
         gpu = next((device for device in devices if device.type == "cuda"), None)
 

@@ -15,7 +15,7 @@ Index = tuple[int, ...]
 
 
 class Box(NamedTuple):
-    """A block of a tensor."""
+    """A rectangular block of a tensor: the index of its first element (its corner), and its shape."""
 
     at: Index
     shape: Index
@@ -29,7 +29,7 @@ class Box(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.at, self.shape, strict=True))
 
     def rows(self, start: int, stop: int) -> "Box":
-        """The part between two indices of the first dimension, which count from this box's corner."""
+        """Rows `start` to `stop` of this box. Both are relative to the box's first row."""
         return Box((self.at[0] + start, *self.at[1:]), (stop - start, *self.shape[1:])) if self.shape else self
 
     def overlap(self, other: "Box") -> "Box | None":
@@ -39,7 +39,7 @@ class Box(NamedTuple):
         return Box(starts, shape) if all(size > 0 for size in shape) else None
 
     def moved(self, corner: Index, to: Index) -> "Box":
-        """The same elements in a tensor that has at `to` what this box's tensor has at `corner`."""
+        """This box, shifted by the offset that takes `corner` to `to`."""
         return Box(tuple(at - old + new for at, old, new in zip(self.at, corner, to, strict=True)), self.shape)
 
 
@@ -57,7 +57,7 @@ def whole(shape: Index) -> Box:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements that are here. It shares their memory only under `torch.no_grad`."""
+    """This rank's shard, or a plain tensor itself. The result shares its memory only under `torch.no_grad`."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -72,7 +72,7 @@ def held(tensor: torch.Tensor, key: str) -> Mapping[Box, Index]:
         if not isinstance(placement, Replicate) and not hasattr(placement, "dim"):
             raise CheckpointError(f"{key} is placed as {placement}: redistribute it to Shard or Replicate")
 
-    # FSDP2 over tensor parallelism shards each of `split_factor` stripes by itself.
+    # With FSDP2 on top of tensor parallelism, a dimension has `split_factor` stripes, and each is sharded separately.
     cuts = tuple(
         Cut(placement.dim, getattr(placement, "split_factor", 1), mesh.size(axis), coordinates[axis])
         for axis, placement in enumerate(tensor.placements)
@@ -89,7 +89,7 @@ def held(tensor: torch.Tensor, key: str) -> Mapping[Box, Index]:
 
 @functools.lru_cache(4096)
 def shard(shape: Index, cuts: tuple[Cut, ...]) -> tuple[Index, Mapping[Box, Index]]:
-    """The shape of what `cuts` leave of a tensor, and its boxes with their corners."""
+    """The shape of the local shard under `cuts`, and its boxes, each with its corner in the shard."""
     runs = [[range(size)] for size in shape]
     for dim, stripes, chunks, index in cuts:
         striped = (_chunk(runs[dim], stripes, stripe) for stripe in range(stripes))
@@ -108,7 +108,7 @@ def _unsharded(shape: Index) -> Mapping[Box, Index]:
 
 
 def _chunk(runs: list[range], chunks: int, index: int) -> list[range]:
-    """What `torch.chunk` gives of the indices in `runs`."""
+    """The indices in `runs` that `torch.chunk` would put in chunk number `index`."""
     size = -(-sum(map(len, runs)) // chunks)
     start = index * size
     stop = (index + 1) * size

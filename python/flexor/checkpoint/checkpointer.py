@@ -27,13 +27,18 @@ from .rerun_guard import RerunGuard
 from .settling import LastSnapshot
 from .state import Flat
 
-#: How long a rank waits for storage before it checks on the other ranks, whose death only a collective shows.
+#: How long a rank waits for storage before it runs a collective, which is the only way to notice that another rank
+#: died.
 _STORAGE_POLL_MS = 500
 
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """The objects made for each tensor would set off full collections, of 0.1 s or more in a large script."""
+    """Pause garbage collection.
+
+    The objects that are created for each tensor would trigger full collections, which take 0.1 s or more in a large
+    script.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -52,11 +57,11 @@ class Checkpointer:
     Args:
         path: A folder that all ranks share, or `s3://bucket/prefix`. Default: the job's `checkpoint.path`.
         keep: How many checkpoints storage keeps. Default: the job's `checkpoint.keep`, else 3.
-        persist_every: The seconds between persists that nobody asks for. Default: the job's, else 300.
+        persist_every: The seconds between automatic persists. Default: the job's, else 300.
         max_memory: The most bytes of snapshots in one pod. Default: what its memory limit leaves.
         timeout: The seconds to wait for other ranks, peers or storage.
         will_save: Make sure now, and not at the first save, that no other job is using `path`.
-        overlap: Copy from a GPU under the next step, through as much of its memory as is spare.
+        overlap: Copy from a GPU while the next step runs, using the GPU's spare memory as a buffer.
     """
 
     def __init__(
@@ -82,7 +87,7 @@ class Checkpointer:
         self._history = History()
         self._saves = 0
         self._busy_until = 0.0
-        #: Whether a training loop would resume from its snapshots, which the agent then counts as progress.
+        #: Whether a training loop would resume from these snapshots. If so, the agent counts them as progress.
         self._saves_count_as_progress = will_save
         self._rerun_guard = None if path else RerunGuard(self.path)
 
@@ -102,8 +107,8 @@ class Checkpointer:
     def load(self, state: MutableMapping[str, Any], *, step: int | None = None) -> int | None:
         """Fill `state` in place from the latest checkpoint, or from that of `step`, and return its step.
 
-        It returns None only when there is nothing to resume. A damaged checkpoint gives way to the one before it,
-        with a warning, and if all are damaged it raises.
+        It returns None only when there is nothing to resume. If a checkpoint is damaged, it warns and tries the one
+        before. If all are damaged, it raises.
         """
         self._last.settle()
         flat = Flat(state, self._ranks.rank)
@@ -133,7 +138,10 @@ class Checkpointer:
         return None if found is None else found.step
 
     def peek(self, *, step: int | None = None) -> Found | None:
-        """What `load` would try first. It reads no tensor, so `load` may yet find damage and take an earlier one."""
+        """The checkpoint that `load` would try first.
+
+        It reads no tensors, so `load` may still find damage and take an earlier checkpoint.
+        """
         self._last.settle()
         return self._finder.latest_intact(step, lambda found: None)
 
@@ -172,9 +180,9 @@ class Checkpointer:
         self._busy_until = time.monotonic() + self._timeout
 
     def is_busy(self) -> bool:
-        """Whether a save would have to wait for this rank's last one, or for its memory. One rank may ask alone.
+        """Whether a save would have to wait for this rank's last save, or for its memory. It is not collective.
 
-        After `timeout` it says no, so that a save is tried, and reports what is stuck.
+        After `timeout` it returns False, so that the caller tries a save, which then reports what is stuck.
         """
         self._background.save_is_expected.set()
         if time.monotonic() > self._busy_until:
@@ -184,13 +192,13 @@ class Checkpointer:
         return not self._background.has_failed and not self._keeper.ask("settle", patience_ms=0)["settled"]
 
     def flush(self) -> None:
-        """Wait until the last snapshot is whole in memory, and replicated."""
+        """Wait until the last snapshot is complete in memory, and replicated."""
         self._last.settle()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait until every persist that was asked for is durable, or raise why one is not.
+        """Wait until every requested persist is durable. If one fails, raise an error with the reason.
 
-        Storage that fails is tried again for `timeout` seconds, by default the Checkpointer's.
+        Failed writes are retried for `timeout` seconds. The default is the Checkpointer's `timeout`.
         """
         self._last.settle()
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
@@ -207,20 +215,20 @@ class Checkpointer:
             self._last.check_is_finite()
         except CheckpointError:
             with contextlib.suppress(CheckpointError):
-                self._keeper.ask("forgive")  # What to do about it is now the script's to decide.
+                self._keeper.ask("forgive")  # The script gets the error, and decides what to do about it.
             raise
         if self._rerun_guard:
             self._rerun_guard.finish()
 
     def close(self) -> None:
-        """Let go of the keeper. Its snapshots stay, and persists go on."""
+        """Disconnect from the keeper. It keeps its snapshots, and finishes its persists."""
         try:
             self._background.join()
         finally:
             self._keeper.close()
 
     def _claim_path(self, is_at_start: bool) -> None:
-        """Raise if another run has the path. While storage does not answer, each save asks again."""
+        """Raise if another run owns the path. If storage does not answer, each save tries again until it does."""
         reply = self._ranks.first(lambda: self._keeper.ask("own", is_at_start=is_at_start))
         self._owns_path = reply["reply"] == "done"
 
@@ -261,7 +269,10 @@ class Checkpointer:
             report_end(writing.stream(self._keeper, header, values, sources, retry_seconds))
 
     def _restore(self, state: MutableMapping[str, Any], flat: Flat, found: Found) -> int | None:
-        """Fill `state`. Return the size of this rank's next part, or on all ranks None if only a Plan can tell."""
+        """Fill `state`, and return the size of this rank's next part.
+
+        If that size is unknown without a new Plan, all ranks return None.
+        """
         ranks = self._ranks
         replay = self._history.changes.replay(flat, found.contents)
         restoration = restoring.Restoration(state, flat, found.contents, replay, ranks.rank)

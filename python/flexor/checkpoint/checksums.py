@@ -1,7 +1,8 @@
-"""Checksums of tensors on any device, at the speed of its memory.
+"""Checksums of tensors, computed on their own device at the speed of its memory.
 
-The device adds the bytes up, as 64-bit integers, along the rows and the columns of a table. Only those sums go to the
-host, which hashes them. Integer sums do not depend on the order of addition, so all kinds of device agree.
+The bytes are viewed as a table of 64-bit integers, and the device sums its rows and its columns. Only those sums are
+copied to the host, which hashes them. Integer sums do not depend on the order of addition, so every kind of device
+gives the same result.
 """
 
 import hashlib
@@ -12,14 +13,14 @@ import torch
 from .writing import chunks, is_plain, memory_of
 
 BYTES = 8
-#: The words in a row. An odd number, so that one difference in every word cannot add up to nothing.
+#: The 64-bit words in a row. It is odd, so that the same change in every word cannot overflow to a sum of zero.
 _WIDTH = 509
-#: Fewer bytes are hashed as they are.
+#: A smaller batch is hashed directly, without summing.
 _MIN_SUMMED_BYTES = 32 << 10
 #: Smaller tensors are joined into batches, since each sum takes several calls and a wait for a GPU.
 _SMALL_BYTES = 1 << 20
 _BATCH_BYTES = 16 << 20
-#: The neighbouring elements that a sample takes together.
+#: A sample consists of runs of this many consecutive elements.
 _RUN = 256
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,7 +41,7 @@ def of_text(text: str) -> bytes:
 
 
 def sample(tensor: torch.Tensor, turn: int, turns: int) -> Iterator[torch.Tensor]:
-    """Runs of elements from all over a tensor. So many turns in a row take every element."""
+    """Runs of elements, spread over the tensor. Any `turns` consecutive values of `turn` cover every element."""
     runs, rest = divmod(tensor.numel(), _RUN)
     if runs < 2:
         yield tensor
@@ -55,7 +56,7 @@ def sample(tensor: torch.Tensor, turn: int, turns: int) -> Iterator[torch.Tensor
 
 
 def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """All their elements, in contiguous tensors."""
+    """All elements of `tensors`, regrouped into contiguous tensors."""
     waiting: dict[tuple[torch.device, torch.dtype, bool], list[torch.Tensor]] = {}
     size = 0
     for tensor in tensors:
@@ -76,7 +77,7 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same bits, in a class and a dtype that every operator takes."""
+    """A tensor with the same bits, in a class and a dtype that every operator supports."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_conj() or tensor.is_neg():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     return tensor if tensor.dtype in _COMMON else tensor.view(_INTEGERS[tensor.itemsize])

@@ -1,7 +1,8 @@
 """What a snapshot holds, put together from a summary of each part.
 
-Under FSDP every part has a piece of every tensor, so a list of all pieces would take each of 1,000 ranks gigabytes.
-A summary names the keys of like pieces in a `Common` list, and a piece is worked out only when a rank asks for it.
+Under FSDP every part has a piece of every tensor. With 1,000 ranks, a list of all pieces would take gigabytes on each
+rank. So a summary groups pieces by `Kind` and has one `Common` list of keys for each group. A single piece is looked up
+only when a rank needs it.
 """
 
 import array
@@ -49,7 +50,7 @@ class Summary(NamedTuple):
 class Saved(NamedTuple):
     """A tensor in a snapshot."""
 
-    #: The key that its elements are under, which is another than its own if it is tied.
+    #: The key that its data is stored under. For a tied tensor, that is another tensor's key.
     key: str
     dtype: torch.dtype
     whole: Index
@@ -68,8 +69,8 @@ class Contents:
     """The keys, shapes and plain values of a snapshot, and where each tensor's pieces are."""
 
     def __init__(self, summaries: Iterable[Summary], rank: int = 0, size: int = 1) -> None:
-        """As `rank` sees it, in a job of `size` ranks."""
-        #: For each tied tensor, the key that its elements are under.
+        """`rank` is the rank that loads, and `size` is the current number of ranks."""
+        #: For each tied tensor, the key that its data is stored under.
         self.aliases: dict[str, str] = {}
         self.values: dict[str, Any] = {}
         #: The size of each part.
@@ -90,18 +91,18 @@ class Contents:
                 group.members.append((part, first, Box(at, shape)))
                 first += len(keys.value)
 
-        #: The parts' notes, each once.
+        #: The notes of all parts, without duplicates.
         self.notes = [it.value for it in dict.fromkeys(it for _, it in notes)]
-        #: Those of this rank's part, if the job that saved was of this size.
+        #: The notes of this rank's part. It is empty if the number of ranks has changed since the save.
         self.own_notes = [it.value for part, it in notes if part == rank and len(self.sizes) == size]
         self._places: dict[str, list[tuple[_TensorGroup, int]]] = {}
         for (keys, _, _), group in groups.items():
             for position, key in enumerate(keys.value):
                 self._places.setdefault(key, []).append((group, position))
 
-        #: For each key that differed between ranks, whether the first rank's can stand for all.
+        #: For each key that differed between ranks: whether all ranks may load the first rank's copy.
         self.differing = {key: it for notes in self.notes for key, it in notes.differing.items()}
-        #: Those of them that this rank had.
+        #: The keys of `differing` that this rank had.
         self.own = {key for part, it in notes if part == rank for key in it.value.differing}
         self._rank = rank
         self._is_same_size = len(self.sizes) == size
@@ -111,7 +112,7 @@ class Contents:
 
     @property
     def tensors(self) -> KeysView[str]:
-        """The keys that have elements under them."""
+        """The keys of the stored tensors, without aliases."""
         return self._places.keys()
 
     def tensor(self, key: str) -> Saved | None:
@@ -138,7 +139,7 @@ class Contents:
         return any(part.rank == self._rank and piece == box for it, _ in places for part, _, piece in it.members)
 
     def _adopt_own(self) -> None:
-        """Put what this rank saved in the place of the first rank's."""
+        """For keys that differed between ranks, use this rank's saved copy instead of the first rank's."""
         for key in self.own:
             if self.differing[key] and not self._is_same_size:
                 continue
@@ -161,7 +162,10 @@ class Found(NamedTuple):
 
 
 def gather_contents(parts: int, read: Callable[[int], tuple[Summary, Summary]], ranks: Ranks) -> Contents:
-    """Each rank reads some parts' headers, its own part's among them, and keeps what is `PerRank` to itself."""
+    """Read the parts' headers, and share them among the ranks.
+
+    Each rank reads some of the headers, including that of its own part. It does not share their `PerRank` entries.
+    """
     own: list[Summary] = []
 
     def read_mine() -> list[Summary]:
@@ -180,7 +184,7 @@ def summarize(
     values: dict[str, Any],
     notes: Notes | None = None,
 ) -> Summary:
-    """`pieces` has the key and the start of each."""
+    """`pieces` has each piece's key and its offset in the part."""
     keys = {kind: Common.of([key for key, _ in like]) for kind, like in pieces.items()}
     starts = [start for like in pieces.values() for _, start in like]
     differences = array.array("q", map(operator.sub, starts, [0, *starts]))
@@ -198,12 +202,13 @@ class _Part:
 
 
 class _TensorGroup:
-    """Tensors of one dtype and shape that are cut alike, into the same parts."""
+    """Tensors that have the same dtype and shape, and are split into the same boxes in the same parts."""
 
     def __init__(self, dtype: torch.dtype, whole: Index) -> None:
         self.dtype = dtype
         self.whole = whole
-        #: Each part, the place of the first tensor's piece among its `starts`, and the box that it has of all.
+        #: For each part: the part, the index in its `starts` of the first tensor's piece, and the box that it has of
+        #: every tensor in the group.
         self.members: list[tuple[_Part, int, Box]] = []
         self._overlaps: dict[Box, list[tuple[_Part, int, Box, Box]]] = {}
 

@@ -13,10 +13,10 @@ class CheckpointError(RuntimeError):
 
 
 class DamagedError(CheckpointError):
-    """A checkpoint is not what was written, so an earlier one is worth a try."""
+    """A checkpoint is corrupt or incomplete. An earlier one may still load."""
 
 
 def short_list(items: Collection[str]) -> str:
-    """A list that is short enough for a message."""
+    """The first few items, sorted and joined for a message."""
     shown = sorted(items)[:8]
     return ", ".join(shown) + (f" and {len(items) - len(shown)} more" if len(items) > len(shown) else "")

@@ -1,4 +1,7 @@
-"""What `flexor checkpoint export` needs to know of transformers' and PEFT's models, which only they can say."""
+"""Records what `flexor checkpoint export` needs to know about a transformers or PEFT model.
+
+Only the live model has that information, so it is saved with each snapshot.
+"""
 
 import json
 import sys
@@ -32,7 +35,7 @@ def describe(flat: Flat) -> Export:
                 adapter = _active_adapter(module)
                 export.layouts[key] = _layout(flat, key, module, adapter)
                 export.files[join(key, "adapter_config.json")] = _config(module, adapter)
-            except Exception as error:  # An export that PEFT cannot describe is no reason to stop training.
+            except Exception as error:  # A model that cannot be exported must still train.
                 export.refusals[key] = str(error)
     return export
 
@@ -49,7 +52,7 @@ def _active_adapter(model: Any) -> str:
 
 
 def _layout(flat: Flat, key: str, model: Any, adapter: str) -> dict[str, tuple[str, list[str]]]:
-    """The base model as it was before PEFT changed it, and the adapter as PEFT saves it."""
+    """The names to export under: the base model's from before PEFT wrapped it, and the adapter's as PEFT saves it."""
     peft = sys.modules["peft"]
     names = {_name(module_key("", name)): module_key(key, name) for name in model.state_dict(keep_vars=True)}
     names = {name: full for name, full in names.items() if full in flat.tensors}
@@ -76,7 +79,10 @@ def _layout(flat: Flat, key: str, model: Any, adapter: str) -> dict[str, tuple[s
 
 
 def _spellings(saved: str, name: str, adapter: str) -> list[str]:
-    """transformers has a loader of its own, which leaves some of what PEFT writes random. These names suit both."""
+    """The names to write an adapter's tensor under, so that both PEFT and transformers load it.
+
+    transformers has its own loader. It misses some of the names that PEFT writes, and leaves those tensors random.
+    """
     if saved.endswith(".lora_magnitude_vector"):
         return [f"{saved}.weight"]
     if ".modules_to_save." in name or ".token_adapter." in name:
@@ -85,7 +91,7 @@ def _spellings(saved: str, name: str, adapter: str) -> list[str]:
 
 
 def _adapters_tensors(model: nn.Module) -> tuple[str, ...]:
-    """How the names begin of all that PEFT has added, for any adapter."""
+    """The name prefixes of all tensors that PEFT has added, for any adapter."""
     return tuple(
         _name(module_key("", f"{name}.{attribute}."))
         for name, module in model.named_modules()
@@ -97,7 +103,8 @@ def _adapters_tensors(model: nn.Module) -> tuple[str, ...]:
 def _config(model: Any, adapter: str) -> str:
     config = {**model.peft_config[adapter].to_dict(), "inference_mode": True}
     if not isinstance(config.get("init_lora_weights", True), bool):
-        config["init_lora_weights"] = True  # PiSSA and its like have changed the base weights, and must not again.
+        # PiSSA and similar methods have already changed the base weights. Loading must not do that again.
+        config["init_lora_weights"] = True
     if config.get("task_type") is None:
         kind = type(model.get_base_model() if hasattr(model, "get_base_model") else model)
         kind = next(it for it in kind.__mro__ if not it.__module__.startswith(("torch.distributed", "flexor")))

@@ -1,4 +1,7 @@
-"""Tells the infinities that a parameter was built with, such as a CRF's forbidden transitions, from divergence."""
+"""Distinguishes infinities that a parameter was built with from those that mean divergence.
+
+For example, a CRF marks its forbidden transitions with infinities.
+"""
 
 import collections
 import operator
@@ -11,19 +14,19 @@ from .ranks import Ranks
 from .state import Flat
 from .writing import chunks
 
-#: Gives this rank's pieces of some keys. Over all ranks they cover each tensor once.
+#: Returns this rank's pieces of the given keys. The pieces of all ranks together cover each tensor once.
 Pieces = Callable[[set[str]], Iterable[tuple[str, torch.Tensor]]]
 
 
 class Infinities:
     def __init__(self) -> None:
-        #: How many each parameter had when it was first seen, if any. All ranks know them all.
+        #: How many infinities each parameter had when first seen, if it had any. It is the same on all ranks.
         self.counts: dict[str, int] = {}
         self._seen: set[str] = set()
 
     def after_load(self, flat: Flat, contents: Contents) -> None:
         self.counts |= {key: count for notes in contents.notes for key, count in notes.infinities.items()}
-        # The first release counted none, and kept no snapshot in which a parameter that trains had one.
+        # The first release stored no counts, but it never kept a snapshot with an infinity in a trainable parameter.
         is_counted = any(notes.trains for notes in contents.notes)
         self._seen |= {key for key, it in flat.parameters.items() if is_counted or it.requires_grad}
 
@@ -49,7 +52,7 @@ def _count(pieces: Iterable[tuple[str, torch.Tensor]], ranks: Ranks) -> dict[str
 
     counts: collections.Counter[str] = collections.Counter()
     for like in by_kind.values():
-        # A sum takes no memory, and is finite for nearly all.
+        # Check the sums first: they need no extra memory, and are finite for nearly all tensors.
         are_finite = torch.stack([tensor.sum() for _, tensor in like]).isfinite().tolist()
         for (key, tensor), is_finite in zip(like, are_finite, strict=True):
             if not is_finite:

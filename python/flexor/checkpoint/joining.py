@@ -32,7 +32,7 @@ def join(keeper: Keeper, ranks: Ranks, path: str, settings: Message, will_save: 
 def keeper_settings(
     path: str, keep: int | None, every: float | None, max_memory: int | None, timeout: float
 ) -> Message:
-    """A Checkpointer's arguments, checked, and with the job's settings for those that are left out."""
+    """Validate a Checkpointer's arguments, and fill in the missing ones from the job's settings."""
     keep = int(os.environ.get("FLEXOR_CHECKPOINT_KEEP", 3)) if keep is None else operator.index(keep)
     every = float(os.environ.get("FLEXOR_PERSIST_SECONDS", 300)) if every is None else every
     if not 1 <= keep <= 10_000:
@@ -45,7 +45,8 @@ def keeper_settings(
     rewind = None
     if (step := os.environ.get("FLEXOR_RESUME_FROM")) and default_path() and path == resolved_path(default_path()):
         job = os.environ.get("FLEXOR_JOB_UID", "")
-        if job.startswith("local-"):  # Each `flexor local` has a new UID, and a rerun must not go back again.
+        # Each `flexor local` gets a new UID, so use the job's name: a rerun must not rewind a second time.
+        if job.startswith("local-"):
             job = f"local/{os.environ.get('FLEXOR_JOB_NAME', '')}"
         rewind = {"step": int(step), "job": job}
     limit = None if max_memory is None else int(max_memory)

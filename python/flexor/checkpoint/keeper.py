@@ -35,16 +35,17 @@ Message = dict[str, Any]
 
 
 class Slot:
-    """Some of the keeper's memory, mapped here."""
+    """A block of the keeper's shared memory, mapped into this process."""
 
     def __init__(self, fd: int, size: int) -> None:
-        # The keeper's huge pages are mapped as such only at a multiple of their size, which `mmap.mmap` cannot ask for.
+        # Huge pages are only used at an address that is a multiple of their size. `mmap.mmap` cannot ask for one, so
+        # reserve a larger range and map the slot inside it.
         reserved = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         first = ctypes.addressof(ctypes.c_char.from_buffer(reserved))
         offset = -first % _HUGE_PAGE
         self.address = first + offset
         _map_at(self.address, size, fd)
-        reserved.madvise(mmap.MADV_DONTFORK)  # Or each fork of a data loader would keep it mapped.
+        reserved.madvise(mmap.MADV_DONTFORK)  # Otherwise each forked data loader would keep it mapped.
         self.memory = memoryview(reserved)[offset : offset + size]
         self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         #: What the code that fills the slot has derived from it, such as views and whether it is pinned.
@@ -52,11 +53,14 @@ class Slot:
         self._is_populated = False
 
     def populate(self) -> None:
-        """Map all pages for writing, in place of a fault for each. A read maps many at once without it."""
+        """Map all pages for writing now, to avoid a page fault for each.
+
+        Reading does not need this: one read fault maps many pages.
+        """
         if not self._is_populated:
             self._is_populated = True
-            # Through ctypes, which lets go of the GIL. Before Linux 5.14 it fails, and the first write is slower.
-            # In pieces, since the script's threads can map nothing meanwhile.
+            # Call it through ctypes, which releases the GIL. Before Linux 5.14 it fails, which only makes the first
+            # write slower. Work in pieces, because the script's threads cannot map memory during a call.
             for at in range(0, len(self.memory), _POPULATE_BYTES):
                 size = min(_POPULATE_BYTES, len(self.memory) - at)
                 _libc().madvise(ctypes.c_void_p(self.address + at), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
@@ -72,7 +76,7 @@ class Keeper:
             self._socket.connect(os.environ.get("FLEXOR_KEEPER") or _start_own_keeper(os.getpid()))
 
     def ask(self, request: str, **fields: Any) -> Message:
-        """Send a request, and return the reply. If that comes with memory, its "slot" is a Slot."""
+        """Send a request, and return the reply. If the reply comes with shared memory, its "slot" is a Slot."""
         self.tell(request, **fields)
         return self.reply()
 
@@ -89,7 +93,8 @@ class Keeper:
         reply: Message = json.loads(self._fill(memoryview(bytearray(size))).tobytes())
         if reply["reply"] == "failed":
             raise (DamagedError if reply["damaged"] else CheckpointError)(reply["message"])
-        if "alive" in reply:  # A slot that the keeper has freed keeps its pages for as long as it is pinned here.
+        # Drop the slots that the keeper has freed. Their pages stay in use while they are pinned here.
+        if "alive" in reply:
             self._slots = {number: self._slots[number] for number in reply["alive"] if number in self._slots}
         if reply["reply"] == "memory":
             reply["slot"] = self._map(reply["id"], reply["capacity"])
@@ -166,7 +171,7 @@ def _start_own_keeper(owner: int) -> str:
     command = [executable, "checkpoint", "keep", path, "--peer", os.environ.get("MASTER_ADDR", "127.0.0.1")]
     ours, theirs = socket.socketpair()
     with theirs:
-        # In a session of its own, it outlives a Ctrl-C or torchrun's signal to the worker's group.
+        # In its own session, the keeper survives Ctrl-C and torchrun's signal to the worker's process group.
         process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
     if not ours.recv(1):
         raise CheckpointError(f"`{executable} checkpoint keep` has failed, for the reason that it gave above")
@@ -176,7 +181,7 @@ def _start_own_keeper(owner: int) -> str:
             ours.shutdown(socket.SHUT_WR)
             if process.wait():
                 sys.stdout.flush()
-                os._exit(1)  # The last snapshot is lost, and an exit handler has no other way to say so.
+                os._exit(1)  # The last snapshot is lost. An exit handler has no other way to set the exit code.
 
     atexit.register(finish)
     os.register_at_fork(after_in_child=ours.close)

@@ -1,4 +1,4 @@
-"""What a part's header says of its rank's state, beside the pieces. docs/checkpoint-format.md defines the fields."""
+"""Metadata about a rank's state, stored in its part's header. docs/checkpoint-format.md defines the fields."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -13,16 +13,19 @@ class Notes:
 
     #: For each parameter, whether it requires a gradient.
     trains: dict[str, bool] = field(default_factory=dict)
-    #: For each parameter of each optimizer, in order and by the key of its state, the index of its group.
+    #: The group index of each optimizer's parameters, in order. The keys are those of the parameters' optimizer state.
     groups: dict[str, int] = field(default_factory=dict)
-    #: What training has changed since the script built it: keys of `trains` and `groups`, an optimizer's key for its
-    #: number of groups, and the key of an optimizer's whole state for all of its parameters.
+    #: What training has changed since the script built the state. An entry is a key of `trains` or of `groups`, an
+    #: optimizer's key (its number of groups changed), or the key of an optimizer's whole state (all of its parameters
+    #: count as changed).
     changed: list[str] = field(default_factory=list)
-    #: For each scheduler with a function for each group, which of those that it was built with each one is.
+    #: For each scheduler with one function per group, such as LambdaLR: the position of each current function among
+    #: those that it was built with.
     functions: dict[str, list[int | None]] = field(default_factory=dict)
     #: The objects that are inside another's `state_dict()`.
     objects: list[str] = field(default_factory=list)
-    #: For each tensor or value that differs between ranks, whether the first rank's can stand for all at another size.
+    #: For each tensor or value that differs between ranks: whether all ranks may load the first rank's copy after a
+    #: resize.
     differing: dict[str, bool] = field(default_factory=dict)
     #: For each parameter that was built with infinities, how many.
     infinities: dict[str, int] = field(default_factory=dict)
@@ -39,7 +42,7 @@ class Notes:
         return {name: content for name, content in vars(self).items() if content}
 
     def only(self, per_rank: bool) -> "Notes":
-        """Either what is for this rank alone, or the rest."""
+        """Either the notes that only this rank needs, or all the others."""
         chosen: dict[str, Any] = {}
         for name, content in self.to_json().items():
             keys = [key for key in content if (name in ("stateless", "keys") or is_per_rank(key)) == per_rank]

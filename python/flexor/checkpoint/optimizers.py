@@ -1,4 +1,4 @@
-"""Gives an optimizer other groups, and its saved state."""
+"""Rebuilds an optimizer's parameter groups, and loads its saved state."""
 
 import contextlib
 from typing import Any
@@ -20,7 +20,7 @@ def can_regroup(optimizer: Optimizer) -> bool:
 
 
 def local_parameters(optimizer: Optimizer, groups: Groups) -> list[tuple[str, torch.Tensor]]:
-    """Those that this rank will keep state for after `regroup`, in order. It changes nothing."""
+    """The parameters that this rank will keep state for after `regroup`, in order. It changes nothing."""
     named = [each for group in groups for each in group]
     if local_optimizer(optimizer) is optimizer:
         return named
@@ -55,12 +55,12 @@ def regroup(optimizer: Optimizer, groups: Groups, settings: list[dict[str, Any]]
 
 
 def load(optimizer: Optimizer, settings: dict[str, Any], states: dict[int, Any]) -> None:
-    """`states` are by position among this rank's parameters."""
+    """The keys of `states` are positions among this rank's parameters."""
     inner = local_optimizer(optimizer)
     with without_stray_state(inner):
         layouts = [{it: group[it] for it in PARAMETER_KEYS if it in group} for group in inner.state_dict()["param_groups"]]
     groups = [{**group, **layout} for group, layout in zip(settings["param_groups"], layouts, strict=True)]
-    # State follows a parameter whose dtype has changed. Newer PyTorch warns that it will have to be asked for that.
+    # If a parameter's dtype has changed, cast its state too. Newer PyTorch warns unless that is requested explicitly.
     preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
     with preserving(False):
         inner.load_state_dict({**settings, "state": settings.get("state", {}) | states, "param_groups": groups})
@@ -70,7 +70,7 @@ def load(optimizer: Optimizer, settings: dict[str, Any], states: dict[int, Any])
 
 
 def keep_state(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> None:
-    """For a parameter that is in no group, and may come back."""
+    """Restore the state of a parameter that is in no group now, but may be added again."""
     inner = local_optimizer(optimizer)
     counts_on_device = any(it.get("fused") or it.get("capturable") for it in (inner.defaults, *inner.param_groups))
     if counts_on_device and isinstance(saved, dict) and isinstance(saved.get("step"), torch.Tensor):
@@ -79,7 +79,10 @@ def keep_state(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> Non
 
 
 def undo_casts(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> None:
-    """`load_state_dict` gives state its parameter's dtype, which would round the fp32 master copy of a bf16 one."""
+    """Restore the saved dtypes of a parameter's state.
+
+    `load_state_dict` casts state to the parameter's dtype, which would round the fp32 master copy of a bf16 parameter.
+    """
     state = local_optimizer(optimizer).state[parameter]
     for name, tensor in children(saved):
         loaded = state[name]
@@ -88,7 +91,10 @@ def undo_casts(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> Non
 
 
 def _partition_again(zero: Any) -> None:
-    """As ZeroRedundancyOptimizer's constructor does. Its `add_param_group` cannot change or remove a group."""
+    """Partition the parameters among the ranks again, as ZeroRedundancyOptimizer's constructor does.
+
+    Its `add_param_group` cannot change or remove a group.
+    """
     zero._clear_cache()
     zero._all_params = [parameter for group in zero.param_groups for parameter in group["params"]]
     zero._is_trainable_mask = zero._get_is_trainable_mask()

@@ -1,7 +1,10 @@
-"""Finds who owns each parameter's state after a resize, in optimizers such as Muon's where one rank alone keeps it.
+"""After a resize, finds which rank owns each parameter's optimizer state.
 
-Only the optimizer knows its new owners, so a load gives the state to every rank. The copies that a step leaves alone,
-while it changes another rank's, are then dropped. Kept, they would differ between ranks and stop the next resize.
+In optimizers such as Muon, only one rank keeps the state of a parameter.
+
+Only the optimizer knows the new owners, so a load gives the state to every rank. If a step then changes one rank's copy
+and not another's, the unchanged copy is dropped. Otherwise the copies would differ between ranks, and the next resize
+would be refused.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,7 @@ from .state import Flat, local_optimizer
 class _Copy(NamedTuple):
     optimizer: Optimizer
     parameter: torch.Tensor
-    #: The entries of its state as they were loaded, each with the count of its changes in place.
+    #: The entries of its state as they were loaded, each with its version, which counts changes in place.
     loaded: list[tuple[Any, int]]
 
     def is_untouched(self) -> bool:
@@ -37,14 +40,14 @@ class Ownership:
         self._copies = {key: copy for key, copy in self._copies.items() if id(copy.optimizer) not in loaded}
         self._is_pending |= is_resized
         for key, optimizer in flat.optimizers.items() if is_resized else ():
-            # PyTorch's own have no owners, and skip a parameter that has no gradient on this rank.
+            # PyTorch's optimizers have no owners. They also leave state unchanged if this rank has no gradient.
             if local_optimizer(optimizer) is optimizer and not type(optimizer).__module__.startswith("torch."):
                 for name, parameter in flat.parameters.items():
                     if entries := _entries(optimizer, parameter):
                         self._copies[f"{key}/state/{name}"] = _Copy(optimizer, parameter, entries)
 
     def drop_unowned(self, ranks: Ranks) -> None:
-        """It is collective until all state has been stepped somewhere."""
+        """Drop the copies that other ranks own. It is collective until some rank has updated each parameter's state."""
         if not self._is_pending:
             return
         untouched = {key for key, copy in self._copies.items() if copy.is_untouched()}

@@ -37,7 +37,7 @@ class Piece(NamedTuple):
     dtype: torch.dtype
     whole: Index
     trained: bool
-    #: Whether an infinity in it means that training has diverged, as a NaN does in any that is `trained`.
+    #: Whether an infinity in it means that training has diverged. A NaN means that in any `trained` piece.
     finite: bool = False
 
     @property
@@ -81,7 +81,10 @@ class Header:
 
 
 def read_summaries(rank: int, read: Callable[[int, int], bytes]) -> tuple[Summary, Summary]:
-    """What a part holds for all ranks, and what it holds for its own alone. `read` takes a start and a size."""
+    """Summarise a part: first its entries for all ranks, then those for its own rank alone.
+
+    `read` takes an offset and a size.
+    """
     try:
         [size] = struct.unpack("<Q", read(0, 8))
         entries = json.loads(read(8, size))

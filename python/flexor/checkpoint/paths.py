@@ -11,7 +11,7 @@ def default_path() -> str | None:
 
 
 def resolved_path(path: str | os.PathLike[str] | None) -> str:
-    """One spelling for each place: an absolute folder, or an address with no slash at its end."""
+    """Normalise a path to an absolute folder, or to an address without a trailing slash."""
     if not path:
         raise CheckpointError("there is nowhere to keep checkpoints: give a path, or set the job's checkpoint.path")
     text = os.fspath(path)

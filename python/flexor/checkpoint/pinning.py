@@ -1,7 +1,7 @@
-"""Pins a slot, so that a GPU can write to it by itself.
+"""Pins a slot's memory, so that a GPU can copy to it asynchronously.
 
-CUDA launches nothing in a process while it pins memory there, so a slot is pinned in short pieces. One copy cannot
-span two of them.
+A process cannot launch kernels while CUDA pins memory for it, so a slot is pinned in small pieces. One copy cannot span
+two pieces.
 """
 
 import logging
@@ -14,7 +14,7 @@ import torch
 from .keeper import Slot
 
 PIECE_BYTES = 64 << 20
-#: Between two pieces, so that a launch that waits for the driver gets its turn.
+#: The pause between two pieces, which lets a waiting kernel launch get to the driver.
 _PAUSE_SECONDS = 0.0005
 _PORTABLE = 1
 
@@ -25,7 +25,8 @@ def pin(slot: Slot, device: torch.device) -> bool:
         pieces: list[int] = []
         release = weakref.finalize(slot, _unregister, pieces)
         release.atexit = False
-        # A failure stays behind as its thread's last error, where the script's next kernel would be blamed for it.
+        # Use a throwaway thread. CUDA keeps a failure as the thread's last error, and would report it for the script's
+        # next kernel.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(_register, slot, device, pieces).result()
         slot.cache["pinned"] = not error

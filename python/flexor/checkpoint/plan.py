@@ -17,9 +17,9 @@ from .ranks import Ranks
 from .replicas import Differing, Replicas
 from .state import Flat, is_per_rank, local_optimizer, own_key
 
-#: Smaller data, such as a generator's state, is taken whole from the first rank.
+#: Smaller tensors that are not trained, such as a generator's state, are saved whole by their first rank.
 _MIN_SHARED_BYTES = 16 << 10
-#: A smaller tensor is not cut in two.
+#: A smaller tensor is never split between ranks.
 _MIN_SPLIT_BYTES = 64 << 10
 
 
@@ -31,7 +31,7 @@ class _Share(NamedTuple):
 
 
 class Plan:
-    """This rank's part, for as long as no rank's state changes its `signature`. Making one is collective."""
+    """What this rank writes. It is valid until any rank's `signature` changes. The constructor is collective."""
 
     def __init__(self, flat: Flat, ranks: Ranks, history: History) -> None:
         self.signature = signature(flat)
@@ -54,11 +54,14 @@ class Plan:
             stateless=list(_stateless(flat, inventory)),
             keys={key: flat.values[key]["keys"] for key in inventory.unions if values.lists_keys(flat.values.get(key))},
         )
-        #: Whether most of the state is on every rank, and would be on one that joins.
+        #: Whether most of the state is replicated on every rank, and so would also be on a rank that joins.
         self.is_common = _is_common(flat, inventory.tensors, ranks.size)
 
     def review(self, flat: Flat, thoroughly: bool) -> None:
-        """Look for differences and infinities. It is collective. At a load, ranks may not be aligned yet."""
+        """Check for state that differs between ranks, and for infinities. It is collective.
+
+        Call it only for a save: during a load, the ranks' states may not have been made equal yet.
+        """
         differing = self._replicas.differing(flat, self._values(flat), thoroughly)
         differing = {key: it for key, it in differing.items() if key in flat.tensors or key in flat.values}
         if differing != self._differing:
@@ -72,7 +75,10 @@ class Plan:
             self._header = None
 
     def frame(self, flat: Flat) -> tuple[Header, bytes]:
-        """The header, and this rank's plain values, padded to the room that it has for them, which grows at need."""
+        """The header, and this rank's encoded plain values.
+
+        The values are padded to the size that the header reserves for them. If they outgrow it, a new header is made.
+        """
         mine = {}
         for key, value in self._values(flat).items():
             if self._is_first(self._inventory.values, key):
@@ -87,7 +93,7 @@ class Plan:
         return self._header, text.ljust(self._header.values_size)
 
     def sources(self, flat: Flat) -> list[torch.Tensor]:
-        """The elements of each of the header's pieces."""
+        """The tensor to copy for each of the header's pieces."""
         return [_elements(flat, share) for share in self._shares]
 
     def _pieces_of(self, flat: Flat, keys: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -124,7 +130,7 @@ def expected_size(flat: Flat, plan: Plan, ranks: Ranks) -> int:
 
 
 def _shares(flat: Flat, inventory: Inventory, differing: Differing, rank: int) -> list[_Share]:
-    """This rank's pieces, the widest elements first."""
+    """This rank's pieces, sorted by element size with the largest first."""
     shares = []
     shared: dict[tuple[int, ...], list[Piece]] = {}
     for key in sorted(flat.tensors.keys() - flat.aliases.keys()):
@@ -183,7 +189,7 @@ def _is_common(flat: Flat, placements: dict[str, Placement], size: int) -> bool:
 
 
 def _cut(pieces: list[Piece], index: int, count: int) -> Iterator[tuple[Piece, Box]]:
-    """One of `count` equal shares of `pieces`, laid end to end and cut between rows."""
+    """Share number `index` of `count` equal shares. `pieces` are laid end to end, and split between rows."""
     if count == 1:
         yield from ((piece, piece.box) for piece in pieces)
         return

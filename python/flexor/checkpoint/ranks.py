@@ -1,7 +1,9 @@
-"""How the ranks of one Checkpointer agree. A group of its own keeps it off the GPU, and out of training's order.
+"""Collectives among the ranks of one Checkpointer.
 
-Objects go up a binomial tree to rank 0 and are merged on the way, and the result comes back down. So a rank talks to
-at most log2(size) others, and what many ranks have in common crosses each link once.
+They use their own process group, so they do not use the GPU or interleave with training's collectives.
+
+Objects go up a binomial tree to rank 0 and are merged on the way, and the result comes back down. So a rank talks to at
+most log2(size) others, and what many ranks have in common crosses each link once.
 """
 
 import functools
@@ -47,7 +49,7 @@ class Common(Generic[T]):
 
 
 class Ranks:
-    """Collectives over Python objects. Making one is collective."""
+    """Collectives over Python objects. The constructor is collective."""
 
     def __init__(self, timeout: float) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -96,7 +98,7 @@ class Ranks:
             outcome = error
         results = []
         outcomes = self.gather(outcome)
-        # Damage comes last, since it alone is a reason to go on with an earlier checkpoint.
+        # Raise any other error before a DamagedError, which would make the caller try an earlier checkpoint.
         for theirs in sorted(outcomes, key=lambda it: isinstance(it, DamagedError)):
             if isinstance(theirs, CheckpointError):
                 raise theirs
@@ -104,7 +106,7 @@ class Ranks:
         return results
 
     def first(self, work: Callable[[], T]) -> T:
-        """What `work` returns or raises on rank 0, which alone runs it."""
+        """Run `work` on rank 0 only. All ranks get its result, or its CheckpointError."""
         return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
 
     def _send(self, message: bytearray, to: int) -> None:
@@ -120,6 +122,6 @@ class Ranks:
 
 
 def children(rank: int, size: int) -> list[int]:
-    """The ranks right below `rank` in the tree. Each stands for all the ranks up to the next."""
+    """The children of `rank` in the tree. Each child's subtree has all the ranks from it up to the next child."""
     reach = min(rank & -rank or size, size - rank)
     return [rank + (1 << level) for level in range((reach - 1).bit_length())]

@@ -18,14 +18,14 @@ from .part import read_summaries
 from .uploading import Uploader
 from .writing import CHUNK_BYTES, SMALL_BYTES, is_plain, memory_of
 
-#: What the keeper is asked for at once. It fetches the next batch while this one goes to the GPU.
+#: How many bytes to request from the keeper at once. It fetches the next batch while this one is copied to the GPU.
 _BATCH_BYTES = 512 << 20
 
 
 class Transfer(NamedTuple):
     """Some rows of a piece, and where the wanted elements among them go."""
 
-    #: Where the rows begin in their part, and their bytes.
+    #: The rows' offset in their part, and their size in bytes.
     start: int
     size: int
     dtype: torch.dtype
@@ -41,8 +41,8 @@ class Transfer(NamedTuple):
 class Reader:
     """Reads the snapshot that has been selected at the keeper.
 
-    `pod` are the ranks that have this keeper. All take the parts in order from the first one's on. So they share each
-    fetch, and pods do not all call the same peer.
+    `pod` lists the ranks that share this keeper. They all read the parts in the same order, starting with the part of
+    the pod's first rank. So one fetch serves all of them, and different pods start at different peers.
     """
 
     def __init__(self, keeper: Keeper, pod: list[int]) -> None:
@@ -59,7 +59,8 @@ class Reader:
 
     def fill(self, targets: list[tuple[str, torch.Tensor]], contents: Contents) -> None:
         by_part = transfers_by_part(targets, contents)
-        # A lone rank on a CPU reads straight into its tensors sooner than the keeper finds pages for a copy.
+        # A mirror is a copy of the part in the keeper's memory. For a single rank on a CPU, reading straight into the
+        # tensors is faster than allocating one.
         wants_mirror = len(self._pod) > 1 or any(tensor.is_cuda for _, tensor in targets)
         with contextlib.closing(Uploader()) as uploader:
             for rank in sorted(by_part, key=lambda rank: (rank < self._pod[0], rank)):
@@ -132,7 +133,7 @@ def _batches(transfers: list[Transfer]) -> Iterator[list[Transfer]]:
 
 
 def _ranges(transfers: list[Transfer]) -> list[list[int]]:
-    """The bytes that they read, with neighbours joined."""
+    """The byte ranges that the transfers read, with adjacent ranges merged."""
     ranges: list[list[int]] = []
     for transfer in transfers:
         if ranges and transfer.start <= ranges[-1][1]:

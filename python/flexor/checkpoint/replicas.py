@@ -1,8 +1,11 @@
 """Finds the state whose copies differ between ranks.
 
-Ranks that have copies of a tensor each save a share of it, which would mix the copies if they differed. A replica group
-is the ranks that have the same entries. At each save, each member hashes its values and a sample of its tensors, and
-one sum over all ranks says whether every group agrees. Only if one does not are the keys compared one by one.
+When several ranks have a copy of a tensor, each saves a share of it. If the copies differed, the snapshot would be a
+mix of them.
+
+A replica group is a set of ranks that have the same entries. At each save, each member hashes its values and a sample
+of its tensors. One sum over all ranks then shows whether every group agrees. The keys are compared one by one only if
+some group does not.
 """
 
 import json
@@ -23,11 +26,13 @@ from .ranks import Ranks
 from .state import Flat, ancestors
 from .writing import chunks
 
-#: Of each group's tensors, the smallest are compared whole at each save, up to this size in all.
+#: At each save, a group's smallest tensors are compared in full, up to this total size.
 _WHOLE_BYTES = 4 << 20
-#: The rest are sampled, in as many turns as keep a sample to half of that, up to this many.
+#: The other tensors are compared a sample at a time. The number of saves (turns) that cover them is chosen so that a
+#: sample is about half of `_WHOLE_BYTES`, but it is at most this.
 _MAX_TURNS = 255
-#: Weights within this share of their norm have drifted by rounding, as on unlike devices. By the bytes in an element.
+#: Copies of a weight that differ by less than this fraction of their norm differ only by rounding, as happens on
+#: different kinds of device. The key is the element size in bytes.
 _ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-10}
 _SKETCH = 31
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -35,7 +40,8 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _log = logging.getLogger("flexor")
 
 ReplicaGroup = tuple[int, ...]
-#: For each key that differs, whether the first rank's can stand for all at another size.
+#: For each key that differs between ranks: whether it is portable, which means that all ranks may load the first rank's
+#: copy after a resize.
 Differing = dict[str, bool]
 
 
@@ -48,7 +54,7 @@ class _Replica(NamedTuple):
 
 
 class _Range(NamedTuple):
-    """The least and the greatest sketch of a tensor in a group, and how far apart rounding could take them."""
+    """The elementwise minimum and maximum of a tensor's sketches in a group, and the distance that rounding allows."""
 
     low: list[float]
     high: list[float]
@@ -73,7 +79,10 @@ class LoadedValues:
         self._was_equal = lambda key: differing is not None and differing.get(key, True)
 
     def origin_text(self, key: str, value: Any, is_first: bool) -> str | None:
-        """It is the same on all ranks if they began alike, and none but the first has changed the value."""
+        """A text to compare between ranks, or None if the value is known not to qualify.
+
+        The texts are equal if all ranks began with the same value, and only the first rank has changed it since.
+        """
         if key not in self._values:
             return None
         origin = json.dumps(self._values[key])
@@ -103,14 +112,17 @@ class Replicas:
         for key in sorted(flat.values.keys() & inventory.values.keys() - inventory.mismatched.keys()):
             if len(group := inventory.values[key]) > 1:
                 self._values.setdefault(group, []).append(key)
-        #: The tensors that differ. All ranks know them all.
+        #: The tensors that differ. It is the same on all ranks.
         self._differing: Differing = {}
         self._drifting: set[str] = set()
         self._turn = 0
         self._next_recheck = 0
 
     def differing(self, flat: Flat, values: dict[str, Any], thoroughly: bool) -> Differing:
-        """It is collective. The first call compares every element, as does one that is asked to."""
+        """Find the keys that differ between ranks. It is collective.
+
+        The first call compares every element, and so does any call with `thoroughly`.
+        """
         if self._ranks.size == 1:
             return {}
         thoroughly = self._turn == 0 or thoroughly
@@ -129,7 +141,8 @@ class Replicas:
             mine, lambda a, b: list(map(operator.add, a, b))
         )
 
-        # Ranks may come together again, as under local SGD. A sample can also miss where they differ.
+        # Tensors that differed may become equal again, as under local SGD. But equal samples do not prove that, so
+        # compare them in full.
         may_agree_again = unportable and (is_thorough or (not unportable_sum and self._turn >= self._next_recheck))
         if tensors_sum or may_agree_again:
             self._differing = {}
@@ -144,7 +157,10 @@ class Replicas:
         return differing
 
     def _term(self, digests: Iterable[tuple[ReplicaGroup, bytes]]) -> int:
-        """This rank's term of a sum that is zero when every group agrees, and otherwise only by a hash's chance."""
+        """This rank's term of a sum over all ranks.
+
+        The sum is zero if every group agrees. Otherwise it is zero only by a hash collision.
+        """
         total = 0
         for group, digest in digests:
             number = int.from_bytes(checksums.of_text(f"{group} {digest.hex()}"), "little")
@@ -174,7 +190,7 @@ class Replicas:
         return {replicas[index].key for group, replicas in self._tensors.items() for index in unequal[group]}
 
     def _classify(self, flat: Flat, keys: set[str]) -> None:
-        """Tell all ranks which tensors differ, and agree on those for which any rank's copy would do."""
+        """Tell all ranks which tensors differ, and agree on which of those are portable."""
         portable: Differing = {}
         ranges: dict[tuple[str, int], _Range] = {}
         for group, replicas in self._tensors.items():
@@ -198,7 +214,11 @@ class Replicas:
         self._drifting = {key for key, _ in ranges if portable[key]}
 
     def _unequal_values(self, flat: Flat, values: dict[str, Any]) -> Differing:
-        """A value outside any object is portable if it is a measurement, or a record that the first rank keeps."""
+        """Find the plain values that differ, and whether each is portable.
+
+        A value is portable if it is outside any object, and either only its floats differ (a measurement) or only the
+        first rank updates it (a record).
+        """
         rank = self._ranks.rank
 
         def digests(key: str, is_first: bool) -> Iterator[bytes]:
@@ -231,7 +251,10 @@ def _tensor_groups(flat: Flat, inventory: Inventory) -> dict[ReplicaGroup, list[
                 found.setdefault(group, []).append((key, Box(corner, box.shape)))
 
     def order(member: tuple[str, Box]) -> tuple[bool, int]:
-        """Weights that differ tend to differ all over, which a sample shows."""
+        """Weights sort last, so they are sampled.
+
+        If they differ they tend to differ everywhere, which a sample shows.
+        """
         tensor, role = flat.tensors[member[0]]
         return role in ("trained", "weights"), member[1].volume * tensor.itemsize
 
@@ -246,7 +269,8 @@ def _tensor_groups(flat: Flat, inventory: Inventory) -> dict[ReplicaGroup, list[
                 whole.add(member)
             else:
                 sampled += size
-        turns = min(2 * sampled // _WHOLE_BYTES | 1, _MAX_TURNS)  # An odd stride does not keep to some columns.
+        # The number is odd, so that a sample does not always hit the same columns.
+        turns = min(2 * sampled // _WHOLE_BYTES | 1, _MAX_TURNS)
         groups[group] = [_Replica(*member, turns=1 if member in whole else turns) for member in members]
     return groups
 
@@ -257,7 +281,7 @@ def _elements(flat: Flat, replica: _Replica) -> torch.Tensor:
 
 
 def _unequal_indices(digests: dict[ReplicaGroup, list[bytes]], ranks: Ranks) -> dict[ReplicaGroup, set[int]]:
-    """Where the lists of a group's members differ. One list for each group crosses each link."""
+    """For each group, the indices at which its members' lists differ. Only one list per group crosses each link."""
 
     def compare(a: tuple[bytes, set[int]], b: tuple[bytes, set[int]]) -> tuple[bytes, set[int]]:
         size = checksums.BYTES
@@ -274,7 +298,10 @@ def _merged(a: dict[Any, Any], b: dict[Any, Any], merge: Callable[[Any, Any], An
 
 
 def _is_buffer(flat: Flat, key: str) -> bool:
-    """DDP makes the first rank's buffers everyone's. A `state_dict()` does not say which entries are buffers."""
+    """Whether the tensor is probably a buffer. DDP overwrites every rank's buffers with the first rank's.
+
+    A `state_dict()` does not say which entries are buffers, so for those it guesses from the shape and the name.
+    """
     tensor, role = flat.tensors[key]
     if key in flat.parameters:
         return False
@@ -282,13 +309,19 @@ def _is_buffer(flat: Flat, key: str) -> bool:
 
 
 def _is_run_record(flat: Flat, key: str) -> bool:
-    """Loop's and the Trainer's own entries have logs and folders' names, and nothing that belongs to one rank."""
+    """Whether the key is in the entry that Loop or the Trainer saves for itself.
+
+    Those entries hold logs and folder names, which may differ between ranks, but no state that a rank needs back.
+    """
     entry = key.partition("/")[0]
     return entry in ("loop", "trainer") and isinstance(record := flat.templates.get(entry), dict) and "plan" in record
 
 
 def _sketch(tensor: torch.Tensor) -> _Range:
-    """A few sums, each of every so many elements. Two tensors' sketches are about as far apart as they are."""
+    """A small summary of a tensor: `_SKETCH` sums, each over every `_SKETCH`th element.
+
+    The distance between two sketches is about the distance between the two tensors.
+    """
     dtype = torch.float64 if tensor.itemsize == 8 else torch.float32
     sums = torch.zeros(_SKETCH + 1, dtype=dtype, device=tensor.device)
     for chunk in chunks(tensor):

@@ -1,4 +1,4 @@
-"""Keeps a script's second run from taking the first one's result, when neither Checkpointer names a path."""
+"""Stops a script's second run from loading the first run's result, when both use the default checkpoint path."""
 
 import ast
 import dataclasses
@@ -22,7 +22,7 @@ Site = tuple[object, ...]
 @dataclasses.dataclass
 class _Run:
     optimizers: "weakref.WeakSet[Optimizer]"
-    #: Whether it has saved another step than the one that it loaded, in this process or before a restart.
+    #: Whether it has saved a step other than the one that it loaded, in this process or before a restart.
     has_trained: bool = False
 
 
@@ -31,10 +31,11 @@ _finished: dict[Site, _Run] = {}
 
 
 class RerunGuard:
-    """Refuses a load of new optimizers from the call site of an earlier run that has ended with `wait`.
+    """Refuses to load into new optimizers from the call site of an earlier run that has ended with `wait`.
 
-    That is what the second fold of a cross-validation does. An evaluation loads no optimizer, or does so elsewhere.
-    A function that is called from a second line may be a further stage, so it is refused only if it gets no further.
+    The second fold of a cross-validation would do that. An evaluation is not refused: it loads no optimizer, or loads
+    from another call site. If the same `load` line is reached through different callers, the run may be a further stage
+    of training. It is then refused only if it ends without having trained.
     """
 
     def __init__(self, path: str) -> None:
@@ -42,7 +43,7 @@ class RerunGuard:
         self._site: Site | None = None
         self._run = _Run(weakref.WeakSet())
         self._loaded_step: int | None = None
-        #: Whether another run has trained and finished after the same line loaded it.
+        #: Whether another run was loaded by the same line, and has trained and finished.
         self._follows_another = False
 
     def before_load(self, optimizers: Iterable[Optimizer]) -> None:
@@ -59,7 +60,7 @@ class RerunGuard:
         self._follows_another = any(run.has_trained and run.optimizers.isdisjoint(loaded) for run in same_line)
 
     def before_save(self, step: int) -> None:
-        """The script's last `wait`, if there was one, was then not the end of the run."""
+        """A save shows that the run is not finished, even if the script has called `wait` before."""
         if self._site is None:
             return
         _finished.pop(self._site, None)
@@ -87,12 +88,15 @@ def _refuse(site: Site) -> CheckpointError:
 
 
 def _is_retrying(frames: list[FrameType]) -> bool:
-    """Whether the innermost loop is a retry. One around a loop over folds does not make those the same run."""
+    """Whether the innermost loop around the load is a retry loop.
+
+    Outer loops are ignored: a retry loop around a loop over folds does not make the folds one run.
+    """
     for frame in frames:
         nodes = script.nodes_around(frame)
         for node in reversed(nodes):
             if isinstance(node, ast.For) and frame.f_lineno <= (node.iter.end_lineno or 0):
-                continue  # The load gives this loop its range, and is not repeated by it.
+                continue  # The load is in this loop's `in` expression, so the loop does not repeat it.
             if loops := [node] if isinstance(node, ast.For | ast.While) else getattr(node, "generators", []):
                 return script.is_retry(loops[-1], nodes)
     return False
@@ -109,6 +113,10 @@ def _has_marker(event: str, site: Site) -> bool:
 
 
 def _marker_file(event: str, site: Site) -> pathlib.Path | None:
-    """A file that lasts as long as the agent, since a restarted script may skip or pass the run that it finished."""
+    """The file whose existence records that `event` happened at `site`, or None without an agent.
+
+    It is beside the agent's keeper socket, so it survives a restart of the workers. That is needed because a restarted
+    script may skip a finished run, or pass through it without training.
+    """
     keeper = os.environ.get("FLEXOR_KEEPER")
     return pathlib.Path(keeper).with_name(f"{event}-{zlib.crc32(os.fsencode(repr(site)))}") if keeper else None

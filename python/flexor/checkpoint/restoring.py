@@ -1,4 +1,4 @@
-"""Matches a user's state with what a snapshot holds. It changes nothing until it is told to."""
+"""Matches a user's state with a snapshot's contents. Matching only plans the load, and changes nothing."""
 
 import functools
 import itertools
@@ -38,11 +38,11 @@ class Findings(NamedTuple):
     used: set[str]
     missing: set[str]
     mismatched: set[str]
-    #: Every tensor that the snapshot has below one of these keys must be used by some rank.
+    #: Keys that are loaded strictly: some rank must use every tensor that the snapshot has below them.
     strict: set[str]
-    #: What some rank must use, beside the tensors that all ranks see in the snapshot.
+    #: More keys that some rank must use, in addition to the snapshot's tensors that all ranks know of.
     expected: set[str]
-    #: What differed between the ranks that saved it, and cannot be resharded for these.
+    #: Keys that differed between the saving ranks, and cannot be resharded for the loading ranks.
     differing: set[str]
 
 
@@ -72,7 +72,7 @@ class Restoration:
             finisher()
 
     def _match(self, key: str, item: Any) -> Any:
-        """Plan to load `item`, and return what is to stand in its place."""
+        """Plan to load `item`, and return the object that will take its place. That may be `item` itself."""
         if isinstance(item, torch.Tensor):
             self._match_tensor(key, item)
         elif isinstance(item, nn.Module):
@@ -98,7 +98,7 @@ class Restoration:
         if self._has(own) or (is_live(item.value) and self._has_below(own)):
             self._defer(setattr, item, "value", self._match(own, item.value))
         elif differing := {it for it in self._contents.own if it == key or it.startswith(f"{key}/")}:
-            # The script has been given the wrapper since, as a refusal advised.
+            # The entry was saved without PerRank. The user has added that since, as our error message advises.
             if any(it == own or it.startswith(f"{own}/") for it in self._flat.optimizers):
                 self.findings.mismatched.add(f"{key} (a PerRank here and none there)")
                 return
@@ -117,7 +117,10 @@ class Restoration:
         return container
 
     def _add_plain_entries(self, key: str, container: Any) -> None:
-        """A container of plain values alone is replaced whole, so one with tensors gets all of its own back too."""
+        """Restore the saved plain entries that a container with tensors lacks.
+
+        A container of only plain values is replaced whole, so it gets such entries back too.
+        """
         saved = self._contents.values.get(key)
         if not values.lists_keys(saved):
             return
@@ -133,7 +136,10 @@ class Restoration:
             self._defer(container.extend, [self._rebuilt(child) for child in rest])
 
     def _split_names(self, key: str, saved: dict[str, Any]) -> list[Any]:
-        """Of a dict whose keys differed, a rank takes those that it has or had, and between them they must take all."""
+        """The keys that this rank loads of a dict whose keys differed between ranks.
+
+        A rank takes the keys that it has now or had at the save. Every key must be taken by some rank.
+        """
         live = self._flat.values.get(key)
         names = values.decode(live["keys"]) if values.lists_keys(live) else []
         had = values.decode(self._own_keys.get(key, []))
@@ -165,19 +171,20 @@ class Restoration:
     def _match_module(self, key: str, module: nn.Module) -> None:
         self.findings.strict.add(key)
         # Lazy modules and quantisation's observers take their shapes from what they load.
-        parts = list(module.modules())  # `parameters()` would make a name for each, and hash it in Python.
+        parts = list(module.modules())  # `parameters()` is slower: it builds names, and hashes tensors in Python.
         own = {id(it) for part in parts for it in part._parameters.values() if it is not None and not is_lazy(it)}
         buffers = (it for part in parts for it in part._buffers.values() if it is not None)
         own |= {id(it) for it in buffers if not is_lazy(it) and it.numel()}
         entries = module.state_dict(keep_vars=True)
         for name, item in entries.items():
             entries[name] = (self._match if id(item) in own else self._rebuilt)(module_key(key, name), item)
-        # Only extra state, or a hook's, needs this. It takes time that grows with the square of a module's children.
+        # Only extra state and entries from hooks need `load_state_dict`, whose time is quadratic in the number of a
+        # module's children.
         if any(id(item) not in own for item in entries.values()):
             self._defer(module.load_state_dict, entries)
 
     def _match_optimizer(self, key: str, optimizer: Optimizer) -> None:
-        """Makes the state of an optimizer that has none from what the snapshot has, so that it need take no step."""
+        """Plan to load an optimizer. Missing state is created from the snapshot, so it need not take a step first."""
         if not self._has(f"{key}/settings"):
             return self.findings.missing.add(key)
         self.findings.strict.add(f"{key}/state")
@@ -215,7 +222,7 @@ class Restoration:
         return list(self._flat.parameters_of(optimizer).items())
 
     def _rebuilt(self, key: str, like: Any = None) -> Any:
-        """The state's own object at `key`, to be filled in place, or else what the snapshot has there."""
+        """The state's own object at `key`, to be filled in place. If it has none, what the snapshot has there."""
         if key in self._flat.objects:
             item = self._flat.objects[key]
             return item if key in self._flat.cycles else self._match(key, item)
@@ -224,7 +231,7 @@ class Restoration:
         return self._saved(key, like)
 
     def _saved(self, key: str, like: Any = None) -> Any:
-        """What the snapshot has at `key`, in the state's own tensors where they fit, and else in new ones."""
+        """What the snapshot has at `key`. It reuses the state's tensors where they fit, and otherwise allocates."""
         if stored := self._contents.tensor(key):
             source, dtype, shape = stored
             known = self._flat.tensors.get(key)
@@ -259,7 +266,7 @@ class Restoration:
 
 
 def check(findings: Findings, contents: Contents, step: int, ranks: Ranks) -> bool:
-    """Raise an error that names the keys which differ, if any do on any rank. Return whether every tensor is used."""
+    """Raise an error that names the keys which do not match on any rank. Return whether every tensor is used."""
     mine = findings._replace(used={key for key in findings.used if not is_per_rank(key)})
     used, missing, mismatched, strict, expected, differing = ranks.combine(
         mine, lambda a, b: Findings(*map(operator.or_, a, b))
@@ -287,7 +294,7 @@ def differing_ranks_error(keys: set[str], contents: Contents, step: int) -> Chec
 
 
 def _new_tensor(key: str, shape: tuple[int, ...], dtype: torch.dtype, like: Any) -> torch.Tensor:
-    """A tensor for state that does not exist yet. Most of an optimizer's is laid out like its parameter."""
+    """Allocate state that does not exist yet. Most optimizer state is laid out like its parameter, `like`."""
     if not isinstance(like, torch.Tensor) or is_lazy(like) or key.endswith("/step"):
         return torch.empty(shape, dtype=dtype, device="cpu")
     if like.shape == shape:

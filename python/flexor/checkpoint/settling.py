@@ -1,4 +1,4 @@
-"""Has the ranks agree on what became of the last snapshot: replicated, failed, or dropped because it is not finite."""
+"""The ranks agree on the last snapshot's outcome: replicated, failed, or dropped because it is not finite."""
 
 import time
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from .errors import CheckpointError
 from .keeper import Keeper
 from .ranks import Ranks
 
-#: How long a rank waits for its keeper before it checks on the other ranks, whose death only a collective shows.
+#: How long a rank waits for its keeper before it runs a collective, which is the only way to notice that another rank
+#: died.
 _KEEPER_POLL_MS = 50
-#: The most snapshots that a keeper holds back for storage.
+#: The most snapshots that a keeper keeps in memory because they are waiting for storage.
 _MAX_PINS = 4
 #: After this many snapshots in a row that are not finite, training is assumed to have diverged.
 _MAX_POISONED = 3
@@ -22,18 +23,22 @@ class Settlement(NamedTuple):
 
     #: Identifies the next snapshot.
     stamp: int
-    #: The last snapshot, if it is whole and replicated.
+    #: The stamp of the last snapshot, if it is complete and replicated.
     whole: int | None
-    #: The snapshots that are on their way to storage.
+    #: The stamps of the snapshots that are on their way to storage.
     pins: list[int]
     needs_plan: bool
 
 
 class LastSnapshot:
-    """A snapshot is poisoned if a trained tensor in it is not finite. The keepers drop it, after `save` returns."""
+    """Tracks the last snapshot.
+
+    A snapshot is poisoned if a trained tensor in it is not finite. The keepers find that out after `save` has returned,
+    and drop the snapshot.
+    """
 
     def __init__(self, keeper: Keeper, ranks: Ranks, background: Background, timeout: float) -> None:
-        #: It is 0 if there has been no save since the last load.
+        #: The last snapshot's stamp, or 0 if there has been no save since the last load.
         self.stamp = 0
         self._keeper = keeper
         self._ranks = ranks
@@ -46,7 +51,7 @@ class LastSnapshot:
         self._unconfirmed_steps: list[int] = []
 
     def settle(self, step: int = 0, is_changed: bool = False) -> Settlement:
-        """Wait until every rank's part is checked and replicated, or is known not to be. It is collective.
+        """Wait until every rank's part has been checked and replicated, or has failed. It is collective.
 
         Before a save, `step` is the one to be saved, and `is_changed` says that this rank's state needs a new plan.
         """

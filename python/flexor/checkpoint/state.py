@@ -1,4 +1,7 @@
-"""Flattens a user's state into tensors and plain values, under keys that no size or wrapper changes."""
+"""Flattens a user's state into tensors and plain values.
+
+The keys do not depend on the number of ranks, or on wrappers such as DDP.
+"""
 
 import collections
 import contextlib
@@ -16,7 +19,7 @@ from torch.optim import Optimizer
 from . import values
 from .errors import CheckpointError
 
-#: "weights" are the tensors of a module's `state_dict()`, which no longer says which of them are parameters.
+#: "weights" are tensors from a module's `state_dict()`, which does not say which of them are parameters.
 Role = Literal["trained", "buffer", "weights", "data"]
 
 #: The attributes in which torch.compile and activation checkpointing keep the module that they wrap.
@@ -27,7 +30,7 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.
 class PerRank:
     """State that differs from rank to rank, and may still be loaded at another number of ranks.
 
-    Each rank loads what the same rank saved. One that the saving job did not have keeps its `value`.
+    Each rank loads what the same rank saved. A rank that did not exist at the save keeps its `value`.
     """
 
     value: Any
@@ -57,18 +60,18 @@ class Flat:
         self.groups: dict[str, list[list[str]]] = {}
         #: The objects that are loaded in place, such as modules and schedulers.
         self.objects: dict[str, Any] = {}
-        #: The keys of those that are inside another's `state_dict()`.
+        #: The keys of the objects that are inside another object's `state_dict()`.
         self.nested: list[str] = []
         #: The keys at which an object refers back to one that holds it.
         self.cycles: set[str] = set()
-        #: Each container and plain value.
+        #: The original of each container and plain value. A loaded value takes its type from that.
         self.templates: dict[str, Any] = {}
-        #: By key and by an object's `id`, the other object that is its whole `state_dict()`.
+        #: For an object whose `state_dict()` returns another object: that object, by key and the outer one's `id`.
         self.wrapped: dict[tuple[str, int], Any] = {}
         self._holders: list[int] = []
         self._rank = rank
         self._names: dict[Hashable, str] = {}
-        #: Tensors that have a name and are not kept. Another could take on the identity of one that is freed.
+        #: Keeps alive the named tensors that are not in `tensors`. If one were freed, another could get its identity.
         self._replaced: list[torch.Tensor] = []
         for name, item in state.items():
             self._add(join("", name), item)
@@ -76,7 +79,8 @@ class Flat:
         self._has_detached_shards = bool(self.optimizers) and any(
             isinstance(tensor, DTensor) and role != "trained" for tensor, role in self.tensors.values()
         )
-        # Last, since modules give their parameters names. One optimizer's state may hold another.
+        # Add optimizers last, because their parameters are named by the modules. It loops because one optimizer's state
+        # may hold another optimizer.
         while pending := [key for key in self.optimizers if key not in self.groups]:
             for key in pending:
                 self._add_optimizer(key, self.optimizers[key])
@@ -195,12 +199,12 @@ def ancestors(key: str) -> list[str]:
 
 
 def is_per_rank(key: str) -> bool:
-    """Whether it is within a `PerRank`, or is an `own_key`. Any other `@` in a key is escaped."""
+    """Whether the key is inside a `PerRank`, or is an `own_key`. Any other `@` in a key is escaped."""
     return "/@" in key
 
 
 def own_key(key: str, rank: int) -> str:
-    """Where a rank keeps what has turned out to differ from an earlier rank's."""
+    """The key under which a rank saves its own copy of an entry that differs from the first rank's."""
     return f"{key}/@={rank}"
 
 
@@ -209,7 +213,7 @@ def module_key(key: str, name: str) -> str:
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """The same for tensors that are tied, and for a parameter and its entry in a `state_dict()`."""
+    """A value that is equal for tied tensors, and for a parameter and its entry in a `state_dict()`."""
     if isinstance(tensor, DTensor) or is_lazy(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
@@ -247,7 +251,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def as_optimizer(item: Any) -> Optimizer | None:
-    """The optimizer itself, out of Accelerate's wrapper. Others may have state of their own, and count as objects."""
+    """The optimizer, unwrapped if Accelerate has wrapped it, or None if `item` is not a plain optimizer.
+
+    Other wrappers may have state of their own, so they are saved as ordinary objects.
+    """
     if not isinstance(item, Optimizer):
         return None
     if isinstance(inner := vars(item).get("optimizer"), Optimizer):
@@ -256,13 +263,13 @@ def as_optimizer(item: Any) -> Optimizer | None:
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The one with this rank's state, which ZeroRedundancyOptimizer keeps inside itself."""
+    """The optimizer that has this rank's state. For a ZeroRedundancyOptimizer, that is its inner optimizer."""
     return as_optimizer(vars(optimizer).get("optim")) or optimizer
 
 
 @contextlib.contextmanager
 def without_stray_state(optimizer: Optimizer) -> Iterator[dict[torch.Tensor, Any]]:
-    """Hides, and gives, the state of parameters that have left the groups. `state_dict` fails on it."""
+    """Temporarily remove, and yield, the state of parameters that are in no group. `state_dict` fails on it."""
     whole = optimizer.state
     members = set(map(id, _parameters(optimizer)))
     strays = {it: state for it, state in whole.items() if id(it) not in members and isinstance(it, torch.Tensor)}

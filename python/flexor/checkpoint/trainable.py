@@ -1,7 +1,8 @@
 """Which parameters train, and in which of an optimizer's groups.
 
-A restarted script builds these as they were at step 0, so a load must repeat what training has changed since. Any other
-difference from the snapshot is an edit of the script, such as a layer that is frozen for fine-tuning, and is kept.
+A restarted script sets these up as they were at step 0, so a load must repeat the changes that training has made since.
+Any other difference from the snapshot comes from an edit of the script, such as freezing a layer for fine-tuning, and
+the load leaves it alone.
 """
 
 import functools
@@ -34,7 +35,7 @@ class Changes:
         self._functions.update({key: list(functions) for key, functions in _function_lists(flat)})
 
     def replay(self, flat: Flat, contents: Contents) -> "Replay":
-        """A load that leaves the optimizers out takes weights, and does not resume training."""
+        """Plan the changes to repeat. A load without the saved optimizers only takes weights, so it repeats none."""
         resumes = bool(flat.groups) or not any(notes.groups for notes in contents.notes)
         changed = self._changed.union(*(notes.changed for notes in contents.notes)) if resumes else set()
         return Replay(flat, contents, changed, self._functions)
@@ -54,7 +55,11 @@ class Changes:
         return Notes(trains=_trains(flat), groups=groups, changed=sorted(self._changed), functions=functions)
 
     def _differences(self, flat: Flat) -> Iterator[str]:
-        """Where the script has not loaded, nothing says how it began. With an optimizer, all then counts as changed."""
+        """The keys that differ from what the script built.
+
+        If the script has not loaded, its initial setup is unknown. Everything then counts as changed, provided that the
+        state has an optimizer.
+        """
         for name, trains in _trains(flat).items():
             if self._trains.get(name) != trains and (flat.groups or self._trains.setdefault(name, trains) != trains):
                 yield name
@@ -72,7 +77,7 @@ class Replay:
 
     def __init__(self, flat: Flat, contents: Contents, changed: set[str], functions: dict[str, list[Any]]) -> None:
         self.changed = changed
-        #: Why the state cannot be made as it was.
+        #: The reasons why the saved setup cannot be restored.
         self.obstacles: set[str] = set()
         self._flat = flat
         self._contents = contents
@@ -135,14 +140,21 @@ class Replay:
             live[:] = functions
 
     def _recorded(self, name: str, read: Callable[[Notes, str], T]) -> list[T]:
-        """What the ranks that had a parameter agree on, or else what this rank had. It is empty if neither is known."""
+        """The saved value for a parameter, as a list of one, or an empty list if it is unknown.
+
+        It is the value that all ranks with that parameter agree on or, if they disagree, this rank's.
+        """
         for records in (self._contents.notes, self._contents.own_notes):
             if len(found := {read(notes, name) for notes in records if name in notes.trains}) == 1:
                 return list(found)
         return []
 
     def _can_name(self, key: str, indices: dict[str, int], is_same: bool) -> bool:
-        """A parameter that is not in the state has only a position, and a `state_dict()` has only its elements."""
+        """Whether every parameter in the planned groups can be identified.
+
+        A parameter that is not in the state is known only by its position. One that is there through a `state_dict()`
+        has its data there, but not the Parameter object.
+        """
         if not indices.keys() - _indices(self._flat.groups[key]).keys() <= self._flat.parameters.keys():
             return False
         prefix = f"{key}/state/"
@@ -182,7 +194,7 @@ def _indices(groups: list[list[str]]) -> dict[str, int]:
 
 
 def _function_lists(flat: Flat) -> Iterator[tuple[str, list[Any]]]:
-    """Those of LambdaLR and its like, whose `state_dict` leaves them out."""
+    """The `lr_lambdas` of LambdaLR and similar schedulers, which their `state_dict` leaves out."""
     pending = list(flat.objects.items())
     while pending:
         key, item = pending.pop()
@@ -200,7 +212,7 @@ def _position_of(function: Any, built: list[Any]) -> int | None:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """A script that makes its scheduler again makes new functions, of the same code and the same numbers."""
+    """Compare functions by their code and captured values. A script that rebuilds its scheduler makes new ones."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, functools.partial):

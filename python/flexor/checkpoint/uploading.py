@@ -9,16 +9,16 @@ import torch
 
 from .keeper import Slot
 
-#: With smaller ones the threads wait for the GIL.
+#: With smaller buffers, the threads spend their time waiting for the GIL.
 BUFFER_BYTES = 16 << 20
 _MAX_THREADS = 8
 
-#: Where some bytes begin in a slot, and the bytes on a GPU that they go to.
+#: An offset in a slot, and the GPU bytes to copy to.
 _Copy = tuple[int, torch.Tensor]
 
 
 class Uploader:
-    """The copies go on the caller's stream, so they keep their order with what it has launched."""
+    """The copies run on the caller's stream, so they stay in order with the work that the caller has launched."""
 
     def __init__(self) -> None:
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -28,7 +28,7 @@ class Uploader:
         self._jobs: list[Future[None]] = []
 
     def upload(self, slot: Slot, copies: list[tuple[int, torch.Tensor]]) -> None:
-        """Begin to fill contiguous tensors on one GPU, each with the bytes of `slot` from some place on."""
+        """Start filling contiguous tensors on one GPU. Each copy is an offset in `slot` and the tensor to fill."""
         job: list[_Copy] = []
         filled = 0
         for start, tensor in copies:
@@ -45,7 +45,7 @@ class Uploader:
             self._submit(slot, job)
 
     def wait(self) -> None:
-        """Until all that has been begun is on its GPU."""
+        """Wait until all uploads have reached their GPU."""
         while self._jobs:
             self._jobs.pop().result()
 
@@ -57,7 +57,7 @@ class Uploader:
         self._jobs.append(self._threads.submit(self._run, slot, job, stream, torch.is_inference_mode_enabled()))
 
     def _run(self, slot: Slot, job: list[_Copy], stream: torch.cuda.Stream, is_inference: bool) -> None:
-        torch.cuda.set_device(stream.device)  # A new thread is on the first GPU, and would open a context there.
+        torch.cuda.set_device(stream.device)  # A new thread defaults to GPU 0, and would create a context there.
         buffer = self._take_buffer()
         with torch.cuda.stream(stream), torch.inference_mode(is_inference):
             at = 0

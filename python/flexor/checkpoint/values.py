@@ -16,7 +16,7 @@ import torch
 from .errors import CheckpointError
 
 _FACTORIES: dict[str, type] = {it.__name__: it for it in (int, float, list, set, dict)}
-#: What JSON lacks is written as {"<tag>": <content>}, and so is every dict.
+#: Types that JSON lacks are written as {"<tag>": <content>}, and so is every dict.
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "dict": lambda pairs: {decode(key): decode(value) for key, value in pairs},
     "ordered": lambda pairs: collections.OrderedDict(_DECODERS["dict"](pairs)),
@@ -45,7 +45,7 @@ def encode(value: Any, key: str) -> Any:
     if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
         return {"masked": [encode(part, key) for part in (value.data, masked.getmaskarray(value))]}
     if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufcSU":
-        array = numpy.asanyarray(value)  # An empty string's own type has no bytes, and could not be read back.
+        array = numpy.asanyarray(value)  # An empty string scalar has a dtype of size 0, which could not be read back.
         content = [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
         return {"array" if isinstance(value, numpy.ndarray) else "scalar": content}
     match value:
@@ -65,7 +65,7 @@ def encode(value: Any, key: str) -> Any:
         case tuple():
             return {"tuple": [encode(item, key) for item in value]}
         case set() | frozenset():
-            items = sorted((encode(item, key) for item in value), key=repr)  # Each process has an order of its own.
+            items = sorted((encode(item, key) for item in value), key=repr)  # Set order varies between processes.
             return {"set" if isinstance(value, set) else "frozenset": items}
         case collections.deque():
             return {"deque": [[encode(item, key) for item in value], value.maxlen]}
@@ -97,7 +97,10 @@ def decode(value: Any) -> Any:
 
 
 def retyped(loaded: Any, template: Any) -> Any:
-    """A snapshot names no class, so a named tuple, an enum or a subclass of dict takes that of what it replaces."""
+    """Give `loaded` the class of `template`, if that is a named tuple, an enum or a subclass of dict.
+
+    Snapshots do not store class names.
+    """
     if type(loaded) is tuple and len(getattr(template, "_fields", ())) == len(loaded) > 0:
         return template._make(loaded)
     if isinstance(template, enum.Enum):

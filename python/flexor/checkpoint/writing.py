@@ -1,4 +1,4 @@
-"""Copies a rank's part into the keeper's memory, or with no memory to spare streams it to storage."""
+"""Copies a rank's part into the keeper's memory. If no memory is available, streams it to storage instead."""
 
 import ctypes
 import time
@@ -10,7 +10,7 @@ from . import pinning
 from .keeper import Keeper, Slot
 from .part import Header
 
-#: The most that passes through a buffer of ours at once.
+#: The most bytes that are staged in a temporary buffer at once.
 CHUNK_BYTES = 16 << 20
 #: Up to this size, making a view of a slot takes longer than `memmove` does.
 SMALL_BYTES = 128 << 10
@@ -18,7 +18,7 @@ SMALL_BYTES = 128 << 10
 _RETRY_SECONDS = 2
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-#: The tensors in a slot that take one piece, and that piece's elements.
+#: The views of a slot that one piece is copied to, and the piece's source tensor.
 _Copy = tuple[list[torch.Tensor], torch.Tensor]
 
 
@@ -28,11 +28,11 @@ class Copier:
     def __init__(self, overlap: bool) -> None:
         self._overlap = overlap
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        #: The most bytes that clones have taken, which the allocator keeps for their stream.
+        #: The peak size of the clones on each device. The allocator keeps that memory cached for the side stream.
         self._cloned: dict[torch.device, int] = {}
 
     def copy(self, slot: Slot, header: Header, values: bytes, sources: list[torch.Tensor]) -> Callable[[], None] | None:
-        """Fill `slot`. If a side stream is still at it, return the function that waits for that."""
+        """Fill `slot`. If a side stream is still copying, return a function that waits for it."""
         slot.populate()
         if slot.cache.get("header") is not header:
             slot.cache.update(header=header, targets={})
@@ -62,7 +62,8 @@ class Copier:
             self._cloned[device] = max(cloned, min(wanted_bytes, spare_bytes))
             events.append(copy_aside(self._streams[device], pairs, spare_bytes))
             if wanted_bytes > spare_bytes:
-                # The script's stream is held up anyway, and a loop spaces its snapshots by how long `save` takes.
+                # The script's stream has to wait for this copy anyway. Wait here too, because a loop chooses its
+                # snapshot interval from how long `save` takes.
                 torch.cuda.current_stream(device).synchronize()
 
         def wait() -> None:
@@ -76,9 +77,11 @@ class Copier:
 def copy_aside(side: torch.cuda.Stream, pairs: list[_Copy], spare_bytes: int) -> torch.cuda.Event:
     """Copy on a side stream, and return the event that marks the end.
 
-    The script's stream waits until every source has been read. To keep that short, as many as fit in `spare_bytes` are
-    cloned on the device, and cross the bus afterwards. The clones are freed on return: only the side stream can get
-    their memory, in its order, and an allocator that runs short waits for the device and takes it back.
+    The script's stream waits until every source has been read. To shorten that wait, the sources that fit in
+    `spare_bytes` are cloned on the device, and the clones are copied to the host afterwards.
+
+    It is safe to free the clones on return. The allocator reuses their memory only for later work on the side stream,
+    and if it runs short it synchronises the device before it takes that memory back.
     """
     script = torch.cuda.current_stream(side.device)
     side.wait_stream(script)
@@ -102,7 +105,7 @@ def copy_aside(side: torch.cuda.Stream, pairs: list[_Copy], spare_bytes: int) ->
 
 
 def stream(keeper: Keeper, header: Header, values: bytes, sources: list[torch.Tensor], retry_seconds: float) -> bool:
-    """Send a part straight to storage, again and again for `patience` seconds while that fails. Say if it is there."""
+    """Send a part straight to storage, retrying for `retry_seconds`. Return whether it was stored."""
     deadline = time.monotonic() + retry_seconds
     while True:
         keeper.tell("stream", may_retry=time.monotonic() < deadline)
@@ -118,7 +121,7 @@ def stream(keeper: Keeper, header: Header, values: bytes, sources: list[torch.Te
 
 
 def first_poisoned(header: Header, sources: list[torch.Tensor]) -> str | None:
-    """The key of a tensor that shows that training has diverged. The keeper checks what is in its memory by itself."""
+    """The key of the first tensor that shows divergence, if any. The keeper checks parts in its memory itself."""
     for piece, source in zip(header.pieces, sources, strict=True):
         for chunk in chunks(source) if piece.trained and source.itemsize > 1 else ():
             if chunk.isnan().any() or (piece.finite and chunk.isinf().any()):
@@ -127,7 +130,7 @@ def first_poisoned(header: Header, sources: list[torch.Tensor]) -> str | None:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its elements are the bytes at its address."""
+    """Whether its elements can be copied as raw bytes from `data_ptr()`."""
     return type(tensor) in _PLAIN_TYPES and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -137,7 +140,11 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _targets(slot: Slot, start: int, size: int, source: torch.Tensor) -> list[torch.Tensor]:
-    """A tensor like `source` in the slot or, if a GPU's copy would span pinned pieces, the bytes in each."""
+    """The views of the slot to copy `source` to.
+
+    That is one view with its shape and dtype. If a copy from a GPU would span pinned pieces, it is one view of bytes
+    for each piece.
+    """
     known: dict[tuple[int, bool], list[torch.Tensor]] = slot.cache["targets"]
     if (targets := known.get((start, source.is_cuda))) is None:
         region = slot.bytes[start : start + size]
@@ -168,8 +175,8 @@ def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _spare_bytes(device: torch.device, cloned: int) -> int:
-    """Half of what the script has left free at its peak. NCCL and others allocate behind PyTorch's back."""
+    """Half of the GPU memory that is free at the script's peak. The rest is for NCCL and other allocators."""
     free, _ = torch.cuda.mem_get_info(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-    # What is cached for the script's stream is of no use to another.
+    # Memory that is cached for the script's stream cannot be used by the side stream.
     return (free + min(cached, cloned)) // 2
