@@ -1,4 +1,4 @@
-"""Applies a strategy to a model, with PyTorch's own parts."""
+"""Applies a strategy to a model, using PyTorch's DDP, FSDP2 and DTensor."""
 
 from ..runtime.parallel.loss_scale import LossScale
 from ._auto import auto_accelerate

@@ -57,7 +57,7 @@ def apply(
         stage = Stage(model, architecture, layers, layer_split(strategy, units, grid), grid, sharder.dtype)
     held = set(model.modules())
 
-    # A layer is sharded before the next is made, so no rank ever has the whole model.
+    # Each layer is sharded before the next is materialised, so no rank ever holds the whole model.
     for unit in filter(held.__contains__, units):
         materializer.fill(unit)
         _divide(unit, styles, experts, grid, sharder)
@@ -93,7 +93,7 @@ def _swap_in_kernels(model: nn.Module, strategy: Strategy) -> None:
 def _divide(
     unit: nn.Module, styles: dict[nn.Module, str], experts: set[nn.Module], grid: Grid, sharder: Sharder
 ) -> None:
-    """Split those of `styles` and `experts` that are in `unit`, and remove them from both."""
+    """Split the modules of `unit` that are in `styles` or `experts`, and remove them from both."""
     if own := {module: styles.pop(module) for module in unit.modules() if module in styles}:
         _tensor.split(own, grid.tensor)
     for module in filter(experts.__contains__, unit.modules()):
@@ -106,11 +106,15 @@ def _divide(
 
 
 def _compile_and_checkpoint(model: nn.Module, layers: Collection[nn.Module], strategy: Strategy, is_cut: bool) -> None:
-    """Compile layer by layer, so that layers share code and FSDP2's hooks stay outside. A lone Linear is skipped."""
+    """Apply torch.compile and activation checkpointing.
+
+    Layers are compiled one by one, so that they share compiled code and FSDP2's hooks stay outside it. Except in a
+    pipeline, a layer without children, such as a single Linear, is not compiled by itself.
+    """
     if strategy.compile or strategy.activation_checkpointing:
         _transformers.train_without_cache(model)
     if strategy.compile and strategy.activation_checkpointing:
-        # A layer must be computed again by the code that computed it first, also if a new shape has come between.
+        # Recomputation must use the same compiled code as the forward pass, even if another shape ran in between.
         getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", lambda _: None)(False)
     if strategy.compile:
         for module in [layer for layer in layers if is_cut or list(layer.children())] or [model]:
@@ -121,7 +125,7 @@ def _compile_and_checkpoint(model: nn.Module, layers: Collection[nn.Module], str
 
 
 def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Partition:
-    """Make the ranks' parts work as one model, whose parameters had these `names`."""
+    """Make the ranks' parts work as one model. `names` are those of the whole model's parameters."""
     pipeline = None
     if stage:
         stage.add_hooks(model)

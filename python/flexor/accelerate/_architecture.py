@@ -17,7 +17,7 @@ ATTRIBUTE = "flexor_architecture"
 
 @dataclass(frozen=True)
 class Architecture:
-    """Modules go by their names in `named_modules`, in which `*` stands for any one part."""
+    """Modules are named as in `named_modules`. In a name, `*` matches any one component."""
 
     #: The ModuleList or Sequential of layers. Each takes the hidden state as its first argument, and returns it.
     layers: str | None = None
@@ -55,7 +55,7 @@ def architecture_of(model: nn.Module) -> Architecture:
 
 
 def is_our_moe(module: nn.Module) -> bool:
-    """Whether it is a `kernels.MoE`. A model without one does not pay for that import."""
+    """Whether it is a `kernels.MoE`. It avoids importing the kernels for a model that does not use them."""
     kernels = sys.modules.get("flexor.kernels")
     return kernels is not None and isinstance(module, kernels.MoE)
 
@@ -74,7 +74,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def layers_of(model: nn.Module, architecture: Architecture) -> dict[str, nn.Module]:
-    """The units of sharding, recomputation and compilation. Without a description, those of the outermost stacks."""
+    """The units of sharding, recomputation and compilation.
+
+    If the model does not name them, they are the children of its outermost ModuleLists and Sequentials.
+    """
     if architecture.layers:
         return find(model, [f"{architecture.layers}.*"])
     return dict(_guess_layers(model, ""))

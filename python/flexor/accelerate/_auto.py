@@ -1,4 +1,4 @@
-"""Finds the strategy, or has one chosen, and applies it."""
+"""`auto_accelerate`: finds the job's strategy or searches for one, and applies it."""
 
 import os
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def auto_accelerate(
     init_weights: InitWeights | None = None,
     find_unused_parameters: bool = False,
 ) -> tuple[nn.Module, Optimizer]:
-    """Parallelism a model over the ranks, and return the module to call and its optimizer. Call it on all ranks.
+    """Distribute a model over the ranks, and return the module to call and its optimizer. Call it on all ranks.
 
     The strategy is the job's, else `load_strategy`, else the latest checkpoint's, else the fastest in dry runs.
 

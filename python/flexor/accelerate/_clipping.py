@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from .. import world
 from ..checkpoint.boxes import local
 
-#: The attribute in which a parameter of a pipeline says what fraction of the stages hold it.
+#: In a pipeline, each parameter has this attribute: the fraction of the stages that hold it.
 FRACTION_OF_STAGES = "_flexor_fraction_of_stages"
 
 
@@ -25,7 +25,7 @@ def clip_grad_norm_(
         raise ValueError(f"`norm_type` is {norm_type}, and must be above 0")
     kinds: dict[tuple[float, torch.device], list[Tensor]] = defaultdict(list)
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    # A stage may have none of the parameters, and others some.
+    # One pipeline stage may have none of the parameters while other stages have some.
     is_divided = not parameters or any(isinstance(it, DTensor) or hasattr(it, FRACTION_OF_STAGES) for it in parameters)
     for parameter in parameters:
         if parameter.grad is not None and (gradient := local(parameter.grad)).numel():
@@ -41,7 +41,7 @@ def clip_grad_norm_(
 
 
 def _total_norm(kinds: dict[tuple[float, torch.device], list[Tensor]], order: float, is_divided: bool) -> Tensor:
-    """Ranks that each have all gradients add nothing up, so the norm has the same bits at any size."""
+    """If every rank has all gradients, nothing is summed over ranks, so the norm is bitwise equal at any size."""
     device = world.init().device if dist.is_initialized() else next((it for _, it in kinds), torch.device("cpu"))
     total = torch.zeros((), device=device)
     for (copies, _), gradients in kinds.items():
@@ -51,19 +51,19 @@ def _total_norm(kinds: dict[tuple[float, torch.device], list[Tensor]], order: fl
         if is_divided and order != math.inf:
             dist.all_reduce(total)
         else:
-            total = _max_over_ranks(total)  # Devices of unlike type may round differently, and must clip alike.
+            total = _max_over_ranks(total)  # Different kinds of device may round differently, but must clip equally.
     return total if order == math.inf else total ** (1 / order)
 
 
 def _max_over_ranks(value: Tensor) -> Tensor:
-    """A backend's maximum may drop a NaN."""
+    """The maximum over the ranks, or NaN if any rank has one. A backend's MAX may drop a NaN."""
     pair = torch.stack([value.nan_to_num(0, math.inf), value.isnan().to(value)])
     dist.all_reduce(pair, dist.ReduceOp.MAX)
     return pair[0].masked_fill(pair[1] > 0, math.nan)
 
 
 def _copies(parameter: Tensor) -> float:
-    """How many ranks hold the elements that this one does."""
+    """How many ranks hold the same elements of the parameter as this rank."""
     copies: float = (dist.get_world_size() if dist.is_initialized() else 1) * getattr(parameter, FRACTION_OF_STAGES, 1)
     if isinstance(parameter, DTensor):
         mesh = parameter.device_mesh

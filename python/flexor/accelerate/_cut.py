@@ -1,7 +1,8 @@
-"""Cuts one stage of a pipeline out of a model, whose own `forward` then runs on every stage.
+"""Cuts one pipeline stage out of a model. The model's own `forward` still runs on every stage.
 
-Stand-ins take the places of other stages' modules. The one before this stage's layers returns what has arrived, and
-the one after them ends the pass. So masks and positions are worked out where they are used, and need not travel.
+The modules of other stages are replaced by stand-ins. The stand-in just before this stage's layers returns the received
+activations, and the one just after them ends the pass. So each stage computes its own masks and positions, and they
+need not be sent.
 """
 
 import math
@@ -41,10 +42,10 @@ def check(model: nn.Module, architecture: Architecture, layers: Mapping[str, nn.
 
 
 class OuterModules:
-    """Which stages hold what lies outside the layers.
+    """Which stages hold the modules outside the layers, such as the embedding and the head.
 
-    A stage keeps a module of the other end if it is tied to one that it needs. The weight then has the same names
-    on each stage as in the whole model, and so does its optimizer state in a checkpoint.
+    A stage also keeps a module from the other end of the model if that is tied to one that it needs. The weight then
+    has the same names on each stage as in the whole model, and so does its optimizer state in a checkpoint.
     """
 
     def __init__(self, model: nn.Module, architecture: Architecture, stages: int) -> None:
@@ -59,7 +60,7 @@ class OuterModules:
         #: The stages that keep each module of `first` and `last`.
         self.stages_of = {name: needs[name].union(*(needed_on[each] for each in owns[name])) for name in needs}
         holders = self._stages_of_parameters(self.stages_of, owns, outside, stages)
-        #: The stages that hold each parameter that several do.
+        #: For each parameter that is on several stages, those stages.
         self.shared = {name: sorted(holders[it]) for name, it in model.named_parameters() if len(holders[it]) > 1}
 
     @staticmethod
@@ -75,7 +76,7 @@ class OuterModules:
 
 
 class StandIn(nn.Module):
-    """Has no parameters, but shows the other attributes of the module that it stands for."""
+    """Replaces a module of another stage. It has no parameters, but exposes that module's other attributes."""
 
     def __init__(self, module: nn.Module, act: Callable[..., Any]) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ class StandIn(nn.Module):
 
 
 def shape_only(module: nn.Module, dtype: torch.dtype | None, device: torch.device) -> StandIn:
-    """Its results have the right shape and type. They are NaN, so that no model can depend on them unnoticed."""
+    """A stand-in whose outputs have the right shape and dtype. They are NaN, so any use of their values shows."""
 
     def blank(like: Tensor) -> Tensor:
         return torch.full_like(like, math.nan if like.is_floating_point() else 0, device=device)

@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank keeps some of a layer's experts, and tokens travel to theirs and back."""
+"""Expert parallelism: each rank keeps some of a layer's experts, and tokens are sent to their experts and back."""
 
 import functools
 import inspect
@@ -34,7 +34,7 @@ def plan(model: nn.Module, architecture: Architecture, mesh: Mesh) -> set[nn.Mod
         return set()
     for name, module in found.items():
         name = name or type(module).__name__
-        # Our own layer has its router for a child, which stays whole.
+        # Flexor's MoE layer has its router as a child module, which is not split.
         counts = {each.shape[:1] for each in module.parameters(recurse=False)}
         if len(counts) != 1 or (children_with_parameters(module) and not is_our_moe(module)):
             raise StrategyError(f"`{name}` must stack its experts along the first dimension of parameters of its own")
@@ -66,7 +66,11 @@ def children_with_parameters(module: nn.Module) -> list[nn.Module]:
 
 
 class _Dispatcher:
-    """The ranks of a tensor group have the same tokens. Each sends those that are for its own index in any group."""
+    """Sends tokens to their experts, and combines the results.
+
+    All ranks of a tensor group have the same tokens. So each rank sends only the tokens whose expert is on a rank with
+    the same index in its tensor group.
+    """
 
     def __init__(self, module: nn.Module, held: int, grid: Grid) -> None:
         self._module = module
@@ -92,7 +96,7 @@ class _Dispatcher:
         return all_reduce_in_forward(output, self._tensor) if self._mesh.tensor > 1 else output
 
     def _run_experts(self, experts: Experts, rows: Tensor, chosen: Tensor) -> Tensor:
-        """What each row's expert makes of it. The rows are sorted by expert."""
+        """Each row's output from its expert, on whichever rank that is. The rows are sorted by expert."""
         if self._mesh.expert == 1:
             return self._compute(experts, rows, chosen % self._held)
         leaving = chosen.bincount(minlength=self._group.size() * self._held)
@@ -103,14 +107,17 @@ class _Dispatcher:
         return _exchange(results, received, sent, self._group)
 
     def _compute(self, experts: Experts, rows: Tensor, wanted: Tensor) -> Tensor:
-        # One more row keeps a rank that got none in the graph, and so in the backward pass's collectives.
+        # Add a dummy row, so that a rank without tokens stays in the graph and joins the backward pass's collectives.
         rows = pad(rows, (0, 0, 0, 1))
         wanted = pad(wanted, (0, 1))
         with parameters_as(self._module, self._local):
             return experts(rows, wanted[:, None], rows.new_ones(len(rows), 1))[:-1]
 
     def _local(self, parameter: DTensor) -> Tensor:
-        """An expert's gradient is a sum over the ranks that sent it tokens, where all others are means."""
+        """The local shard, with a hook that averages its gradient.
+
+        An expert's gradient is a sum over the ranks that sent it tokens, but all other gradients are means.
+        """
         local = parameter.to_local()
         if local.requires_grad and self._mesh.expert > 1:
             local.register_hook(functools.partial(torch.div, other=self._mesh.expert))  # type: ignore[no-untyped-call]
@@ -121,7 +128,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.backward_arguments = received, sent, group
-        ctx.serves_other_ranks = True  # Loop must not mute what lies behind this along with a padding batch.
+        ctx.serves_other_ranks = True  # For a padding batch, Loop must not zero the gradients beyond this node.
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
         return arrived

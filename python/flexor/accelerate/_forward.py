@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 
 def surround(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(forward, *args, **kwargs)` stand for the module's `forward`. Its hooks stay outside."""
+    """Replace the module's `forward` by `wrapper(forward, *args, **kwargs)`. Its hooks run outside the wrapper."""
     module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
 
 
 def surround_within_layer(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """The same by way of a subclass. torch.compile would compile a layer anew for each `forward` of an instance."""
+    """Like `surround`, for a module inside a layer that may be compiled.
+
+    It changes the module's class instead. If `forward` were set on the instance, torch.compile would compile each layer
+    separately.
+    """
     if inner := vars(module).get("_flexor_wrapper"):
         vars(module)["_flexor_wrapper"] = functools.partial(_nested, wrapper, inner)
         return
@@ -26,7 +30,7 @@ def surround_within_layer(module: nn.Module, wrapper: Callable[..., Any]) -> Non
 
 
 def compile_forward(module: nn.Module) -> None:
-    """It stays a method, since a deep copy of the module would otherwise go on computing with the original."""
+    """Compile `forward` and keep it a bound method. Otherwise a deep copy would still call the original module."""
     if isinstance(forward := module.forward, MethodType):
         module.forward = MethodType(torch.compile(forward.__func__), forward.__self__)
     else:

@@ -18,7 +18,7 @@ from ..strategy import Mesh
 class Grid:
     """The data dimension has two factors: parameters are sharded along `shard`, and copied along `replicate`.
 
-    Making one is collective, and so is the first use of each of its meshes.
+    The constructor is collective, and so is the first use of each mesh.
     """
 
     def __init__(self, mesh: Mesh, sharding: str, device: torch.device) -> None:
@@ -94,6 +94,6 @@ def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def _replicas_in_a_pod(mesh: Mesh) -> int:
-    """The largest part of the data dimension that nowhere reaches from one pod into another."""
+    """The largest group size along the data dimension for which no group spans two pods."""
     pods = gather(os.environ.get("GROUP_RANK"))[:: mesh.tensor]
     return math.gcd(mesh.data, *(len(list(run)) for _, run in itertools.groupby(pods)))

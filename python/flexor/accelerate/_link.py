@@ -1,4 +1,4 @@
-"""What travels between the stages of a pipeline."""
+"""Sends and receives between the stages of a pipeline."""
 
 import json
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._grid import Grid
 
-#: Room for the generators' states, and for the shapes of some hundred tensors.
+#: Enough for the random generators' states, and for the shapes of a few hundred tensors.
 _HEADER_BYTES = 32 << 10
 
 
@@ -21,7 +21,7 @@ class Activations:
 
     #: The hidden state, and then any router logits so far.
     tensors: list[Tensor]
-    #: The state of the generators, by device type. With it, dropout is that of the whole model.
+    #: The random generators' states, by device type. They make dropout the same as in the undivided model.
     random: dict[str, Tensor]
 
     @classmethod
@@ -37,7 +37,7 @@ class Activations:
 class Link:
     """Shapes may differ between micro-batches, so a header with the shapes goes ahead of the tensors, on the CPU.
 
-    Making one is collective.
+    The constructor is collective.
     """
 
     def __init__(self, grid: Grid) -> None:
@@ -46,10 +46,10 @@ class Link:
         self.group = grid.pipeline_group
         self._host_group = grid.pipeline_host_group
         self._headers: list[tuple[Any, Tensor]] = []
-        # Gloo, which joins the devices of unlike vendors, sends only from the CPU.
+        # Gloo, which is used between devices of different vendors, can only send from the CPU.
         backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
         self._transfer_device = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
-        # NCCL sets a group up at its first use, which all its ranks must be part of.
+        # NCCL initialises a group at its first use, and all its ranks must take part in that.
         dist.all_reduce(torch.zeros(1, device=self._transfer_device), group=self.group)
         self._connect_neighbours()
 
@@ -75,7 +75,7 @@ class Link:
             self._headers.pop()[0].wait()
 
     def buffer_like(self, like: Tensor) -> Tensor:
-        """What is received may not be on the model's device."""
+        """An empty tensor to receive into. It may be on the CPU instead of the model's device."""
         return torch.empty(like.shape, dtype=like.dtype, device=self._transfer_device)
 
     def sends(self, tensors: list[Tensor], stage: int) -> list[dist.P2POp]:
@@ -93,9 +93,10 @@ class Link:
         return output if self._stage == last else tree_map_only(Tensor, lambda it: it.to(self._device), box[0])
 
     def _connect_neighbours(self) -> None:
-        """NCCL connects two ranks in each direction at its first use, and both must ask for the same directions.
+        """Exchange a dummy tensor with each neighbour, in both directions.
 
-        With one micro-batch they would not: a stage sends and receives in one batch, while the next only receives.
+        NCCL connects two ranks in a direction when that is first used, and both must request the same directions. With
+        one micro-batch they would not: a stage sends and receives in one batch, while the next stage only receives.
         """
         token = torch.zeros(1, device=self._transfer_device)
         operations = []

@@ -1,7 +1,8 @@
-"""Runs a step's micro-batches through the stages: one forward pass, then one backward.
+"""Runs a step's micro-batches through the stages, on the 1F1B schedule (one forward pass, one backward pass).
 
-The stages of `torch.distributed.pipelining` have buffers of fixed shapes, and compute a loss from an output and a
-target. Here micro-batches differ in size and length and the script does all that, so only the order is the same.
+It does not use `torch.distributed.pipelining`, whose stages have buffers of fixed shapes and compute the loss from an
+output and a target. Here micro-batches differ in size and length, and the script computes the loss. Only the order of
+the passes is the same.
 """
 
 import functools
@@ -31,7 +32,8 @@ class Pipeline:
         unfinished = []
         was_forward = True
         for is_forward, index in order(len(micro_batches), later_stages=stage.count - 1 - stage.index):
-            # At a turn, two neighbours send to each other. NCCL would deadlock unless each does both in one batch.
+            # When the direction changes, two neighbours send to each other. NCCL would deadlock unless each puts its
+            # send and its receive in one batch.
             if sends and is_forward == was_forward:
                 unfinished += dist.batch_isend_irecv(sends)
                 sends = []
@@ -50,7 +52,10 @@ class Pipeline:
 
     @torch.no_grad()
     def add_up_shared(self) -> None:
-        """Every holder adds the same gradients in the same order, so that the copies stay equal to the bit."""
+        """Sum the gradients of parameters that are on several stages.
+
+        Each stage adds them in the same order, so that the copies stay bitwise equal.
+        """
         link = self._stage.link
         here = self._stage.index
         for parameter, stages in self._shared:
@@ -63,7 +68,7 @@ class Pipeline:
 
 
 def order(micro_batches: int, later_stages: int) -> Iterator[tuple[bool, int]]:
-    """Whether each pass is forward, and its micro-batch. A stage runs one forward pass ahead for each later stage."""
+    """Yield `(is_forward, micro_batch)` for each pass. A stage runs one forward pass ahead for each later stage."""
     for turn in range(micro_batches + later_stages):
         if turn < micro_batches:
             yield True, turn
@@ -72,7 +77,7 @@ def order(micro_batches: int, later_stages: int) -> Iterator[tuple[bool, int]]:
 
 
 class _MicroBatch:
-    """One micro-batch on this stage. Each pass comes after its receives, and returns what it has to send."""
+    """One micro-batch on this stage. Run a pass after its receives have completed. It returns its sends."""
 
     def __init__(self, stage: Stage, forward: Forward) -> None:
         self._stage = stage

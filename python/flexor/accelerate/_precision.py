@@ -18,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def loss_scale(model: nn.Module) -> LossScale:
-    """The loss scale of what `auto_accelerate` returned, for a loop of your own. Only under fp16 does it act."""
+    """The loss scale of a model from `auto_accelerate`, for a loop of your own. It has an effect only under fp16."""
     return Parallelism.of(model).loss_scale or LossScale(torch.device("cpu"), is_enabled=False)
 
 
@@ -47,7 +47,7 @@ def apply_autocast(model: nn.Module, precision: str, device: torch.device) -> No
 
 
 def cast_experts(model: nn.Module, precision: str) -> None:
-    """Cast the weights that autocast would leave alone. Call it before experts are split up, so that it sees parts."""
+    """Cast the expert weights that autocast ignores. Call it before the experts are split, so that it casts shards."""
     if precision != "fp32":
         for module in _transformers.ignoring_autocast(model):
             surround_within_layer(module, functools.partial(_with_weights_in, DTYPES[precision], module))

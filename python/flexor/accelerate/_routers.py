@@ -1,4 +1,4 @@
-"""What a transformers model collects from its layers, when those are on several stages."""
+"""Collects the router logits of a transformers model whose layers are on several pipeline stages."""
 
 from typing import Any
 
@@ -10,10 +10,13 @@ from ._transformers import decoder_of
 
 
 class Routers:
-    """The auxiliary loss needs every layer's router logits, so they travel along. The other outputs are refused."""
+    """The auxiliary loss needs every layer's router logits, so each stage sends them on with the activations.
+
+    Other per-layer outputs, such as hidden states and attentions, are refused.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        #: The logits of this pass so far, or none if it does not ask for them.
+        #: The logits of this pass so far. It is empty if the pass does not ask for them.
         self.logits: list[Tensor] = []
         self._are_wanted = False
         if (decoder := decoder_of(model)) is None:
@@ -28,7 +31,7 @@ class Routers:
                 module.register_forward_hook(self._record)
 
     def take(self) -> list[Tensor]:
-        """End the pass. Layers that are computed again add nothing."""
+        """Return the logits and stop recording, so that recomputed layers add nothing."""
         logits = self.logits
         self.logits = []
         self._are_wanted = False

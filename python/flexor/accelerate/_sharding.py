@@ -1,4 +1,4 @@
-"""Data parallelism: DDP and ZeRO for a model that is otherwise whole, and FSDP2 for all else."""
+"""Data parallelism: DDP and ZeRO for a model that is not otherwise divided, and FSDP2 in all other cases."""
 
 import functools
 from collections.abc import Callable
@@ -23,15 +23,17 @@ MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
 
 class Sharder:
-    """Where the model is divided, FSDP2 also does the work of DDP and ZeRO, which cannot handle DTensors.
+    """Applies the strategy's `sharding`.
 
-    For "none" its shards are whole copies. For that and "zero1", a step gathers once and reduces once.
+    DDP and ZeRO cannot handle DTensors, so for a divided model FSDP2 does their work too. With "none", each of its
+    shards is then a whole copy. With "none" and "zero1", it gathers once and reduces once in each step.
     """
 
     def __init__(self, strategy: Strategy, grid: Grid) -> None:
         self._grid = grid
         self._is_full = strategy.sharding in ("fsdp", "hsdp")
-        # Under tensor parallelism it makes all parameters DTensors: foreach optimizers take no mixture.
+        # Under tensor parallelism FSDP2 makes every parameter a DTensor. Foreach optimizers cannot take a mix of
+        # DTensors and plain tensors.
         self.uses_fsdp = self._is_full or (grid.divides_model and grid.mesh.data * grid.mesh.tensor > 1)
         self.reduces_once = self.uses_fsdp and not self._is_full and grid.mesh.data > 1
         #: The type in which parameters are gathered, if it is not their own.
@@ -39,8 +41,9 @@ class Sharder:
         self._policy = MixedPrecisionPolicy(self.dtype, torch.float32) if self.dtype else None
 
     def shard(self, unit: nn.Module) -> None:
-        """Make a unit of what is in no unit yet. The whole model comes last."""
-        if not self.uses_fsdp or isinstance(unit, FSDPModule):  # as is a layer that holds its experts itself
+        """Make an FSDP2 unit of the parameters that are in no unit yet. Shard the whole model last."""
+        # A layer that holds its experts directly is already a unit.
+        if not self.uses_fsdp or isinstance(unit, FSDPModule):
             return
         for module in unit.modules():
             # Running statistics stay in fp32, and the weights beside them must match.
@@ -53,7 +56,7 @@ class Sharder:
         self._fully_shard(experts, self._grid.fsdp_of_experts, self._policy)
 
     def finish(self, model: nn.Module, find_unused_parameters: bool) -> nn.Module:
-        """Put what is not there yet on the device, and return the module to call."""
+        """Move the rest of the model to the device, and return the module to call."""
         if not self.uses_fsdp:
             model.to(self._grid.device)
             if self._grid.mesh.data == 1:
@@ -70,7 +73,7 @@ class Sharder:
             if scalar.is_floating_point():
                 is_trained = scalar.requires_grad
                 average = functools.partial(_average_gradient, self._grid.data_group)
-                scalar.requires_grad_()  # A frozen one takes no hook, and may train later.
+                scalar.requires_grad_()  # A frozen parameter accepts no hook, but may be unfrozen later.
                 scalar.register_post_accumulate_grad_hook(average)  # type: ignore[no-untyped-call]
                 scalar.requires_grad_(is_trained)
         return model
@@ -86,7 +89,7 @@ class Sharder:
 
 
 def shard_optimizer(optimizer: Optimizer) -> Optimizer:
-    """ZeRO over the user's own optimizer, which keeps its class, groups and settings, and this rank's parameters."""
+    """Wrap the user's optimizer in ZeRO. It keeps its class, groups and settings, but only this rank's parameters."""
     from torch.distributed.optim import ZeroRedundancyOptimizer  # It takes a while to import.
 
     def narrow(groups: list[dict[str, Any]], **_: object) -> Optimizer:
@@ -100,9 +103,10 @@ def shard_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 class _Replicated(DistributedDataParallel):
-    """Shows the model's attributes, such as `config`, as every other strategy does.
+    """DDP that exposes the model's attributes, such as `config`, as every other strategy does.
 
-    So a script can also reach the model's parts and methods, and DDP does not reduce a pass that goes only by those.
+    A script could then call a submodule or another method directly, and DDP would not reduce that pass. So a backward
+    pass is refused until the wrapper itself has been called with gradients enabled.
     """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
@@ -151,6 +155,6 @@ def _scalars(module: nn.Module) -> set[nn.Parameter]:
 
 
 def _average_gradient(group: dist.ProcessGroup, parameter: Tensor) -> None:
-    """What earlier passes left in it is alike on all ranks, and so stays as it is."""
+    """Average a scalar's gradient. What earlier passes accumulated is equal on all ranks, so it is unaffected."""
     if parameter.grad is not None:
         dist.all_reduce(parameter.grad.div_(group.size()), group=group)

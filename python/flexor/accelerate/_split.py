@@ -15,13 +15,17 @@ from ._precision import DTYPES
 #: Each rank is timed in several windows, so that one stall, as for garbage collection, does not decide a round's split.
 _WINDOWS = 3
 _SECONDS = 0.1
-#: The tokens of a timed pass. A CPU reaches its full speed with few, and would be slow over many.
+#: The tokens in a timed pass. A CPU reaches its full speed with few, and would take long over many.
 _TOKENS_ON_CPU = 64
 _TOKENS = 4096
 
 
 def layer_split(strategy: Strategy, layers: Sequence[nn.Module], grid: Grid) -> Sequence[int]:
-    """The strategy's own, or else an even one within a pool, and across pools one by speed. It is collective."""
+    """The number of layers on each stage. It is collective.
+
+    It is the strategy's `layerSplit` if there is one. Otherwise the split is even with one pool, and follows the
+    devices' measured speed with several.
+    """
     stages = grid.mesh.pipeline
     if strategy.layer_split:
         return strategy.layer_split
@@ -42,7 +46,7 @@ def apportion(layers: int, costs: Sequence[float]) -> list[int]:
 
 
 def time_layer(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> float:
-    """The seconds of the layer's matrix products. Only its shapes count, so it needs no weights and no batch."""
+    """Time the layer's matrix products. It uses only their shapes, so it needs no weights and no batch."""
     tokens = _TOKENS_ON_CPU if device.type == "cpu" else _TOKENS
     shapes = [each.shape[-2:] for each in layer.parameters() if each.ndim > 1] or [torch.Size([256, 256])]
     operands = [

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Stage:
-    """Making one cuts the model in place. Once that is sharded, `seal` it."""
+    """The constructor cuts the model in place. Call `add_hooks` after the model has been sharded."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class Stage:
         self._arrived: Activations | None = None
         self._outgoing: Activations | None = None
         self._is_scheduled = False
-        #: The hidden state as it arrived, the model's copy and its version, until the stage's first layer is called.
+        #: The received hidden state, the copy that the model got, and that copy's version. They are kept until the
+        #: stage's first layer is called.
         self._first_input: tuple[Tensor, Tensor, int] | None = None
 
         buffers = {module: dict(module._buffers) for module in model.modules()}
@@ -54,21 +55,26 @@ class Stage:
         for position, (name, layer) in enumerate(layers.items()):
             if not start <= position < stop:
                 model.set_submodule(name, StandIn(layer, forwards.get(position, _skip)))
-        # A module that layers share, such as a rotary embedding, has gone to the meta device with the absent ones.
+        # A module that layers share, such as a rotary embedding, was moved to the meta device with the other stages'
+        # layers. Restore its buffers.
         for module in model.modules():
             module._buffers.update(buffers.get(module, {}))
         self._first_layer = list(layers.values())[start]
         self._routers = Routers(model)
 
     def add_hooks(self, model: nn.Module) -> None:
-        """FSDP2 must see the pass return, so its end is caught inside the model's hooks and raised again outside."""
+        """Make the model's forward pass begin and end at this stage's boundaries.
+
+        FSDP2's hooks need `forward` to return normally. So `_EndOfStage` is caught inside the hooks, and raised again
+        after them.
+        """
         surround(model, self._run_to_end_of_stage)
         model.register_forward_pre_hook(self._before, prepend=True)
         model.register_forward_hook(self._after)
         self._first_layer.register_forward_pre_hook(self._check_is_unchanged, prepend=True)
 
     def run(self, script: Callable[[], T], arrived: Activations | None) -> T | Activations:
-        """Run `script`, which calls the model. Only the last stage gets to its end. The others return activations."""
+        """Run `script`, which calls the model. Only the last stage finishes it. The others return their activations."""
         self._arrived = arrived
         self._is_scheduled = True
         try:
@@ -108,7 +114,7 @@ class Stage:
         return hidden
 
     def _check_is_unchanged(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
-        """The stage before has run all that lies between its last layer and this one, and so has this stage."""
+        """Refuse a model that changes the hidden state between layers. Both stages at a cut would run that code."""
         first_input = self._first_input
         self._first_input = None
         if first_input is None:
@@ -137,7 +143,7 @@ class Stage:
         activations = self._outgoing
         self._outgoing = None
         if activations:
-            activations.tensors = output  # As the hooks have left them.
+            activations.tensors = output  # The hooks may have replaced them.
         if self._is_scheduled:
             if activations:
                 raise _EndOfStage(activations)
@@ -150,7 +156,7 @@ class Stage:
 
 
 class _EndOfStage(BaseException):
-    """Ends a pass at the end of the stage. It is no Exception, so that no handler of the script's takes it."""
+    """Ends a forward pass after the stage's last layer. The script's `except Exception` does not catch it."""
 
     def __init__(self, activations: Activations) -> None:
         self.activations = activations

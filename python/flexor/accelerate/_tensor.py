@@ -27,12 +27,12 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "columns_gathered": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rows_scattered": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
-#: A Linear whose output is several things end to end, such as queries, keys and values.
+#: The style of a Linear whose output is several tensors concatenated, such as queries, keys and values.
 _PACKED = re.compile(r"columns:([1-9]\d*)")
 
 
 def plan(model: nn.Module, architecture: Architecture, ranks: int) -> dict[nn.Module, str]:
-    """The style of each module that is to be split among so many ranks, or an error that says why it cannot be."""
+    """The style of each module to split among `ranks` ranks. If the model cannot be split, raise the reason."""
     if ranks == 1:
         return {}
     if not architecture.tensor:
@@ -76,7 +76,7 @@ def split(styles: Mapping[nn.Module, str], mesh: DeviceMesh) -> None:
 
 
 def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
-    """What is not split is computed on every rank of the mesh, and must get the same dropout on each."""
+    """Give all ranks the first rank's random state. They all compute the unsplit modules, and need the same dropout."""
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         accelerator.set_rng_state(_from_first_rank(accelerator.get_rng_state(), mesh, device))
@@ -84,7 +84,10 @@ def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
 
 
 def share_gradients(model: nn.Module, optimizer: Optimizer, mesh: DeviceMesh) -> None:
-    """What is not split gets the first rank's gradients. A GPU's kernels do not repeat, so the copies would drift."""
+    """Before each optimizer step, give unsplit parameters the first rank's gradients.
+
+    GPU kernels are not deterministic, so the copies would otherwise drift apart.
+    """
     whole = [each for each in model.parameters() if not _is_split(each)]
 
     def share(*_: object) -> None:
@@ -96,7 +99,10 @@ def share_gradients(model: nn.Module, optimizer: Optimizer, mesh: DeviceMesh) ->
 
 
 def check_first_pass(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> None:
-    """A script may seed each rank differently after `auto_accelerate`, or give each other data."""
+    """At the first training pass, share the random state again and check that all ranks got the same inputs.
+
+    A script may seed each rank differently after `auto_accelerate`, or give each rank different data.
+    """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def check(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -118,12 +124,15 @@ def check_first_pass(model: nn.Module, mesh: DeviceMesh, device: torch.device) -
 
 
 def all_reduce_in_backward(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    """`tensor`, which all ranks have alike and use differently, so that its gradient is the sum of theirs."""
+    """Return `tensor` unchanged, and sum its gradient over the ranks.
+
+    It is for a tensor that is equal on all ranks, and that each rank uses differently.
+    """
     return DTensor.from_local(tensor, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
 def all_reduce_in_forward(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The sum over the ranks, which all go on to use alike."""
+    """Sum `tensor` over the ranks. All ranks must use the result in the same way."""
     return DTensor.from_local(tensor, mesh, [Partial()]).full_tensor()
 
 
@@ -146,7 +155,10 @@ def _with_summed_gradients(module: nn.Module, mesh: DeviceMesh, forward: Any, /,
 
 
 def _take_own_columns(parts: int, mesh: DeviceMesh, _: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    """The weight is sharded as one matrix, so that it loads into any layout, and only its output is split by part."""
+    """Take this rank's columns from each of the `parts` of a packed output.
+
+    The weight is sharded as one matrix, so that it loads into any layout. Only the output is split part by part.
+    """
     by_rank = torch.unflatten(all_reduce_in_backward(output, mesh), -1, (parts, mesh.size(), -1))
     return by_rank.select(-2, mesh.get_local_rank()).flatten(-2)
 

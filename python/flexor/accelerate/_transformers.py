@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-#: Our names for the styles of a `base_model_tp_plan`. Any other is refused under its own name.
+#: Flexor's names for the styles in a `base_model_tp_plan`. Any other style keeps its name, and is refused later.
 _STYLES = {
     "colwise": "columns",
     "rowwise": "rows",
@@ -18,7 +18,7 @@ _STYLES = {
 
 
 def describe(model: Any) -> dict[str, Any]:
-    """The fields of the `Architecture` of a model that is built like Llama, and nothing for any other."""
+    """The `Architecture` fields of a model that is built like Llama. It is empty for any other model."""
     base = decoder_of(model)
     if base is None:
         return {}
@@ -57,20 +57,23 @@ def decoder_of(model: Any) -> Any:
 
 
 def initializers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], object]]:
-    """For each module inside a transformers model, the function with which the nearest such model initialises it."""
+    """For each module inside a transformers model, the `_init_weights` of the innermost such model."""
     owners: list[Any] = [module for module in model.modules() if _is_pretrained(module)]
     return {module: owner._init_weights for owner in owners for module in owner.modules()}
 
 
 def train_without_cache(model: nn.Module) -> None:
-    """A layer that is computed again would add to the cache again, and each would be compiled for its own place."""
+    """Turn off the key-value cache while training.
+
+    A recomputed layer would add to the cache twice, and each layer would be compiled separately for its cache index.
+    """
     for module in model.modules():
         if _is_pretrained(module) and module.base_model is module and hasattr(module.config, "use_cache"):
             module.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 
 def ignoring_autocast(model: nn.Module) -> list[nn.Module]:
-    """The experts that compute with `grouped_mm`, which goes by the type of their parameters."""
+    """The experts that use `grouped_mm`, which ignores autocast and computes in the dtype of their parameters."""
     experts: list[Any] = [module for module in model.modules() if _holds_experts(module)]
     return [each for each in experts if getattr(each.config, "_experts_implementation", None) == "grouped_mm"]
 

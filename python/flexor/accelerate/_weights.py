@@ -19,7 +19,7 @@ InitWeights = Callable[[nn.Module], object]
 
 @torch.no_grad()
 def take_from_rank_0(model: nn.Module, device: torch.device) -> None:
-    """The tensors visit `device` one at a time, since the whole model may not fit there."""
+    """Broadcast rank 0's tensors. They go through `device` one at a time, since the whole model may not fit there."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if not tensor.is_meta and tensor.numel() and dist.get_world_size() > 1:
             staged = tensor.detach().to(device).contiguous()
@@ -28,9 +28,9 @@ def take_from_rank_0(model: nn.Module, device: torch.device) -> None:
 
 
 class Materializer:
-    """Makes the tensors that are on the meta device, a layer at a time. Making one is collective.
+    """Materialises the tensors that are on the meta device, a layer at a time. The constructor is collective.
 
-    Each module is initialised whole, on the CPU, from a seed that follows from its name and rank 0's `manual_seed`.
+    Each module is initialised unsharded, on the CPU, with a seed derived from its name and rank 0's `manual_seed`.
     """
 
     def __init__(self, model: nn.Module, init_weights: InitWeights | None) -> None:
@@ -53,7 +53,7 @@ class Materializer:
 
     @torch.no_grad()
     def fill(self, root: nn.Module, excluded: Collection[nn.Module] = ()) -> None:
-        """Initialise what is missing in `root`, outside the modules in `but`. Children come before their parents."""
+        """Initialise the meta tensors in `root`, except in the `excluded` modules. Children come before parents."""
         made: dict[tuple[nn.Module, str], Tensor] = {}
         touched: set[nn.Module] = set()
         for module in dict.fromkeys(_children_first(root, excluded)):
@@ -89,7 +89,7 @@ def _reset(module: nn.Module) -> None:
 
 
 def _blank(like: Tensor) -> Tensor:
-    """What can hold a NaN starts as one, to show whether anything sets it."""
+    """A floating-point tensor starts as NaN, so that `_is_unset` can tell whether anything has initialised it."""
     blank = torch.full(like.shape, math.nan if like.is_floating_point() else 0, dtype=like.dtype, device="cpu")
     return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
 

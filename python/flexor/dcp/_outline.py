@@ -1,4 +1,4 @@
-"""A checkpoint's contents under the names, and in the units, that DCP gives a state dict."""
+"""Presents a checkpoint's contents as DCP expects them: with its names, and split into its entries."""
 
 import functools
 from typing import Any
@@ -44,13 +44,13 @@ class Outline:
         return self._keys[tensor]
 
     def differing(self, name: str) -> set[str]:
-        """The plain values in a leaf that differed between ranks, and that this one cannot load."""
+        """The keys of a leaf's plain values that differed between ranks, and that this rank cannot load."""
         key = functools.reduce(join, self._paths[name], "")
         related = (it for it in self._contents.differing if f"{key}/".startswith(f"{it}/") or it.startswith(f"{key}/"))
         return {it for it in related if not self._contents.is_loadable(it)}
 
     def allocated(self, leaf: object, targets: Targets) -> Any:
-        """`leaf` with real tensors, which are added to `targets`. DCP takes a tuple of tensors for one value."""
+        """`leaf` with real tensors, which are added to `targets`. DCP treats a tuple of tensors as one value."""
 
         def allocate(tensor: torch.Tensor) -> torch.Tensor:
             targets.append((self.key_of(tensor), real := torch.empty_like(tensor, device="cpu")))

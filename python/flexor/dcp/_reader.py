@@ -20,7 +20,7 @@ from ..checkpoint.restoring import differing_ranks_error
 from ._outline import Outline
 from ._storage import PathOrCheckpointer, StorageBase
 
-#: A planner that overrides one of these wants its tensors somewhere else than in its `state_dict`.
+#: A planner that overrides one of these wants tensors loaded somewhere other than its `state_dict`.
 _TENSOR_METHODS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
 
@@ -29,21 +29,23 @@ class Reader(StorageBase, StorageReader):
 
     Args:
         path: As for a Writer.
-        step: The checkpoint to load. Default: the latest that is sound.
+        step: The checkpoint to load. Default: the latest that is not damaged.
     """
 
     def __init__(self, path: PathOrCheckpointer = None, *, step: int | None = None) -> None:
         super().__init__(path)
         self._wanted = step
         found = self.store.peek(step=step)
-        #: The step to resume from, or None. Loading may meet damage and go further back, so read it again afterwards.
+        #: The step to resume from, or None. A load may find damage and use an earlier step, so read it again
+        #: afterwards.
         self.step = None if found is None else found.step
 
     def read_metadata(self) -> Metadata:
         try:
             return Outline(self._existing(self.store.peek(step=self._wanted)).contents).metadata()
         except CheckpointError as error:
-            # `dcp.load` would swallow any Exception, and say only that "metadata is None". Its own kind is none.
+            # `dcp.load` would swallow any Exception, and say only "metadata is None". CheckpointException is a
+            # BaseException, so it gets through.
             rank = dist.get_rank() if dist.is_initialized() else 0
             raise CheckpointException(str(error), {rank: (error, traceback.extract_tb(error.__traceback__))}) from None
 
@@ -84,7 +86,8 @@ class Reader(StorageBase, StorageReader):
 
         self.step = self._existing(self.store.read(choose, step=self._wanted)).step
         for item, value in plain.items():
-            # A planner takes values only as pickles. This one is made here, of tensors and plain values.
+            # A planner accepts values only as pickles. This pickle is safe: it is made here, from tensors and plain
+            # values.
             torch.save(value, pickled := io.BytesIO())
             pickled.seek(0)
             planner.load_bytes(item, pickled)

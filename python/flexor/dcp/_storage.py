@@ -1,4 +1,4 @@
-"""The base class of Writer and Reader. Scripts make many of those, and all with one path share a Checkpointer."""
+"""The base class of Writer and Reader. Scripts create many of those, so all with one path share a Checkpointer."""
 
 import functools
 import os
@@ -40,7 +40,7 @@ class StorageBase:
         return "://" not in (text := os.fspath(checkpoint_id)) or text.startswith("s3://")
 
     def __getstate__(self) -> dict[str, object]:
-        """`async_save` may send the writer to a process of its own, which has nothing left to do."""
+        """`async_save` may pickle the writer for another process. That has nothing to write, so it gets no store."""
         return {**vars(self), "_store": None}
 
 

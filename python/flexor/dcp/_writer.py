@@ -20,7 +20,7 @@ from ..checkpoint import CheckpointError, PerRank
 from ..checkpoint.state import is_live, is_stateful
 from ._storage import PathOrCheckpointer, StorageBase
 
-#: The only key of what `stage` returns in place of a copy of the state.
+#: `stage` returns a dict with only this key, instead of a copy of the state.
 _STAGED = "flexor: staged"
 
 _log = logging.getLogger("flexor")
@@ -45,11 +45,11 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         self.persist = persist
 
     def wait(self) -> None:
-        """Wait until every persist that was asked for is durable, or raise why one is not. Call it on all ranks."""
+        """Wait until every requested persist is durable, or raise the reason for a failure. Call it on all ranks."""
         self.store.wait()
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """The snapshot is the copy that `async_save` asks for, so its thread is left with nothing to write."""
+        """Take the snapshot as `async_save`'s staging copy. Its thread then has nothing left to write."""
         self._save(state_dict)
         return {_STAGED: True}
 
@@ -57,7 +57,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         pass
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return SavePlan([], planner_data={})  # Or each save would gather and check a plan that nothing follows.
+        return SavePlan([], planner_data={})  # Otherwise each save would gather and check an unused plan.
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return plans
@@ -73,7 +73,7 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
             try:
                 self._save(unflatten_state_dict(state, planner.mappings) if planner.mappings else state)
             except CheckpointError as error:
-                # DCP holds an error back until all ranks are done, and the others may be waiting for this one.
+                # Log it now. DCP raises only once all ranks are done, and the others may be waiting for this rank.
                 _log.error("flexor: %s", error)
                 raise
         done: Future[list[WriteResult]] = Future()
@@ -90,16 +90,18 @@ class Writer(StorageBase, StorageWriter, AsyncStager):
         leaves, paths = flatten_state_dict(dict(state))
         for name, leaf in leaves.items():
             _check(name, leaf)
-            # A state dict does not say which tensors are weights, in which a NaN must not displace the last snapshot.
+            # A state dict does not say which tensors are weights, so guess. A snapshot with a NaN in its weights must
+            # not replace the last good one.
             is_weight = "model" in paths[name] and isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-            # Parameters must also agree between ranks. A vector may be BatchNorm's statistics, which under DDP do not.
+            # Parameters must also be equal on all ranks. So vectors are not marked: they may be BatchNorm's statistics,
+            # which differ between ranks under DDP.
             if is_weight and (leaf.ndim > 1 or paths[name][-1] == "model"):
                 leaves[name] = nn.Parameter(leaf.detach(), requires_grad=False)
         self.store.save(self.step, _with_models_marked(unflatten_state_dict(leaves, paths)), persist=self.persist)
 
 
 def _with_models_marked(item: Any, name: object = None) -> Any:
-    """`item`, in which each container called "model" is one that a Checkpointer takes for a module's state dict."""
+    """`item`, with each dict called "model" marked so that a Checkpointer treats it as a module's state dict."""
     if isinstance(item, list):
         return [_with_models_marked(child, name) for child in item]
     if not (isinstance(item, dict) and is_live(item)):
@@ -112,7 +114,7 @@ def _with_models_marked(item: Any, name: object = None) -> Any:
 
 
 def _check(name: str, leaf: object) -> None:
-    """Refuse what a Checkpointer would take, but `dcp.load` could not get back."""
+    """Refuse entries that a Checkpointer could save, but `dcp.load` could not load."""
     if isinstance(leaf, ShardedTensor):
         raise CheckpointError(f"{name} is a ShardedTensor, which Flexor cannot save: use `fully_shard` or DTensors")
     if isinstance(leaf, torch.Generator | PerRank) or is_stateful(leaf):

@@ -41,9 +41,10 @@ def task_type() -> str | None:
 
 
 class QueueConnection:
-    """One holder of shards. When its connection ends, the queue takes them back.
+    """A connection to the queue. When it ends, the queue takes back the shards that it holds.
 
-    The workers of a parameter-server job outlive the chief's queue, so there it connects again, and repeats `opening`.
+    In a parameter-server job the workers outlive the chief's queue. There it reconnects, and sends the `opening`
+    requests again.
     """
 
     def __init__(self, opening: list[Message], timeout: float) -> None:
@@ -54,7 +55,7 @@ class QueueConnection:
         self._is_busy = False
 
     def ask(self, request: str, **fields: Any) -> Message:
-        if self._is_busy:  # A signal's handler has interrupted a request, perhaps in order to save.
+        if self._is_busy:  # A signal handler has interrupted a request, perhaps in order to save.
             with contextlib.closing(QueueConnection(self._opening, self._timeout)) as spare:
                 return spare.ask(request, **fields)
         self._is_busy = True
@@ -92,7 +93,7 @@ class QueueConnection:
         connection = socket.create_connection((host, port), _PEER_TIMEOUT_S)
         self._socket = connection
         self._replies = connection.makefile("rb")
-        connection.settimeout(None)  # A shard may be long in coming. The kernel notices a peer that has gone.
+        connection.settimeout(None)  # A shard may take long to come. Keepalives detect a dead peer.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
             (socket.TCP_NODELAY, 1),
@@ -116,7 +117,7 @@ class QueueConnection:
             self._socket.sendall(text, socket.MSG_NOSIGNAL)
             if not (line := self._replies.readline()).endswith(b"\n"):
                 raise ConnectionResetError("it has hung up")
-        except BaseException:  # After an interrupt, the next reply would be this request's.
+        except BaseException:  # Otherwise the next request would read this request's reply.
             self.close()
             raise
         reply: Message = json.loads(line)
@@ -139,7 +140,7 @@ def _find_queue() -> tuple[str, int, str]:
 
 @functools.cache
 def _start_own_queue() -> tuple[str, int, str, "subprocess.Popen[bytes]"]:
-    """It lives until its standard input closes, which is when this process ends."""
+    """Start a queue for this process alone. It exits when its standard input closes, as this process ends."""
     if (executable := find_executable()) is None:
         raise ShardError("shards need the `flexor` executable: put it on PATH, or start with `flexor run`")
     key = secrets.token_hex(16)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ._connection import Message, QueueConnection, ShardError, seat, task_type
 
-#: How often this process has loaded each queue. It tells a second load from another rank's first.
+#: How often this process has loaded each queue's state. With it, the queue can tell this process's second load from
+#: another rank's first.
 _loads: Counter[str] = Counter()
 
 
@@ -31,15 +32,15 @@ class Progress(NamedTuple):
 
 
 class Shards:
-    """This process's end of a queue that hands out `size` records, `shard_size` at a time, for so many `epochs`.
+    """A client of a queue that hands out `size` records, `shard_size` at a time, for `epochs` epochs.
 
     Every worker makes one with the same arguments. Iterating gives shards until none is left, and finishes each when
     the next is asked for. Save `state_dict()` with the model.
 
     `shuffle` orders each epoch's shards by `seed`. With `growing`, the last epoch waits for `grow`. A shard that has
-    failed `attempts` times in a row raises PoisonedShardError, or with `skip_poisoned` is left out. The default is 2
-    in an all-reduce job, where only a worker's own failure counts, and else 3. A job's queues differ by `name`.
-    `timeout` is how many seconds a queue that has gone is waited for.
+    failed `attempts` times in a row raises PoisonedShardError, or is left out with `skip_poisoned`. `attempts` defaults
+    to 2 in an all-reduce job, where only a worker's own failure counts, and otherwise to 3. Give each of a job's queues
+    its own `name`. `timeout` is how many seconds to wait for an unreachable queue.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Shards:
         self._ask("finish", finished=[])
 
     def __iter__(self) -> Iterator[Shard]:
-        """A shard that a loop has broken out of is the first of the next loop, unless it was finished or put back."""
+        """After a `break`, the next loop starts with the same shard, unless that was finished or put back."""
         own = self._own
         own.current = own.current or self.take()
         while shard := own.current:
@@ -84,9 +85,9 @@ class Shards:
             own.current = self.take(finished=[shard])
 
     def take(self, *, finished: Sequence[Shard] = (), wait: bool = True) -> Shard | None:
-        """Finish some shards, and take one. None is the end, or without `wait` that there is none just now.
+        """Finish some shards, and take one. None means that all are done or, without `wait`, that none is free now.
 
-        It is the calling thread's until that thread finishes it or puts it back. Do not wait while holding one.
+        The calling thread holds the shard until it finishes it or puts it back. Do not wait while holding one.
         """
         return self._take(finished, (), wait)
 
@@ -101,7 +102,7 @@ class Shards:
         self._own.release([shard])
 
     def records(self, shard: Shard) -> Sequence[int]:
-        """The shard's indices: with `shuffle`, in an order of their own for each epoch."""
+        """The indices of the shard's records. With `shuffle`, their order is different in each epoch."""
         if self._seed is None:
             return range(shard.start, shard.stop)
         indices = list(range(shard.start, shard.stop))
@@ -119,17 +120,17 @@ class Shards:
         return Progress(reply["position"]["finished"], reply["position"]["skipped"], reply["is_over"])
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole job's position, in JSON's types. Take it no later than the weights that it is saved with."""
+        """The whole job's position, in JSON's types. Call it before or with the save of the weights, never after."""
         return {"position": self._ask("position")["position"]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to a position, once the weights have. One process may do so, or all of them."""
+        """Go back to a saved position, after the weights have been loaded. One process may call it, or all of them."""
         _loads[self._name] += 1
         self._ask("restore", position=state.get("position"), load=_loads[self._name])
         self._own.current = None
 
     def close(self) -> None:
-        """Put back what this thread holds, with nothing held against it."""
+        """Put back the shards that this thread holds. That does not count as a failed attempt."""
         if connection := self._own.connection:
             self._ask("close")
             connection.close()
@@ -137,7 +138,7 @@ class Shards:
         self._own.current = None
 
     def _become_dispatcher(self) -> None:
-        """From now on, the loss of this process counts against none of its shards."""
+        """Declare that this process holds shards only for others. Its loss then counts as no shard's failure."""
         self.close()
         self._opening[0]["part"] = "dispatcher"
 

@@ -46,7 +46,8 @@ def dispatch(
     with no wait for the shards that are being trained on.
     """
     workers = sum(device.name.startswith("/job:worker/") for device in tf.config.list_logical_devices("CPU"))
-    # One more for each worker waits in the chief, so that none idles while the script saves or a result comes back.
+    # Two calls per worker: one runs and one is queued in the chief. So no worker idles while the script saves or a
+    # result comes back.
     dispatcher = _Dispatcher(coordinator, train, slots=2 * workers)
     shards._become_dispatcher()
     try:
@@ -76,8 +77,12 @@ class _Retry:
 
 
 class _Dispatcher:
-    """A ClusterCoordinator runs a lost worker's function again, on and on, and tells nobody. So each call first leaves
-    its ticket on a server, and one that finds it there returns at once. The queue then decides."""
+    """Schedules calls on a ClusterCoordinator, and reports when a worker was lost.
+
+    A ClusterCoordinator silently reruns a lost worker's function, without limit. So each call first writes its ticket
+    number to a parameter server. A call that finds its ticket already there is a rerun, and returns at once. The queue
+    then decides what happens to the shard.
+    """
 
     def __init__(self, coordinator: Any, train: Callable[..., Any], slots: int) -> None:
         self._coordinator = coordinator
@@ -103,7 +108,7 @@ class _Dispatcher:
         tensors = [tf.convert_to_tensor(it, tf.int64 if type(it) is int else None) for it in values]
         try:
             result = self._coordinator.schedule(self._once, args=tensors)
-        except tf.errors.OpError as error:  # It is an earlier call's, and has cancelled this one.
+        except tf.errors.OpError as error:  # An earlier call's error has cancelled this call.
             _retry_or_raise(error)
             self._outcomes.put((slot, shard, _Retry(None)))
         else:
@@ -115,7 +120,7 @@ class _Dispatcher:
         if isinstance(outcome, tf.errors.OpError):
             retry = _retry_or_raise(outcome)
             try:
-                self._coordinator.join()  # It takes no more calls until it has raised the first error itself.
+                self._coordinator.join()  # It accepts no more calls until it has raised the first error itself.
             except tf.errors.OpError as error:
                 _retry_or_raise(error)
             return shard, retry
@@ -147,9 +152,9 @@ class _Dispatcher:
 
 
 def _retry_or_raise(error: Any) -> _Retry:
-    """Raise `error`, unless it is the data's, or comes of the cancelling of other calls that follows one of those.
+    """Raise `error`, unless it comes from bad data, or from the cancellation of other calls that follows bad data.
 
-    While it cancels, a ClusterCoordinator passes on the loss of a worker, which it otherwise keeps to itself.
+    While it cancels calls, a ClusterCoordinator also raises the loss of a worker, which it otherwise hides.
     """
     text = str(error)
     is_from_restart = any(words in text for words in ("unknown device", "remote_handle", "device is not remote"))
@@ -164,7 +169,7 @@ def _retry_or_raise(error: Any) -> _Retry:
 
 
 def _summary_of(error: Any) -> str:
-    """An op's error comes between the stack of its definition and the path that it has taken."""
+    """The line with the op's own error. It is between the op's stack trace and the `[[...]]` lines that follow."""
     lines = [line for line in error.message.splitlines() if line.strip()]
     ends = next((position for position, line in enumerate(lines) if line.lstrip().startswith("[[")), len(lines))
     return str(lines[max(ends - 1, 0)].strip()) if lines else type(error).__name__

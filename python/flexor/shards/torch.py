@@ -16,13 +16,14 @@ _NONE = object()
 
 
 class ShardedDataset(IterableDataset[Any]):
-    """Yields batches of `dataset`, through all the epochs of `shards`. None has records of two shards.
+    """Yields batches of `dataset`, through all the epochs of `shards`. No batch mixes records of two shards.
 
-    A shard is finished when the batch after its last is asked for, however far workers have read ahead. If gradients
-    are accumulated, give the `optimizer`, and that waits for its step. `options` are a DataLoader's, such as
-    `num_workers` and `collate_fn`.
+    A shard is finished when the batch after its last is requested, however far the loader's workers have read ahead. If
+    you accumulate gradients, pass the `optimizer`: a shard is then finished only at the optimizer's next step.
+    `options` are a DataLoader's, such as `num_workers` and `collate_fn`.
 
-    With `lockstep` and a process group, all ranks get as many batches: one that has run out repeats its last.
+    With `lockstep` and a process group, all ranks get the same number of batches. A rank that has run out repeats its
+    last batch.
     """
 
     def __init__(
@@ -42,9 +43,9 @@ class ShardedDataset(IterableDataset[Any]):
         self._sampler = _Sampler(shards, _checked_integer("batch_size", batch_size))
         options.setdefault("persistent_workers", bool(options.get("num_workers")))
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
-        #: Those whose every batch has been yielded.
+        #: The unfinished shards whose batches have all been yielded.
         self._used: list[Shard] = []
-        #: The shard of the latest batch. It is None for one that is repeated.
+        #: The shard of the latest batch, or None if that batch is a repeat.
         self.shard: Shard | None = None
         self._lockstep = lockstep
         self._batch_size = batch_size
@@ -62,7 +63,7 @@ class ShardedDataset(IterableDataset[Any]):
         while True:
             batch = next(own, _NONE)
             self.shard = None if batch is _NONE else self.shard
-            # Some record of a rank that still has a batch.
+            # Find a record of any rank that still has a batch. It is -1 if none has.
             record = torch.tensor([self.shard.start if self.shard else -1], device="cpu")
             dist.all_reduce(record, dist.ReduceOp.MAX, group=self._group)
             if record < 0:
@@ -83,7 +84,7 @@ class ShardedDataset(IterableDataset[Any]):
                     self._finish_used()
 
     def _batch_of(self, record: int) -> Any:
-        """For a rank that has had none to repeat."""
+        """A batch of copies of `record`, for a rank that has no earlier batch to repeat."""
         batches = [[record] * self._batch_size]
         loader = self._loader
         return next(iter(DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)))
@@ -94,14 +95,14 @@ class ShardedDataset(IterableDataset[Any]):
             self._used.clear()
 
     def _put_back_unused(self) -> None:
-        """A loop that was broken out of has left them."""
+        """Put back the shards that an earlier loop still held at its `break`."""
         self._shards.close()
         self._used.clear()
         self._sampler.ahead.clear()
 
 
 class _Sampler:
-    """Ends when no shard is free, since waiting would hold up the batches that it has given already."""
+    """A batch sampler that ends when no shard is free. Waiting would hold up the batches that are already loading."""
 
     def __init__(self, shards: Shards, batch_size: int) -> None:
         self._shards = shards

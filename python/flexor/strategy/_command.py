@@ -1,4 +1,4 @@
-"""Calls `flexor strategy`, which reads and fits strategies, so that the rules exist once."""
+"""Calls `flexor strategy` to read and fit strategies, so that the rules are implemented only once, in Rust."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _TIMEOUT_S = 120
 
 
 def resolve(named: Named, ranks: int, per_pod: int) -> Answer:
-    """Fit a file or a dict. The size counts only where no agent has described the round."""
+    """Fit a file or a dict. `ranks` and `per_pod` are used only if no agent has described the round."""
     if isinstance(named, dict):
         return _answer(ranks, per_pod, "-", text=_as_json(named))
     if not isinstance(named, str | os.PathLike):
@@ -55,7 +55,7 @@ def _answer(ranks: int, per_pod: int, *origin: str, text: str = "") -> Answer:
     size = f"--pods={ranks // per_pod}", f"--processes={per_pod}"
     try:
         answer: Answer = json.loads(_run("resolve", *size, *origin, text=text))
-    except StrategyError as error:  # One rank may be asking for all, and the others wait for its answer.
+    except StrategyError as error:  # Return the error: other ranks may be waiting for this rank's answer.
         return {"error": str(error)}
     return answer
 

@@ -1,4 +1,4 @@
-"""Finds the strategy of this round, and makes one the job's."""
+"""Finds the strategy of this round, and adopts a strategy for the job."""
 
 import json
 import math
@@ -24,7 +24,7 @@ _adopted: Document | None = None
 def current(named: Named | None = None, checkpoint: str | os.PathLike[str] | None = None) -> Strategy | None:
     """The job's strategy, else the `named` file or dict, else that of the latest checkpoint. Call it on all ranks.
 
-    What it returns is adopted. `checkpoint` defaults to the job's `spec.checkpoint.path`.
+    It also adopts the strategy that it returns. `checkpoint` defaults to the job's `spec.checkpoint.path`.
     """
     given = agent.round_layout().get("strategy")
     if given and given["source"] == "job":
@@ -46,21 +46,22 @@ def current(named: Named | None = None, checkpoint: str | os.PathLike[str] | Non
 
 
 def fit(named: Named) -> Strategy:
-    """Fit a file or a dict to this round, and nothing more."""
+    """Fit a file or a dict to this round, without adopting it."""
     return _fitted(_command.resolve(named, *_size()[1:]))
 
 
 def adopt(named: Named) -> Strategy:
     """Make it this job's strategy: later rounds take sizes that it fits, and checkpoints store it.
 
-    Call it on all ranks. If only another of the job's sizes fits, it does not return, and the job starts at that one.
-    Only a worker's first strategy decides sizes. Any later one, as for a second model, must fit the round as it is.
+    Call it on all ranks. If the strategy does not fit this round but fits another of the job's sizes, the call does not
+    return, and the job restarts at that size. Only a worker's first strategy decides sizes. Any later one, as for a
+    second model, must fit the round as it is.
     """
     return _adopt(_from_rank_0(lambda: _command.resolve(named, *_size()[1:])))
 
 
 def in_force() -> Document | None:
-    """What a checkpoint stores."""
+    """The document of the strategy in use, which checkpoints store."""
     return _adopted or (agent.round_layout().get("strategy") or {}).get("document")
 
 
@@ -108,7 +109,7 @@ def _warn_if_overruled(named: Named, strategy: Strategy) -> None:
 
 
 def _from_rank_0(ask: Callable[[], Answer]) -> Answer:
-    """Pods may have different files, and storage may change between two looks."""
+    """Run `ask` on rank 0, and broadcast the answer. Pods may have different files, and storage may change."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return ask()
     answers = [ask() if dist.get_rank() == 0 else {}]
@@ -117,7 +118,7 @@ def _from_rank_0(ask: Callable[[], Answer]) -> Answer:
 
 
 def _size() -> tuple[int, int, int]:
-    """This rank, all ranks, and those in a pod."""
+    """This rank, the number of ranks, and the number of ranks in a pod."""
     rank = int(os.environ.get("RANK", 0))
     size = int(os.environ.get("WORLD_SIZE", 1))
     if dist.is_initialized():

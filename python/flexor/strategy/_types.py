@@ -13,7 +13,11 @@ class StrategyError(ValueError):
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks count through `tensor` first, then `context`, `data` and `pipeline`. `expert` divides the middle two."""
+    """The size of each dimension.
+
+    In rank order `tensor` varies fastest, then `context`, `data` and `pipeline`. `expert` divides the ranks of
+    `context` and `data`.
+    """
 
     data: int = 1
     tensor: int = 1
@@ -29,25 +33,25 @@ class Pool:
     name: str
     first_rank: int
     ranks: int
-    #: Its own mesh, if the strategy gives it one.
+    #: The pool's own mesh, if the strategy gives it one.
     mesh: Mesh | None = None
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """Every `auto` has its number here."""
+    """A fitted strategy, in which every `auto` has been replaced by a number."""
 
-    #: The whole round's. None if the pools' own meshes differ in more than their number of stages.
+    #: The mesh of the whole round. None if the pools' own meshes differ in more than their number of stages.
     mesh: Mesh | None = Mesh()
     sharding: Literal["none", "zero1", "fsdp", "hsdp"] = "none"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     activation_checkpointing: bool = False
     compile: bool = False
     kernels: tuple[Literal["attention", "moe", "moe_fp8"], ...] = ()
-    #: How many layers the model is said to have.
+    #: How many layers the model has, according to the strategy.
     layers: int | None = None
-    #: The layers of each stage. None leaves it to the speed of the devices.
+    #: The number of layers on each stage. If None, it is chosen by the speed of the devices.
     layer_split: tuple[int, ...] | None = None
     pools: tuple[Pool, ...] = ()
-    #: What it was fitted from, with all its alternatives.
+    #: The document that it was fitted from, with all its alternatives.
     document: Document = field(default_factory=dict, compare=False)

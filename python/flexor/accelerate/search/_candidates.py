@@ -1,4 +1,4 @@
-"""The ways of spreading a model that are worth a try, and the document that holds the best."""
+"""The candidate strategies to try, and the strategy document that lists the best of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Candidate:
 
 
 def candidates(model: nn.Module, architecture: Architecture, ranks: int, per_pod: int) -> Iterator[Candidate]:
-    """Those that the model and the round allow, from the one that communicates least. None recomputes."""
+    """The candidates that the model and the round allow, least communication first, all without recomputation."""
     yield Candidate()
     if ranks > 1:
         yield Candidate("zero1")
@@ -54,7 +54,10 @@ def candidates(model: nn.Module, architecture: Architecture, ranks: int, per_pod
 
 
 def document(ranking: Sequence[Candidate]) -> Document:
-    """The first candidate, and as its alternatives those later ones that fit a round which no earlier one does."""
+    """The strategy document for the best candidate.
+
+    A later candidate becomes an alternative if it fits some round that no earlier one fits.
+    """
     kept: list[Candidate] = []
     for candidate in ranking:
         if not any(earlier.covers(candidate) for earlier in kept):
@@ -73,5 +76,5 @@ def _can_split(model: nn.Module, architecture: Architecture, mesh: Mesh) -> bool
 
 
 def _divisors(number: int) -> list[int]:
-    """Those above 1."""
+    """The divisors above 1."""
     return [it for it in range(2, number + 1) if number % it == 0]

@@ -1,4 +1,4 @@
-"""The search, from the candidates to the winner's document."""
+"""Runs the search: lists the candidates, tries them, and returns the winner's strategy document."""
 
 import contextlib
 import copy
@@ -34,7 +34,7 @@ from ._trials import Outcome, Status, Trials
 
 #: A candidate must be this much faster than a simpler one to be preferred. Short runs cannot tell less from noise.
 MIN_SPEEDUP = 1.03
-#: Without dry runs, the part of the memory that is kept for activations.
+#: Without dry runs, the fraction of the memory that is reserved for activations.
 ACTIVATIONS_FRACTION = 0.4
 
 
@@ -99,7 +99,7 @@ def _by_dry_runs(states: Mapping[Candidate, int], room: int, can_recompute: bool
 
 
 def _by_estimate(states: Mapping[Candidate, int], room: int, can_recompute: bool) -> list[Row]:
-    """Those that leave room for activations, then those that fit at all, which recompute to need less."""
+    """First the candidates that leave room for activations, then those that only just fit, with recomputation."""
     rows = []
     for candidate, state in states.items():
         is_tight = (1 - ACTIVATIONS_FRACTION) * room < state <= room
@@ -109,7 +109,7 @@ def _by_estimate(states: Mapping[Candidate, int], room: int, can_recompute: bool
 
 
 def _ranked(rows: list[Row]) -> list[Candidate]:
-    """The candidates that work, from the best. Of two that are about as fast, that is the one listed first."""
+    """The candidates that work, best first. If two are about as fast, the one listed first wins."""
     rates = {row.candidate: row.outcome.rate for row in rows if row.outcome.status in (Status.TIMED, Status.UNTRIED)}
     ranking = []
     while rates:

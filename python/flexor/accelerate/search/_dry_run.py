@@ -26,9 +26,9 @@ from ._model_copy import ModelCopy
 
 #: A step has this many micro-batches for each rank of the round, under every candidate.
 MICRO_BATCHES = 2
-#: The first step makes the optimizer's state, and the second DDP's final buckets.
+#: The first step creates the optimizer's state, and the second creates DDP's final buckets.
 WARM_UP_STEPS = 2
-#: Timing ends after the most steps, or after the fewest once they have taken so long.
+#: Timing ends after `MOST_STEPS`. It ends sooner once there are `FEWEST_STEPS` and `ENOUGH_SECONDS` have passed.
 FEWEST_STEPS = 3
 MOST_STEPS = 10
 ENOUGH_SECONDS = 0.5
@@ -45,7 +45,7 @@ class DryRun:
     find_unused_parameters: bool
 
     def make_groups(self, candidate: Candidate, has_experts: bool) -> None:
-        """Make now those that `apply` would make on its way. A grid makes each at its first use."""
+        """Create the process groups that `apply` will need. A Grid otherwise creates each at its first use."""
         grid = self._grid(candidate)
         if Sharder(candidate.strategy(dist.get_world_size()), grid).uses_fsdp:
             _ = grid.fsdp, grid.data_group
@@ -53,7 +53,7 @@ class DryRun:
             _ = grid.fsdp_of_experts
 
     def rate(self, candidate: Candidate) -> float:
-        """The micro-batches a second of the whole round. All ranks get the same number."""
+        """The throughput of all ranks together, in micro-batches a second. All ranks get the same number."""
         ranks = dist.get_world_size()
         model_copy = self.make_copy()
         strategy = candidate.strategy(ranks)
@@ -64,7 +64,7 @@ class DryRun:
             init_weights=model_copy.init_weights,
             find_unused_parameters=self.find_unused_parameters,
         )
-        reseed("search", device=self.device)  # The ranks of a tensor group must draw alike.
+        reseed("search", device=self.device)  # The ranks of a tensor group need the same random numbers.
         reduces_once = Sharder(strategy, self._grid(candidate)).reduces_once
 
         def step() -> float:
@@ -80,7 +80,8 @@ class DryRun:
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             return slowest.item()
 
-        # DTensor has caches for each thread, and those of autograd's own threads could not be cleared.
+        # Run backward passes on this thread. DTensor's caches are per thread, and those of autograd's threads could not
+        # be cleared.
         with protected(self.model), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for _ in range(WARM_UP_STEPS):
                 step()
@@ -94,7 +95,7 @@ class DryRun:
 
 
 def _accumulating(model: nn.Module, is_last: bool, reduces_once: bool) -> contextlib.AbstractContextManager[None]:
-    """Reduce gradients when Loop would."""
+    """Reduce gradients in the same micro-batches as Loop would."""
     if isinstance(model, DistributedDataParallel) and not is_last:
         return model.no_sync()
     if reduces_once and not is_last:

@@ -1,4 +1,4 @@
-"""Estimates a rank's memory under a candidate, without activations. Dry runs find out about those."""
+"""Estimates a rank's memory under a candidate, without activations. Only dry runs measure those."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from .._architecture import Architecture, find, layers_of, self_contained
 from ._candidates import Candidate
 from ._model_copy import ModelCopy
 
-#: The bytes of an optimizer's state for each byte that it trains, if it cannot be asked. This is Adam's.
+#: Bytes of optimizer state per byte of trained parameters, if that cannot be measured. This is Adam's ratio.
 DEFAULT_STATE_RATIO = 2.0
 
 
@@ -19,7 +19,7 @@ DEFAULT_STATE_RATIO = 2.0
 class Estimator:
     model: nn.Module
     architecture: Architecture
-    #: The bytes of the optimizer's state for each byte that it trains.
+    #: Bytes of optimizer state per byte of trained parameters.
     state: float
     per_pod: int
 
@@ -47,14 +47,14 @@ class Estimator:
         return {it for module in find(self.model, self.architecture.experts).values() for it in module.parameters()}
 
     def _gathered_at_once(self, sizes: dict[Tensor, float]) -> float:
-        """What is in no layer stays gathered throughout, beside one layer."""
+        """FSDP2's peak: the parameters outside the layers, which stay gathered, plus the largest layer."""
         layers = layers_of(self.model, self.architecture)
         units = [sum(sizes[it] for it in layers[name].parameters()) for name in self_contained(self.model, layers)]
         return sum(sizes.values()) - sum(units) + max(units, default=0)
 
 
 def optimizer_state(make_copy: Callable[[], ModelCopy]) -> float:
-    """The bytes of state for each byte trained, from one step on the meta device."""
+    """Bytes of optimizer state per byte of trained parameters, measured with one step on the meta device."""
     try:
         model_copy = make_copy()
         parameters = list(model_copy.model.to("meta").parameters())

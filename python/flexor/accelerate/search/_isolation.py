@@ -15,7 +15,7 @@ from ...strategy import StrategyError
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Put the global generators back afterwards, and hide optimizer steps from the agent, which counts them."""
+    """Restore the global random generators afterwards, and hide optimizer steps from the agent, which counts them."""
     optimizers = importlib.import_module("torch.optim.optimizer")
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
@@ -30,7 +30,7 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def protected(model: nn.Module) -> Iterator[None]:
-    """Refuse a call of the user's own model, and drop the gradients that anything else gives it."""
+    """Refuse calls of the user's original model, and discard any gradients that reach it in another way."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):

@@ -1,4 +1,4 @@
-"""How much memory a rank may use, and holding a dry run to that."""
+"""Finds how much memory a rank may use, and limits a dry run to that."""
 
 import contextlib
 import ctypes
@@ -13,27 +13,28 @@ import torch
 
 from .._grid import gather
 
-#: The part of the free memory that a dry run may take. The rest is for longer batches and for fragmentation.
+#: The fraction of the free memory that a dry run may use. The rest is for longer batches and for fragmentation.
 USABLE_FRACTION = 0.9
 
-#: For each version of control groups: the mount, and the names of the limit, the usage and the cache that can go.
+#: For cgroup v2 and v1: the mount point, the files with the limit and the usage, and the entry of memory.stat with the
+#: reclaimable cache.
 _CONTROL_GROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
-#: How allocators and the libraries above them say it, where they raise no error of a type of its own.
+#: Out-of-memory messages from the allocators and libraries that have no exception type for it.
 _OUT_OF_MEMORY_TEXT = re.compile(
     r"out of memory|can.?t allocate memory|cannot allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE
 )
 
-#: The parameters of glibc's `mallopt`, and the most that it would raise the second to by itself.
+#: Parameters of glibc's `mallopt`, and the highest mmap threshold that glibc would choose by itself.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _MAX_MMAP_THRESHOLD = 32 << 20
 
 
 def budget(device: torch.device) -> int:
-    """This rank's share of the usable memory of its device. It is collective, also among unlike devices."""
+    """This rank's share of its device's usable memory. It is collective, even if ranks have different device types."""
     node = Path("/proc/sys/kernel/random/boot_id").read_text()
     on_node = gather(node).count(node)
     in_pod = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -53,7 +54,8 @@ def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
             mount, limit, usage, cache = _CONTROL_GROUPS[controller]
             own = Path(path.lstrip("/"))
             for folder in (root / mount / it for it in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # A group may be out of sight, or have "max".
+                # A cgroup may not be visible, or its limit may be "max".
+                with contextlib.suppress(OSError, ValueError):
                     statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
                     yield max(int((folder / limit).read_text()) - used, 0)
@@ -61,7 +63,7 @@ def room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
 
 @contextlib.contextmanager
 def capped(device: torch.device, size: int) -> Iterator[None]:
-    """Raise an error that `is_out_of_memory` knows if the block takes over `size` more bytes."""
+    """If the block allocates more than `size` bytes, raise an error that `is_out_of_memory` recognises."""
     with _capped_on_host(size) if device.type == "cpu" else _capped_on_accelerator(device, size):
         yield
 
@@ -71,7 +73,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release(device: torch.device) -> None:
-    """Give back what a dry run has left. Wrappers and their hooks form cycles."""
+    """Free what a dry run has left. That takes a collection, since wrappers and their hooks form reference cycles."""
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
@@ -79,7 +81,10 @@ def release(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def _capped_on_host(size: int) -> Iterator[None]:
-    """Linux grants any request and kills later, often the whole container. Under this limit it refuses at once."""
+    """Make allocations over the limit fail at once.
+
+    Linux would otherwise grant them and later kill the process, or often the whole container.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _bytes_in("/proc/self/status", "VmData") + size
     resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
@@ -92,13 +97,16 @@ def _capped_on_host(size: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _tensors_off_the_heap() -> Iterator[None]:
-    """What one dry run had freed on the heap would stay resident, and the next could use it on top of its limit."""
+    """Have malloc use mmap for large blocks, so that freeing them returns the memory.
+
+    Heap memory that one dry run freed would stay resident, and the next could use it on top of its limit.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
     mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     try:
         yield
     finally:
-        # Once set, the thresholds no longer adapt, so they go to where large tensors would have taken them.
+        # Once set, the thresholds no longer adapt. Set them to the values that large tensors would have led to.
         mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
         mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
 
@@ -114,6 +122,6 @@ def _capped_on_accelerator(device: torch.device, size: int) -> Iterator[None]:
 
 
 def _bytes_in(path: str, key: str) -> int:
-    """An entry of one of the kernel's tables, which count in KiB."""
+    """Read an entry of a /proc file that counts in KiB, and return it in bytes."""
     entries = dict(line.split(":", 1) for line in Path(path).read_text().splitlines())
     return int(entries[key].split()[0]) << 10

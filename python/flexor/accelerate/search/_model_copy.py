@@ -32,7 +32,7 @@ class ModelCopy:
         self._sources = dict(zip(self.model.modules(), original.modules(), strict=True))
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
-        """The user's function may reach for the original's parameters, as one does to group them by name."""
+        """The user's function may refer to the original model's parameters, for example to group them by name."""
         optimizer = self._make_optimizer(parameters)
         names: dict[Tensor, str] = {each: name for name, each in self._original.named_parameters()}
         if not isinstance(optimizer, Optimizer) or names.keys().isdisjoint(_parameters_of(optimizer)):

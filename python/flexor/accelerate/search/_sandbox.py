@@ -15,7 +15,7 @@ _FAILED_RANK_KEY = "flexor/culprit"
 
 
 class Sandbox:
-    """Make, use and close it on all ranks. After an attempt that has failed on any, close it."""
+    """Create, use and close it on all ranks. If an attempt fails on any rank, close it."""
 
     def __init__(self) -> None:
         self._outside = set(group.all_groups())
@@ -24,19 +24,20 @@ class Sandbox:
 
     @contextlib.contextmanager
     def as_world(self) -> Iterator[None]:
-        """Be the default group, so that all groups which the block makes are the sandbox's too."""
+        """Make the sandbox the default group, so that all groups created in the block belong to it too."""
         try:
             with group.as_default(self._world):
                 yield
         finally:
-            # Meshes of one shape are equal whatever their groups, so DTensor would hand ours to later tensors.
+            # Meshes of the same shape compare equal even with different groups, so DTensor's cache would give the
+            # sandbox's meshes to later tensors.
             _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If the block raises on one rank, the collectives in which the others wait for it raise too.
+        """If the block raises on one rank, the other ranks' pending collectives raise too.
 
-        Make all groups beforehand: nothing releases a rank that waits for a peer to join one.
+        Create all groups beforehand: a rank that is waiting for a peer to join a group cannot be interrupted.
         """
         is_over = threading.Event()
         (watcher := threading.Thread(target=self._watch, args=[is_over], name="flexor-search", daemon=True)).start()
@@ -50,7 +51,7 @@ class Sandbox:
             watcher.join()
 
     def first_failed_rank(self) -> int:
-        """After an attempt that has failed, the rank on which it did so first."""
+        """The rank that failed first. Call it only after a failed attempt."""
         return int(self._store.get(_FAILED_RANK_KEY))
 
     def close(self) -> None:

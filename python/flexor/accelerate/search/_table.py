@@ -12,13 +12,13 @@ _LONGEST_ERROR = 160
 
 class Row(NamedTuple):
     candidate: Candidate
-    #: The estimate of its bytes on a rank.
+    #: Its estimated memory on one rank, in bytes.
     state: int
     outcome: Outcome
 
 
 def table(rows: Sequence[Row], ranks: int, samples: int, winner: Candidate | None) -> str:
-    """`samples` are those of a micro-batch."""
+    """`samples` is the number of samples in a micro-batch."""
     lines = [_HEADINGS, *(_cells(row, ranks, samples, row.candidate == winner) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(["", *map(str.rjust, line[:-1], widths), line[-1]]).rstrip() for line in lines)

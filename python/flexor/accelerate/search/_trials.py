@@ -1,4 +1,4 @@
-"""Tries candidates one after another, so that all ranks learn the same of each, whatever goes wrong on any."""
+"""Tries candidates one after another. All ranks get the same outcome for each, even if only one rank fails."""
 
 import enum
 import traceback
@@ -26,7 +26,7 @@ class Outcome:
     status: Status
     #: Micro-batches a second, if it was timed.
     rate: float = 0.0
-    #: Where it went wrong first, and how.
+    #: The rank that failed first, and its error.
     rank: int = 0
     error: str = ""
     trace: str = ""
@@ -60,7 +60,7 @@ class Trials:
     def _attempt(self, candidate: Candidate, sandbox: Sandbox) -> Outcome:
         with sandbox.as_world():
             self._dry_run.make_groups(candidate, self._has_experts)
-        gather(None)  # No rank is to abort a group that another is still joining.
+        gather(None)  # A barrier, so that no rank aborts a group that another is still joining.
         with sandbox.as_world():
             try:
                 with sandbox.attempt(), _memory.capped(self._dry_run.device, self._budget):
