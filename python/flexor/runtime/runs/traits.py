@@ -150,7 +150,18 @@ def _fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _traits_of(frame: FrameType, nodes: list[ast.AST], assigned: set[Field]) -> Iterator[tuple[str, str]]:
-    """The statement that is running, and the variables of the `for` loops around it."""
+    """The statement that is running, and the variables of the `for` loops around it.
+
+    A loop variable is often a trial's configuration. That mixes the trial's settings with values that change at each
+    start, such as a run id or a port, and the two cannot be told apart for certain. So it is digested in three ways:
+
+    - `VARIABLE` leaves out all that may change at each start: ids, folders, timestamps, and the fields that the script
+      assigns. A difference is strong evidence of another trial. But two trials may differ only in what is left out.
+    - "exactly" leaves out only the present time and the assigned fields, so it tells those trials apart too. A
+      difference may mean nothing, so it is only a reason to look for a saved run that matches better.
+    - `FIELD` is one digest for each field, including the assigned ones. If an id changes at each start, "exactly"
+      differs from every saved run. The number of differing fields then still shows which run is closest.
+    """
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     yield "calls", ast.dump(calls[0]) if calls else ""
     loops = [it for node in nodes for it in ([node] if isinstance(node, ast.For) else getattr(node, "generators", []))]
@@ -175,6 +186,7 @@ def _targets_of(loop: ast.For | ast.comprehension) -> Iterator[tuple[str, bool]]
 
 
 def _text_of(value: object, depth: int, assigned: set[Field], is_exact: bool, is_run_name: bool = False) -> str:
+    """The text to digest for `value`. Unless `is_exact`, it leaves out the texts that may change at each start."""
     if isinstance(value, numbers.Number | enum.Enum | None):
         return str(value)
     if isinstance(value, str | os.PathLike):
