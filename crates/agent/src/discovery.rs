@@ -80,7 +80,7 @@ impl Discovery {
     /// If this agent hosts the coordinator of a job that has ended, waits until the other agents have disconnected.
     pub async fn finish_hosting(&self) {
         if let Self::Peers { host: Some(host), .. } = self {
-            let mut changes = host.news();
+            let mut changes = host.subscribe();
             let has_ended = || matches!(host.update(|it| it.view().activity), Activity::Trained | Activity::Failed(..));
             while has_ended() && host.connections() > 0 && changes.changed().await.is_ok() {}
         }
@@ -124,7 +124,7 @@ fn host_coordinator(listener: TcpListener, job: &str, settings: Settings) -> Hos
 }
 
 async fn log_notices(host: Host) {
-    let mut changes = host.news();
+    let mut changes = host.subscribe();
     while changes.changed().await.is_ok() {
         for notice in host.observe().2 {
             tracing::info!("{notice}");

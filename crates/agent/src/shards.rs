@@ -35,7 +35,12 @@ impl ShardQueue {
             let last_line = failure.last_lines.lines().last().map(|line| format!(" ({line})")).unwrap_or_default();
             let why = format!("rank {} {}{last_line}", failure.rank, failure.ending);
             let worker = (assignment.round.0, failure.rank.0);
-            tokio::spawn(flexor_shards::blame(queue_address(assignment), self.key.clone(), worker, why));
+            tokio::spawn(flexor_shards::report_worker_failure(
+                queue_address(assignment),
+                self.key.clone(),
+                worker,
+                why,
+            ));
         }
     }
 }

@@ -225,11 +225,11 @@ impl Snapshots {
     }
 
     pub fn report(&self) -> Option<Checkpoints> {
-        let KeeperStatus { stored_step, mut troubles, stored_at, unstored_since, .. } = self.news.borrow().clone();
-        troubles.extend(self.path_problem.clone().map(|why| ("NotDurable", why)));
+        let KeeperStatus { stored_step, mut problems, stored_at, unstored_since, .. } = self.news.borrow().clone();
+        problems.extend(self.path_problem.clone().map(|why| ("NotDurable", why)));
         self.keeper.is_used().then(|| Checkpoints {
             stored_step,
-            troubles: troubles.into_iter().map(|(kind, message)| (kind.into(), message)).collect(),
+            problems: problems.into_iter().map(|(kind, message)| (kind.into(), message)).collect(),
             donor: self.keeper.donor().map(|(keeper, path)| Donor { keeper, path }),
             keeper: self.keeper.address(),
             has_no_storage: self.keeper.has_no_storage(),

@@ -13,7 +13,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use flexor_rendezvous::{Step, Wait};
+use flexor_rendezvous::{PendingCollective, Step};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -114,7 +114,7 @@ pub struct StackSample {
     /// A number that changes whenever a collective begins.
     pub collectives: u64,
     /// Its unfinished collectives, sends and receives.
-    pub waits: Vec<Wait>,
+    pub waits: Vec<PendingCollective>,
 }
 
 /// Names one worker process for its whole life, whichever rounds it takes part in. An agent never reuses one.

@@ -23,7 +23,7 @@ fn main() {
             nodes: &everywhere,
             quota: None,
             sizes: &sizes,
-            asked: 1,
+            initial_size: 1,
             held,
             may_move: true,
             profile,

@@ -43,8 +43,8 @@ pub fn allocate(cluster: &Cluster, jobs: &[Job<'_>]) -> Vec<Decision> {
     let decide = |(index, nodes): (usize, Vec<usize>)| {
         let reason = match plan.points[index] {
             Ok(point) => curves[index].explain(&jobs[index], point, &nodes),
-            Err(Some(fit)) => Reason::Waits { needs: plan.least(index), fit },
-            Err(None) => Reason::Queues { needs: plan.least(index) },
+            Err(Some(fit)) => Reason::Waits { needs: plan.min_pods(index), fit },
+            Err(None) => Reason::Queues { needs: plan.min_pods(index) },
         };
         Decision { nodes, reason }
     };

@@ -107,7 +107,7 @@ impl FreeCapacity {
     /// Whether each of `nodes` has room for as many pods of `job` as it is listed.
     pub fn has_room_on(&self, job: &Job<'_>, nodes: &[usize]) -> bool {
         nodes.len() <= self.quota_slots(job) as usize
-            && tally(nodes).iter().all(|&(node, pods)| pods <= self.slots(job, node))
+            && pods_by_node(nodes).iter().all(|&(node, pods)| pods <= self.slots(job, node))
     }
 
     fn plan(&mut self, position: usize, job: &Job<'_>, mut count: u32, near: &[usize]) -> Option<Vec<(usize, u32)>> {
@@ -118,7 +118,7 @@ impl FreeCapacity {
         let full = self.full.entry(position).or_default();
         *full += job.nodes[*full..].iter().take_while(|node| !is_open(node)).count();
         let rest = &job.nodes[*full..];
-        let near = tally(near);
+        let near = pods_by_node(near);
 
         let mut plan = Vec::new();
         for &(node, _) in near.iter().filter(|(node, _)| is_open(node) && job.nodes.binary_search(node).is_ok()) {
@@ -154,7 +154,7 @@ impl FreeCapacity {
 }
 
 /// Each of `nodes` once, with how often it is listed, the most often first.
-pub(crate) fn tally(nodes: &[usize]) -> Vec<(usize, u32)> {
+pub(crate) fn pods_by_node(nodes: &[usize]) -> Vec<(usize, u32)> {
     let mut sorted = nodes.to_vec();
     sorted.sort_unstable();
     let mut counts = Vec::from_iter(sorted.chunk_by(PartialEq::eq).map(|run| (run[0], run.len() as u32)));
@@ -164,5 +164,5 @@ pub(crate) fn tally(nodes: &[usize]) -> Vec<(usize, u32)> {
 
 /// Up to `count` of the pods on `held`, from the nodes that have most of them.
 pub(crate) fn most_compact(held: &[usize], count: u32) -> Vec<usize> {
-    tally(held).into_iter().flat_map(|(node, pods)| (0..pods).map(move |_| node)).take(count as usize).collect()
+    pods_by_node(held).into_iter().flat_map(|(node, pods)| (0..pods).map(move |_| node)).take(count as usize).collect()
 }

@@ -18,7 +18,7 @@ pub struct Job<'a> {
     /// The numbers of pods that it may have, in rising order.
     pub sizes: &'a [u32],
     /// The size to try first, for as long as nothing is known of it.
-    pub asked: u32,
+    pub initial_size: u32,
     /// The node of each pod that it has.
     pub held: &'a [usize],
     /// Whether those may be moved to other nodes.

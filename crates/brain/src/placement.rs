@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use crate::{
-    cluster::{FreeCapacity, most_compact, tally},
+    cluster::{FreeCapacity, most_compact, pods_by_node},
     job::Job,
     plan::Plan,
 };
@@ -47,7 +47,9 @@ impl Plan<'_> {
         let (whole, loose) = placed.split_at(self.on_full_nodes(index, placed));
         let mut trial = free.without(job, loose);
         let mut packed = whole.to_vec();
-        if trial.place(index, job, loose.len() as u32, &[], &mut packed) && tally(&packed).len() < tally(placed).len() {
+        if trial.place(index, job, loose.len() as u32, &[], &mut packed)
+            && pods_by_node(&packed).len() < pods_by_node(placed).len()
+        {
             *free = trial;
             *placed = packed;
         }
@@ -56,7 +58,7 @@ impl Plan<'_> {
     fn place_without_moving(&mut self) -> Vec<Vec<usize>> {
         let (mut free, mut placements) = self.keep(|_, pods| pods.len());
         let mut order = self.order.to_vec();
-        order.sort_by_key(|&index| placements[index].len() as u32 >= self.least(index));
+        order.sort_by_key(|&index| placements[index].len() as u32 >= self.min_pods(index));
         for &index in &order {
             let job = &self.jobs[index];
             let placed = &mut placements[index];
@@ -101,7 +103,7 @@ impl Plan<'_> {
     }
 
     fn on_full_nodes(&self, index: usize, pods: &[usize]) -> usize {
-        let counts = tally(pods).into_iter().map(|(_, count)| count);
+        let counts = pods_by_node(pods).into_iter().map(|(_, count)| count);
         counts.filter(|&count| count >= self.curves[index].per_node).sum::<u32>() as usize
     }
 }

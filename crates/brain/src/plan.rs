@@ -68,13 +68,13 @@ impl Plan<'_> {
         let mut overdue: Vec<&Job<'_>> = Vec::new();
         for &index in self.order {
             let job = &self.jobs[index];
-            let least = floor(index);
+            let min_pods = floor(index);
             let competes = |other: &&Job<'_>| other.nodes.iter().any(|node| job.nodes.binary_search(node).is_ok());
             if job.held.is_empty() && overdue.iter().any(competes) {
                 continue;
             }
-            let missing = least - kept[index].len() as u32;
-            if least > 0 && free.place(index, job, missing, job.held, &mut Vec::new()) {
+            let missing = min_pods - kept[index].len() as u32;
+            if min_pods > 0 && free.place(index, job, missing, job.held, &mut Vec::new()) {
                 self.points[index] = Ok(floors(index));
                 continue;
             }
@@ -82,8 +82,8 @@ impl Plan<'_> {
             // A job that waits for its quota, or that could never fit, must not block others.
             let on_nodes = Job { quota: None, ..job.clone() };
             if job.settled >= LONG_WAIT
-                && free.left_for(&on_nodes) < least
-                && FreeCapacity::new(self.cluster).left_for(job) >= least
+                && free.left_for(&on_nodes) < min_pods
+                && FreeCapacity::new(self.cluster).left_for(job) >= min_pods
             {
                 overdue.push(job);
             }
@@ -104,7 +104,7 @@ impl Plan<'_> {
         Some(Growth { priority: self.jobs[index].priority, gain: gain.to_bits(), job: Reverse(index), to, most })
     }
 
-    pub fn least(&self, index: usize) -> u32 {
+    pub fn min_pods(&self, index: usize) -> u32 {
         self.curves[index].points.first().map_or(0, |point| point.pods)
     }
 

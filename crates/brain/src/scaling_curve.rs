@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    cluster::{Cluster, tally},
+    cluster::{Cluster, pods_by_node},
     job::Job,
     profile::{Estimate, Size},
     reason::Reason,
@@ -57,7 +57,7 @@ pub struct ScalingCurve {
 impl ScalingCurve {
     /// Each of the job's pods takes `pod_share` of the cluster.
     pub fn new(job: &Job<'_>, cluster: &Cluster, pod_share: f64) -> Self {
-        let held = Size { pods: job.held.len() as u32, nodes: tally(job.held).len() as u32 };
+        let held = Size { pods: job.held.len() as u32, nodes: pods_by_node(job.held).len() as u32 };
         let some_nodes = job.nodes.iter().take(16).chain(job.held.first()).filter_map(|&node| cluster.nodes.get(node));
         let per_node = some_nodes.map(|node| node.holds(job.pod)).fold(1, u32::max);
         let packed = |pods: u32| {
@@ -89,7 +89,7 @@ impl ScalingCurve {
         let is_settled =
             job.settled >= MIN_TIME_AT_SIZE.saturating_add(job.resize_cost) && job.profile.has_measured(held.pods);
         let is_measuring = held.pods > 0 && !is_settled;
-        let most = if is_measuring { held.pods } else { largest_trusted.unwrap_or(0).max(job.asked) };
+        let most = if is_measuring { held.pods } else { largest_trusted.unwrap_or(0).max(job.initial_size) };
         let packing_gain = job.profile.estimate(held).filter(|_| is_settled && job.may_move).and_then(|present| {
             let now = one_pod_seconds / present.seconds;
             let then = point(held.pods).speed;
@@ -138,8 +138,8 @@ impl ScalingCurve {
         };
         let wanted = self.best_growth(to, u32::MAX).map(|(index, _)| self.points[index]);
         let gain = speed / before.speed;
-        let spread = tally(job.held).len() as u32;
-        let nodes = tally(nodes).len() as u32;
+        let spread = pods_by_node(job.held).len() as u32;
+        let nodes = pods_by_node(nodes).len() as u32;
         match (wanted, self.points.get(to + 1)) {
             _ if from < pods => Reason::Grows { from, to: pods, speed: gain, uncertainty },
             (Some(_), _) if from > pods => Reason::MakesRoom { from, to: pods, speed: gain },

@@ -56,7 +56,7 @@ fn decide(cluster: &Cluster, jobs: &[TestJob]) -> Vec<Decision> {
         nodes: &it.nodes,
         quota: it.quota,
         sizes: &it.sizes,
-        asked: 1,
+        initial_size: 1,
         held: &it.held,
         may_move: it.may_move,
         profile: &it.profile,

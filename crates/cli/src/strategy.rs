@@ -8,7 +8,7 @@ use flexor_api::{
     Strategy,
     env::ROUND_LAYOUT_FILE,
     manifest,
-    strategy::{PoolRange, Shape, Sizes},
+    strategy::{AllowedSizes, PoolRange, Shape},
 };
 use flexor_rendezvous::{DEFAULT_POOL, MAX_PODS, MAX_PROCESSES, RoundLayout};
 use serde_json::{Value, json};
@@ -118,12 +118,12 @@ impl StrategyInput {
 
 impl Size {
     /// The round and the sizes of a job that has exactly this size in each of `pools`, or in its only pool.
-    fn round<'a>(&self, pools: impl IntoIterator<Item = &'a String>) -> (Vec<Shape>, Sizes) {
+    fn round<'a>(&self, pools: impl IntoIterator<Item = &'a String>) -> (Vec<Shape>, AllowedSizes) {
         let mut names = Vec::from_iter(pools.into_iter().map(String::as_str));
         names.extend(names.is_empty().then_some(DEFAULT_POOL));
         let Self { pods, processes } = *self;
         let shapes = names.iter().map(|name| Shape::of(name, (0..pods).map(|_| processes))).collect();
         let supply = |name: &str| PoolRange { pool: name.into(), least: pods, most: pods, processes: vec![processes] };
-        (shapes, Sizes { pools: names.into_iter().map(supply).collect(), unit: 1 })
+        (shapes, AllowedSizes { pools: names.into_iter().map(supply).collect(), unit: 1 })
     }
 }

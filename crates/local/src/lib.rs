@@ -35,7 +35,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
     let credentials = server::serve(&live, &file.job).await?;
 
     let mut pods = BTreeMap::<PodName, Pod>::new();
-    let mut news = live.host().news();
+    let mut changes = live.host().subscribe();
     let mut ports = Ports::default();
     let mut interrupted = None;
     loop {
@@ -72,7 +72,7 @@ pub async fn run(manifest: &Path, status_file: Option<&Path>) -> Result<(), Erro
                 // There is no container to end the processes that a pod leaves behind.
                 process::kill_descendants(&pods.values().filter_map(|pod| pod.pid).collect::<Vec<_>>());
             }
-            _ = news.changed() => {}
+            _ = changes.changed() => {}
             () = tokio::time::sleep_until(wake) => file.reload_if_changed(),
         }
     }

@@ -28,7 +28,7 @@ pub struct TrackedJob {
     pub was_refused: bool,
     /// How many reconciliations in a row have failed.
     pub failures: u32,
-    /// Asks for a reconciliation whenever the coordinator has news. It stops when this is dropped.
+    /// Asks for a reconciliation whenever the coordinator has a new notice or view. It stops when this is dropped.
     _waker: JoinSet<()>,
 }
 
@@ -42,12 +42,12 @@ pub struct StoredStatus {
 impl TrackedJob {
     pub fn new(job: &ElasticJob, pods: &[PodView], wake: UnboundedSender<JobRef>) -> Self {
         let live = LiveJob::new(job, pods, Now::read());
-        let mut news = live.host().news();
+        let mut changes = live.host().subscribe();
         let reference = job_ref(job);
         let mut waker = JoinSet::new();
-        waker.spawn(
-            async move { while news.changed().await.is_ok() && wake.unbounded_send(reference.clone()).is_ok() {} },
-        );
+        waker.spawn(async move {
+            while changes.changed().await.is_ok() && wake.unbounded_send(reference.clone()).is_ok() {}
+        });
         Self {
             live,
             stored: StoredStatus::new(job.status.clone()),

@@ -13,7 +13,7 @@ use tokio::{
     time::{sleep, timeout_at},
 };
 
-use crate::{Coordinate, Directive, Hello, JobProgress, Notice, PodName, Refusal, Report, View};
+use crate::{AnyCoordinator, Directive, Hello, JobProgress, Notice, PodName, Refusal, Report, View};
 
 /// How long a routine report waits for a pass. A pass for each report would keep a core busy in a job of thousands.
 const ROUTINE_DELAY: Duration = Duration::from_millis(200);
@@ -45,12 +45,12 @@ struct Shared {
     input: Notify,
     /// Asks for a pass within [`ROUTINE_DELAY`].
     routine: Notify,
-    news: watch::Sender<()>,
+    changes: watch::Sender<()>,
 }
 
 #[derive(Debug)]
 struct State {
-    coordinator: Box<dyn Coordinate>,
+    coordinator: Box<dyn AnyCoordinator>,
     connections: HashMap<PodName, (u64, watch::Sender<Directive>)>,
     connections_made: u64,
     view: View,
@@ -63,26 +63,26 @@ struct Driver(Arc<Shared>, AbortHandle);
 
 impl Host {
     /// Starts on the current Tokio runtime.
-    pub fn spawn(coordinator: impl Coordinate + 'static) -> Self {
+    pub fn spawn(coordinator: impl AnyCoordinator + 'static) -> Self {
         Self::spawn_boxed(Box::new(coordinator))
     }
 
     /// The same, for a coordinator of either kind.
-    pub fn spawn_boxed(coordinator: Box<dyn Coordinate>) -> Self {
+    pub fn spawn_boxed(coordinator: Box<dyn AnyCoordinator>) -> Self {
         let view = coordinator.view();
         let state = State { coordinator, connections: HashMap::new(), connections_made: 0, view, notices: Vec::new() };
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             input: Notify::new(),
             routine: Notify::new(),
-            news: watch::Sender::new(()),
+            changes: watch::Sender::new(()),
         });
         let task = tokio::spawn(drive(shared.clone())).abort_handle();
         Self { _driver: Arc::new(Driver(shared.clone(), task)), shared }
     }
 
     /// Gives the coordinator an input, and has it decide at once.
-    pub fn update<T>(&self, input: impl FnOnce(&mut dyn Coordinate) -> T) -> T {
+    pub fn update<T>(&self, input: impl FnOnce(&mut dyn AnyCoordinator) -> T) -> T {
         let result = input(&mut *self.shared.lock().coordinator);
         self.shared.advance();
         self.shared.input.notify_one();
@@ -90,7 +90,7 @@ impl Host {
     }
 
     /// Puts another coordinator in its place, and disconnects the agents, which will reconnect.
-    pub fn replace(&self, coordinator: Box<dyn Coordinate>) {
+    pub fn replace(&self, coordinator: Box<dyn AnyCoordinator>) {
         let mut state = self.shared.lock();
         state.coordinator = coordinator;
         state.connections.clear();
@@ -105,9 +105,9 @@ impl Host {
         (state.view.clone(), state.coordinator.job_progress(), std::mem::take(&mut state.notices))
     }
 
-    /// Changes whenever there is a new notice or another view.
-    pub fn news(&self) -> watch::Receiver<()> {
-        self.shared.news.subscribe()
+    /// A channel that changes whenever there is a new notice or another view.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.shared.changes.subscribe()
     }
 
     /// How many agents are connected.
@@ -149,7 +149,7 @@ impl Drop for Connection {
             state.connections.remove(&self.pod);
             state.coordinator.handle_close(&self.pod);
             self.shared.input.notify_one();
-            self.shared.news.send_replace(());
+            self.shared.changes.send_replace(());
         }
     }
 }
@@ -178,7 +178,7 @@ impl Shared {
         let known = notices.len();
         notices.extend(std::iter::from_fn(|| coordinator.poll_notice()));
         if std::mem::replace(view, coordinator.view()) != *view || notices.len() > known {
-            self.news.send_replace(());
+            self.changes.send_replace(());
         }
         coordinator.poll_timeout()
     }

@@ -8,13 +8,13 @@
 //! [`ParameterServerCoordinator`] for a parameter-server job, and [`Member`] for an agent. [`Host`] runs a coordinator
 //! on the real clock, and [`server`] and [`client`] carry the messages.
 //!
-//! Both coordinators implement [`Coordinate`], and share `admission`, `incident`, `liveness`, `remedy`,
+//! Both coordinators implement [`AnyCoordinator`], and share `admission`, `incident`, `liveness`, `remedy`,
 //! `restart_budget`, `round_numbers` and `takeover`.
 
 mod admission;
+mod any_coordinator;
 pub mod client;
 mod clock;
-mod coordinate;
 mod coordinator;
 mod host;
 mod ids;
@@ -35,7 +35,7 @@ mod takeover;
 mod view;
 
 pub use admission::Refusal;
-pub use coordinate::Coordinate;
+pub use any_coordinator::AnyCoordinator;
 pub use coordinator::Coordinator;
 pub use host::Host;
 pub use ids::{PodName, Rank, Round, Step};

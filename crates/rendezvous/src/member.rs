@@ -90,13 +90,13 @@ impl Member {
             Order::Round { assignment, .. } if is_idle && self.round.is_none_or(|it| it.round < assignment.round) => {
                 actions.push(AgentAction::Begin(*self.round.insert(assignment)));
             }
-            Order::Check { assignment, .. } if is_idle && self.check != Some(assignment) => {
+            Order::HealthCheck { assignment, .. } if is_idle && self.check != Some(assignment) => {
                 actions.push(AgentAction::Check(*self.check.insert(assignment)));
             }
             Order::Leave(_) => self.leave(now),
             _ => {}
         }
-        if !matches!(directive.order, Order::Check { abandon: false, .. }) {
+        if !matches!(directive.order, Order::HealthCheck { abandon: false, .. }) {
             actions.push(AgentAction::CancelHealthCheck);
         }
         let stop =

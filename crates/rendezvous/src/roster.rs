@@ -16,7 +16,7 @@ pub struct Roster {
     pub pods: BTreeMap<PodName, RosterEntry>,
     /// Whether the owner is taking all pods away. That is no incident: the round stops, and no other starts.
     pub halted: bool,
-    /// In a parameter-server job: the addresses that the owner has set up for [`View::places`](crate::View::places).
+    /// In a parameter-server job: the addresses that the owner has set up for [`View::wanted_routes`](crate::View::places).
     pub routes: BTreeMap<TaskId, Route>,
 }
 
@@ -31,7 +31,7 @@ pub struct PoolSize {
     pub min_replicas: Option<u32>,
     /// The spec's own number, from which the owner may have moved `replicas`. A round needs no more than this by
     /// default, and a strategy that fits this many is waited for, not refused.
-    pub asked: u32,
+    pub spec_replicas: u32,
 }
 
 /// One pod on the roster.

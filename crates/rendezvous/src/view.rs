@@ -43,7 +43,7 @@ pub struct View {
     /// Whether that is so for pods of a newer spec, which should then not take over.
     pub refuses_newer_pods: bool,
     /// In a parameter-server job: the tasks that need an address, and the pod that each is to lead to.
-    pub places: BTreeMap<TaskId, Option<PodName>>,
+    pub wanted_routes: BTreeMap<TaskId, Option<PodName>>,
 }
 
 /// What a job is doing.
@@ -166,7 +166,7 @@ pub struct SizeConstraints {
     /// The workers in a pod, once one has connected.
     pub processes: Option<u32>,
     /// The fewest pods of each pool, by its name, once one of its pods has connected.
-    pub least: BTreeMap<String, u32>,
+    pub min_pods: BTreeMap<String, u32>,
 }
 
 impl fmt::Display for Shortfall {

@@ -5,7 +5,7 @@ mod sample;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use flexor_rendezvous::{Coordinate, Coordinator, Hello, Order, Settings};
+use flexor_rendezvous::{AnyCoordinator, Coordinator, Hello, Order, Settings};
 use serde_json::{Value, from_value, json};
 
 /// Sets some of the numbers and flags in `value` to extremes.

@@ -13,7 +13,7 @@ mod shuffle;
 mod tests;
 mod wire;
 
-pub use server::{Server, blame, key_for};
+pub use server::{Server, key_for, report_worker_failure};
 
 /// Why a request is refused.
 #[derive(Debug, PartialEq, thiserror::Error)]

@@ -60,7 +60,7 @@ pub fn key_for(secret: &str) -> String {
 }
 
 /// Tells the server at `address` that a worker has failed, so that the failure counts against its shards.
-pub async fn blame(address: SocketAddr, key: String, (round, rank): (u64, u32), why: String) {
+pub async fn report_worker_failure(address: SocketAddr, key: String, (round, rank): (u64, u32), why: String) {
     let hello = json!(Hello { version: VERSION, key, seat: Some(Seat { round, rank }) });
     let lines = format!("{hello}\n{}\n", json!({"request": "blame", "why": why}));
     let tell = async {

@@ -120,7 +120,7 @@ impl Pod<'_> {
     }
 
     async fn start(&mut self, task: Task, addresses: &Addresses, now: Instant) -> Result<TaskRun, Error> {
-        let id = task.place;
+        let id = task.id;
         tracing::info!("round {}: starting {id}", task.round);
         let mut shards = addresses.shards;
         if id.role == Role::Chief {

@@ -168,5 +168,5 @@ impl Processes {
 }
 
 fn failure_of(task: Task, ending: String, stderr: &str) -> Failure {
-    Failure { role: Some(task.place.role), ..failure::classify(Rank(task.place.index), ending, stderr) }
+    Failure { role: Some(task.id.role), ..failure::classify(Rank(task.id.index), ending, stderr) }
 }

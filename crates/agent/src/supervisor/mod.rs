@@ -218,7 +218,7 @@ impl Supervisor {
             cold_import: self.spawner.cold_import().cloned(),
             checkpoints: self.snapshots.report(),
             successor: self.snapshots.address(),
-            checked: self.health_check.as_ref().and_then(HealthCheck::report),
+            health_check: self.health_check.as_ref().and_then(HealthCheck::report),
             strategy: self.strategy.report(),
             task: None,
         }

@@ -1,7 +1,7 @@
 //! Strategies: how a model is spread over the ranks of a round, at any size.
 //!
 //! A [`Strategy`] is what users write. Fitting it to the [`Shape`]s of a round gives each `auto` its number, and
-//! [`Sizes`] finds the rounds that it fits. The doc comments here are what `kubectl explain` prints.
+//! [`AllowedSizes`] finds the rounds that it fits. The doc comments here are what `kubectl explain` prints.
 
 mod check;
 mod fit;
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     fit::{Degrees, FitError, Fitted, FittedPool, Shape},
-    sizes::{PoolRange, Sizes},
+    sizes::{AllowedSizes, PoolRange},
 };
 
 const MAX_ALTERNATIVES: usize = 16;

@@ -13,7 +13,7 @@ const MAX_SEARCH_STEPS: u32 = 200_000;
 
 /// The sizes that a round may have, before the strategy is considered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sizes {
+pub struct AllowedSizes {
     /// In rank order.
     pub pools: Vec<PoolRange>,
     /// The pods of all pools together are a multiple of this.
@@ -33,7 +33,7 @@ pub struct PoolRange {
     pub processes: Vec<u32>,
 }
 
-impl Sizes {
+impl AllowedSizes {
     /// The pods of each pool in the round with the most ranks that `strategy` fits. Later pools shrink first.
     pub fn largest(&self, strategy: &Strategy) -> Option<Vec<u32>> {
         let mut best = None;
@@ -148,7 +148,7 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(sizes: &Sizes, variant: &'a Variant, layers: Option<u32>, best: Option<(u64, Vec<u32>)>) -> Self {
+    fn new(sizes: &AllowedSizes, variant: &'a Variant, layers: Option<u32>, best: Option<(u64, Vec<u32>)>) -> Self {
         Self {
             variant,
             layers,

@@ -10,14 +10,14 @@ fn read(yaml: &str) -> Result<Strategy, String> {
     Strategy::from_value(value).map_err(|problems| problems[0].to_string())
 }
 
-fn sizes(unit: u32, pools: &[(u32, u32, u32)]) -> Sizes {
+fn sizes(unit: u32, pools: &[(u32, u32, u32)]) -> AllowedSizes {
     let supply = |(&(least, most, processes), pool): (_, char)| PoolRange {
         pool: pool.into(),
         least,
         most,
         processes: vec![processes],
     };
-    Sizes { pools: pools.iter().zip('a'..).map(supply).collect(), unit }
+    AllowedSizes { pools: pools.iter().zip('a'..).map(supply).collect(), unit }
 }
 
 /// The shapes of pools that are given as (pods, workers in each).

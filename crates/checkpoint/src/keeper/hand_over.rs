@@ -6,7 +6,7 @@ use futures::{StreamExt, future::join_all, stream};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Shared, Trouble, last_persist, lock,
+    Problem, Shared, last_persist, lock,
     peer_client::FAN_OUT,
     peer_protocol::{Reply, Request, StoreSummary},
     persist, replicate,
@@ -122,7 +122,7 @@ async fn pass_on_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[A
         let message = result.as_ref().err().map(|why| {
             format!("the new pods have not taken the latest snapshot: {why}. To train on as before, undo the edit")
         });
-        keeper.news.replace_trouble(Trouble::HandOver, message);
+        keeper.news.replace_problem(Problem::HandOver, message);
         if result.is_ok() {
             return true;
         }

@@ -59,7 +59,7 @@ pub use self::news::{KeeperStatus, Resumed};
 use self::{
     memory::Memory,
     mirror::Mirrors,
-    news::{Reporter, Trouble},
+    news::{Problem, Reporter},
     other_runs::OtherRuns,
     peer_client::Peers,
     run::Ownership,
@@ -133,7 +133,7 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// Changes whenever a checkpoint is committed, or a trouble begins or ends.
+    /// Changes whenever a checkpoint is committed, or a problem begins or ends.
     pub fn news(&self) -> watch::Receiver<KeeperStatus> {
         self.shared.news.subscribe()
     }
@@ -175,7 +175,7 @@ impl Keeper {
     /// Takes parts again after a hand-over, because its pod stays after all.
     pub fn stay(&self) {
         self.shared.stay();
-        self.shared.news.set_trouble(Trouble::HandOver, None);
+        self.shared.news.set_problem(Problem::HandOver, None);
     }
 
     /// Where a pod that is about to join may ask for snapshots, and their path. It needs the job's secret for that.
@@ -305,10 +305,10 @@ impl Shared {
         self.config.job.as_deref()
     }
 
-    /// Does `work`, and raises `trouble` for as long as that goes on beyond `limit`.
+    /// Does `work`, and raises `problem` for as long as that goes on beyond `limit`.
     async fn warn_if_slow<T>(
         &self,
-        trouble: Trouble,
+        problem: Problem,
         message: String,
         limit: Duration,
         work: impl Future<Output = T>,
@@ -317,8 +317,8 @@ impl Shared {
         loop {
             match timeout(limit, &mut work).await {
                 Ok(result) => return result,
-                // Again and again, since a new round forgets the troubles of the last.
-                Err(_) => self.news.set_trouble(trouble, Some(message.clone())),
+                // Again and again, since a new round forgets the problems of the last.
+                Err(_) => self.news.set_problem(problem, Some(message.clone())),
             }
         }
     }

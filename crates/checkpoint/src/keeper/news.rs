@@ -21,7 +21,7 @@ pub struct KeeperStatus {
     /// What the latest round began from. Only the keeper of its rank 0 says.
     pub resumed: Option<Resumed>,
     /// What is wrong, by a word for its kind.
-    pub troubles: BTreeMap<&'static str, String>,
+    pub problems: BTreeMap<&'static str, String>,
 }
 
 /// What a round's workers have loaded.
@@ -36,7 +36,7 @@ pub struct Resumed {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
+pub enum Problem {
     Storage,
     Heartbeat,
     Memory,
@@ -49,7 +49,7 @@ pub enum Trouble {
 #[derive(Debug, Default)]
 pub struct Reporter {
     news: watch::Sender<KeeperStatus>,
-    troubles: Mutex<BTreeMap<Trouble, String>>,
+    problems: Mutex<BTreeMap<Problem, String>>,
 }
 
 impl Reporter {
@@ -76,38 +76,38 @@ impl Reporter {
         });
     }
 
-    /// Logs a trouble when it begins, and has status show it until it ends.
-    pub fn set_trouble(&self, trouble: Trouble, message: Option<String>) {
-        let mut troubles = lock(&self.troubles);
+    /// Logs a problem when it begins, and has status show it until it ends.
+    pub fn set_problem(&self, problem: Problem, message: Option<String>) {
+        let mut problems = lock(&self.problems);
         match message {
-            Some(message) if !troubles.contains_key(&trouble) => {
+            Some(message) if !problems.contains_key(&problem) => {
                 tracing::warn!("{message}");
-                troubles.insert(trouble, message);
+                problems.insert(problem, message);
             }
-            None if troubles.remove(&trouble).is_some() => {}
+            None if problems.remove(&problem).is_some() => {}
             _ => return,
         }
-        // Of two troubles of one kind, the first is shown.
-        self.update(|news| news.troubles = troubles.iter().rev().map(|(it, why)| (it.kind(), why.clone())).collect());
+        // Of two problems of one kind, the first is shown.
+        self.update(|news| news.problems = problems.iter().rev().map(|(it, why)| (it.kind(), why.clone())).collect());
     }
 
-    /// [`Self::set_trouble`], for one whose latest cause is the one that matters.
-    pub fn replace_trouble(&self, trouble: Trouble, message: Option<String>) {
-        lock(&self.troubles).retain(|it, shown| *it != trouble || message.as_ref().is_none_or(|new| new == shown));
-        self.set_trouble(trouble, message);
+    /// [`Self::set_problem`], for one whose latest cause is the one that matters.
+    pub fn replace_problem(&self, problem: Problem, message: Option<String>) {
+        lock(&self.problems).retain(|it, shown| *it != problem || message.as_ref().is_none_or(|new| new == shown));
+        self.set_problem(problem, message);
     }
 
     /// Forgets what was wrong in the last round.
     pub fn start_over(&self) {
-        lock(&self.troubles).clear();
+        lock(&self.problems).clear();
         self.update(|news| {
-            news.troubles.clear();
+            news.problems.clear();
             news.unstored_since = None;
         });
     }
 }
 
-impl Trouble {
+impl Problem {
     fn kind(self) -> &'static str {
         match self {
             Self::Storage | Self::Heartbeat => "NotPersisted",

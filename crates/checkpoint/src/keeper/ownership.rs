@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{
-    Shared, Trouble,
+    Problem, Shared,
     other_runs::{OtherRuns, Verdict},
     retry,
     run::Ownership,
@@ -147,14 +147,14 @@ pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first
         let storage = store.session().storage.clone();
         let hangs =
             format!("snapshots are not reaching storage: {storage} has not answered for {HEARTBEAT_PATIENCE:?}");
-        match keeper.warn_if_slow(Trouble::Heartbeat, hangs, HEARTBEAT_PATIENCE, beat(&keeper, &store)).await {
+        match keeper.warn_if_slow(Problem::Heartbeat, hangs, HEARTBEAT_PATIENCE, beat(&keeper, &store)).await {
             Ok(()) => {
                 heard = Instant::now();
-                keeper.news.set_trouble(Trouble::Heartbeat, None);
+                keeper.news.set_problem(Problem::Heartbeat, None);
             }
             Err(error) if heard.elapsed() >= HEARTBEAT_PATIENCE => {
                 let message = format!("snapshots are not reaching storage: {error}");
-                keeper.news.set_trouble(Trouble::Heartbeat, Some(message));
+                keeper.news.set_problem(Problem::Heartbeat, Some(message));
             }
             Err(_) => {}
         }
@@ -170,7 +170,7 @@ pub async fn release(keeper: &Shared, store: &SnapshotStore) {
         was_owner = std::mem::take(&mut state.ownership.is_owner);
         state.ownership.checked = Stamp::default();
     });
-    keeper.news.set_trouble(Trouble::Heartbeat, None);
+    keeper.news.set_problem(Problem::Heartbeat, None);
     let Some(own) = place(keeper, &session) else { return };
     let remove = async {
         // An earlier call may still be deleting them, and the keeper must not end before that is done.

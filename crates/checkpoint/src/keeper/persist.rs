@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Shared, Trouble, joined, ownership,
+    Problem, Shared, joined, ownership,
     peer_client::FAN_OUT,
     peer_protocol::{HeldSnapshot, Reply, Request, Stored, Wanted},
     retry::{FIRST_RETRY, note_failure, note_success, retrying},
@@ -225,7 +225,7 @@ async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -
                 session.storage
             );
             let work =
-                keeper.warn_if_slow(Trouble::Storage, late, limit, attempt(&keeper, &store, &session, wanted, target));
+                keeper.warn_if_slow(Problem::Storage, late, limit, attempt(&keeper, &store, &session, wanted, target));
             if let Some(result) = store.during(&session, work).await {
                 break result;
             }
@@ -310,7 +310,7 @@ async fn attempt(
         news.stored_at = Some(Timestamp::now());
         news.unstored_since = None;
     });
-    keeper.news.set_trouble(Trouble::Damage, None);
+    keeper.news.set_problem(Problem::Damage, None);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use super::{
-    Shared, Trouble,
+    Problem, Shared,
     memory::{Lease, SlotUser},
     mirror,
     peer_protocol::Request,
@@ -20,8 +20,8 @@ pub async fn replicate(keeper: &Shared, store: &SnapshotStore, part: &Part) {
     };
     if let Some(result) = store.during(&session, give(keeper, store, part, partner.address, true)).await {
         let advice = "If this pod is lost, the job goes back to its last checkpoint in storage";
-        keeper.news.set_trouble(
-            Trouble::Replica,
+        keeper.news.set_problem(
+            Problem::Replica,
             result.err().map(|why| format!("snapshots have no replica: {why}. {advice}")),
         );
     }

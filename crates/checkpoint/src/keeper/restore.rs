@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
-    Shared, Trouble, lock,
+    Problem, Shared, lock,
     mirror::{self, FETCH_BYTES, Fingerprint, Key, Mirror},
     ownership,
     peer_protocol::{HeldSnapshot, Request},
@@ -98,7 +98,7 @@ pub async fn find(
     if let Some(journal) = journal {
         if let Some(damage) = &journal.damage {
             let message = format!("in {}, {damage}, so it has been rebuilt", session.storage);
-            keeper.news.set_trouble(Trouble::Damage, Some(message));
+            keeper.news.set_problem(Problem::Damage, Some(message));
         }
         let run = &session.run.id;
         // A run that has trained without getting the path has no part in what was stored there meanwhile.

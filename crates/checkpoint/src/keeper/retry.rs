@@ -4,7 +4,7 @@ use crate::Error;
 use std::time::Duration;
 use tokio::time::sleep;
 
-use super::{Shared, Trouble, snapshot_store::SnapshotStore};
+use super::{Problem, Shared, snapshot_store::SnapshotStore};
 
 /// How soon storage that has failed is tried again. The pause doubles up to the second.
 pub const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -37,11 +37,11 @@ where
 pub fn note_failure(keeper: &Shared, store: &SnapshotStore, error: &Error) {
     if !matches!(error, Error::Incomplete(_) | Error::Peer(..) | Error::Superseded) {
         store.update(|state| state.storage_error = Some(error.clone()));
-        keeper.news.set_trouble(Trouble::Storage, Some(format!("snapshots are not reaching storage: {error}")));
+        keeper.news.set_problem(Problem::Storage, Some(format!("snapshots are not reaching storage: {error}")));
     }
 }
 
 pub fn note_success(keeper: &Shared, store: &SnapshotStore) {
     store.update(|state| state.storage_error = None);
-    keeper.news.set_trouble(Trouble::Storage, None);
+    keeper.news.set_problem(Problem::Storage, None);
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tokio::{io::AsyncReadExt, net::UnixStream};
 
 use super::{
-    Shared, Trouble,
+    Problem, Shared,
     memory::{Lease, SlotUser},
     ownership,
     peer_protocol::Wanted,
@@ -75,7 +75,7 @@ impl PendingPart {
         if draft.lease.is_none() && !session.storage.is_durable() {
             let why =
                 "it does not fit in memory, and there is no storage. Raise the memory limit, or set checkpoint.path";
-            keeper.news.set_trouble(Trouble::Memory, Some(format!("no snapshot is kept: {why}")));
+            keeper.news.set_problem(Problem::Memory, Some(format!("no snapshot is kept: {why}")));
             draft.note_gap(why.into(), false);
             return None;
         }
@@ -83,7 +83,7 @@ impl PendingPart {
         let waits_for_storage = store.read(|state| pins.iter().any(|pin| *pin < state.whole));
         if draft.lease.is_none() && waits_for_storage && !persist {
             let why = "no memory is free until storage has caught up. A save with `persist` is never skipped";
-            keeper.news.set_trouble(Trouble::Memory, Some(format!("some snapshots are skipped: {why}")));
+            keeper.news.set_problem(Problem::Memory, Some(format!("some snapshots are skipped: {why}")));
             draft.note_gap(why.into(), false);
             return None;
         }
@@ -120,7 +120,7 @@ impl PendingPart {
              Raise the pod's memory limit",
             bytes.div_ceil(1 << 20)
         );
-        self.keeper.news.set_trouble(Trouble::Memory, Some(message));
+        self.keeper.news.set_problem(Problem::Memory, Some(message));
 
         let session = self.store.session();
         let Session { storage, epoch, .. } = &*session;
@@ -159,7 +159,7 @@ impl PendingPart {
         let why = format!("at step {}, {key} is not finite", self.label.snapshot.step);
         self.keeper
             .news
-            .set_trouble(Trouble::NotFinite, Some(format!("{why}, so the last snapshot before that is kept")));
+            .set_problem(Problem::NotFinite, Some(format!("{why}, so the last snapshot before that is kept")));
         self.note_gap(why, true)
     }
 
@@ -173,7 +173,7 @@ impl PendingPart {
     fn keep(self, body: Body) -> Arc<Part> {
         let stamp = self.label.snapshot.stamp;
         if self.store.read(|state| state.gap.as_ref().is_none_or(|gap| gap.stamp < stamp)) {
-            self.keeper.news.set_trouble(Trouble::NotFinite, None);
+            self.keeper.news.set_problem(Problem::NotFinite, None);
         }
         self.store.insert(Part { label: self.label, body, is_replica: false })
     }

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Shared, Trouble, joined,
+    Problem, Shared, joined,
     memory::{Lease, SlotUser},
     mirror::Mirror,
     ownership,
@@ -113,7 +113,7 @@ async fn serve_connection(keeper: Arc<Shared>, mut socket: UnixStream, user: Slo
         if let Err(error) = answer {
             if let Error::Damaged { .. } = error {
                 let message = format!("a checkpoint in {} cannot be loaded: {error}", worker.storage);
-                worker.keeper.news.set_trouble(Trouble::Damage, Some(message));
+                worker.keeper.news.set_problem(Problem::Damage, Some(message));
             }
             worker.reply(failure(&error)).await?.ok();
         }

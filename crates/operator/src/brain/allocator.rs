@@ -142,7 +142,7 @@ impl<'a> AllocationPass<'a> {
         let expected =
             self.capacity.cluster.anticipate(&Vec::from_iter(candidates.iter().map(Candidate::job)), &current_sizes);
         for (candidate, held) in candidates.iter_mut().zip(expected) {
-            if candidate.sizes.first().is_some_and(|&least| held.len() >= least as usize) {
+            if candidate.sizes.first().is_some_and(|&min_pods| held.len() >= min_pods as usize) {
                 candidate.held = held;
             } else if !candidate.request.keeps_its_pods() {
                 candidate.held.clear();
@@ -180,9 +180,8 @@ impl<'a> AllocationPass<'a> {
             }
             let mut nodes = Vec::from_iter(first.nodes.iter().map(|&it| self.cluster.nodes[it].name.clone()));
             let mut leaving = Vec::new();
-            for (pod, node) in
-                first.candidate.pool.placed.iter().filter(|_| first.nodes.len() >= first.candidate.pool.least as usize)
-            {
+            let pool = &first.candidate.pool;
+            for (pod, node) in pool.placed.iter().filter(|_| first.nodes.len() >= pool.min_pods as usize) {
                 match nodes.iter().position(|assigned| assigned == node) {
                     Some(position) => _ = nodes.remove(position),
                     None => leaving.push(pod.clone()),

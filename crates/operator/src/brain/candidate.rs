@@ -74,9 +74,9 @@ impl<'a> Candidate<'a> {
             held: pool.placed.iter().filter_map(|(_, node)| capacity.nodes.get(node.as_str()).copied()).collect(),
         };
         candidate.sizes = match candidate.elasticity {
-            Some(elasticity) => allowed_sizes(pool.least, elasticity),
+            Some(elasticity) => allowed_sizes(pool.min_pods, elasticity),
             None if request.has_minimum() && request.elasticity.is_none() => vec![pool.replicas],
-            None => vec![pool.least.max(candidate.held.len() as u32)],
+            None => vec![pool.min_pods.max(candidate.held.len() as u32)],
         };
         candidate.smallest = candidate.sizes[0];
         candidate.fill_in_requests(cluster);
@@ -99,7 +99,7 @@ impl<'a> Candidate<'a> {
             nodes: &self.nodes,
             quota: self.quota,
             sizes: &self.sizes,
-            asked: self.elasticity.map_or(0, |elasticity| elasticity.asked),
+            initial_size: self.elasticity.map_or(0, |elasticity| elasticity.spec_replicas),
             held: &self.held,
             may_move: self.elasticity.is_some_and(|elasticity| elasticity.may_move),
             profile: &self.history.profile,
@@ -139,12 +139,16 @@ impl<'a> Candidate<'a> {
 
 /// The sizes that the size unit and the strategy allow. If there is none, the job keeps the size in its spec, and its
 /// own status says what is wrong.
-fn allowed_sizes(least: u32, Elasticity { pool, size_constraints, most, asked, .. }: &Elasticity) -> Vec<u32> {
+fn allowed_sizes(
+    min_pods: u32,
+    Elasticity { pool, size_constraints, most, spec_replicas, .. }: &Elasticity,
+) -> Vec<u32> {
     let fits = |pods: &u32| {
         size_constraints.strategy.as_ref().zip(size_constraints.processes).is_none_or(|(strategy, per_pod)| {
             strategy.fit(&[Shape { pool: pool.clone(), ranks: pods * per_pod, per_pod }]).is_ok()
         })
     };
-    let sizes = Vec::from_iter((least..=*most).filter(|pods| pods.is_multiple_of(size_constraints.unit)).filter(fits));
-    if sizes.is_empty() { vec![*asked] } else { sizes }
+    let sizes =
+        Vec::from_iter((min_pods..=*most).filter(|pods| pods.is_multiple_of(size_constraints.unit)).filter(fits));
+    if sizes.is_empty() { vec![*spec_replicas] } else { sizes }
 }

@@ -32,8 +32,8 @@ fn gpus(count: u32) -> ResourceList {
     ResourceList::of_pod(&json!({"containers": [{"resources": {"limits": {GPU: count}}}]}))
 }
 
-/// A job of `least` pods, which the scheduler has put on `nodes`.
-fn rigid(least: u32, nodes: &[u32]) -> AllocationRequest {
+/// A job of `min_pods` pods, which the scheduler has put on `nodes`.
+fn rigid(min_pods: u32, nodes: &[u32]) -> AllocationRequest {
     let placed = nodes.iter().zip(0..).map(|(node, id)| (format!("pod-{id}").as_str().into(), format!("n{node}")));
     let accelerator = Some(GPU.into());
     let node_constraints = NodeConstraints::default();
@@ -42,8 +42,8 @@ fn rigid(least: u32, nodes: &[u32]) -> AllocationRequest {
         demand: gpus(1),
         accelerator,
         node_constraints,
-        least,
-        replicas: least,
+        min_pods,
+        replicas: min_pods,
         placed: placed.collect(),
         spares,
     };
@@ -64,9 +64,9 @@ fn elastic(nodes: &[u32]) -> AllocationRequest {
     let elasticity = Elasticity {
         mode: Mode::Size,
         pool: "worker".into(),
-        asked: 1,
+        spec_replicas: 1,
         most: 6,
-        size_constraints: SizeConstraints { unit: 1, strategy: None, processes: Some(1), least: Default::default() },
+        size_constraints: SizeConstraints { unit: 1, strategy: None, processes: Some(1), min_pods: Default::default() },
         may_move: true,
         workload: String::new(),
         left_out: Vec::new(),

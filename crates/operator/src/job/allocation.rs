@@ -35,7 +35,7 @@ pub(crate) struct PoolRequest {
     pub accelerator: Option<String>,
     pub node_constraints: NodeConstraints,
     /// The fewest pods that it can train with.
-    pub least: u32,
+    pub min_pods: u32,
     pub replicas: u32,
     /// The pods that count toward `replicas` and are scheduled, with their nodes. The most useful come first.
     pub placed: Vec<(PodName, String)>,
@@ -48,7 +48,7 @@ pub(crate) struct Elasticity {
     pub mode: Mode,
     pub pool: String,
     /// The `replicas` in the spec.
-    pub asked: u32,
+    pub spec_replicas: u32,
     /// The most pods that `maxReplicas` and `resourceLimits` allow.
     pub most: u32,
     pub size_constraints: SizeConstraints,
@@ -96,7 +96,7 @@ impl AllocationRequest {
 
     /// Whether each pool has its minimum of pods scheduled.
     pub fn has_minimum(&self) -> bool {
-        self.pools.iter().all(|pool| pool.placed.len() >= pool.least as usize)
+        self.pools.iter().all(|pool| pool.placed.len() >= pool.min_pods as usize)
     }
 }
 

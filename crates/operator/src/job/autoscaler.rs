@@ -106,7 +106,7 @@ impl Autoscaler {
             let leaving_pods = &mut recorder.status.leaving_pods;
             if leaving_pods.iter().all(|leaving| leaving.name != name) {
                 let since = Time(recorder.now.wall);
-                leaving_pods.push(LeavingPod { name, since, shuns_its_node: false, resources: Amounts::new() });
+                leaving_pods.push(LeavingPod { name, since, needs_another_node: false, resources: Amounts::new() });
             }
         }
     }
@@ -187,7 +187,7 @@ impl RequestInputs<'_> {
         }
         // Once a pod is scheduled, its launcher will soon report its --nnodes. Until then, assume that one is enough.
         let for_now = || if self.pod_set.placed(name).next().is_some() { 1 } else { by_the_spec };
-        self.size_constraints.least.get(name).copied().unwrap_or_else(for_now)
+        self.size_constraints.min_pods.get(name).copied().unwrap_or_else(for_now)
     }
 
     fn pool(&self, name: &str) -> PoolRequest {
@@ -206,7 +206,7 @@ impl RequestInputs<'_> {
             demand,
             node_constraints: NodeConstraints::of_pod(&pool.template.0["spec"], accelerator.as_deref(), &avoided),
             accelerator,
-            least: self.min_pods(name),
+            min_pods: self.min_pods(name),
             replicas: pool.replicas,
             placed,
             spares: spares.into_iter().map(|(pod, _)| pod).collect(),
@@ -226,7 +226,7 @@ impl RequestInputs<'_> {
         Some(Elasticity {
             mode,
             pool: name.into(),
-            asked: own.replicas,
+            spec_replicas: own.replicas,
             most: clamp_for_brain(own, allowed),
             size_constraints: SizeConstraints {
                 processes: self.size_constraints.processes.or(spec.processes(pool)),

@@ -16,10 +16,10 @@ pub fn record_state(recorder: &mut StatusRecorder, checkpoints: &Checkpoints, pa
     status.stored_time = checkpoints.stored_at_ms.and_then(time).or(status.stored_time.take());
     status.unstored_since = checkpoints.unstored_since_ms.and_then(time);
 
-    let mut troubles = checkpoints.troubles.clone();
-    troubles.extend(path_problem.map(|why| ("NotDurable".into(), why.into())));
-    let kind = troubles.keys().next().map(String::as_str);
-    let message = kind.map(|_| Vec::from_iter(troubles.values().map(String::as_str)).join(". "));
+    let mut problems = checkpoints.problems.clone();
+    problems.extend(path_problem.map(|why| ("NotDurable".into(), why.into())));
+    let kind = problems.keys().next().map(String::as_str);
+    let message = kind.map(|_| Vec::from_iter(problems.values().map(String::as_str)).join(". "));
     // The kind comes from a pod, and the API server refuses the whole status if a reason is not a single word.
     let reason = kind.filter(|kind| (1..64).contains(&kind.len()) && kind.bytes().all(|it| it.is_ascii_alphabetic()));
     if recorder.set_while(ConditionType::CheckpointsDegraded, reason.unwrap_or("Unknown"), message.as_deref()) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use flexor_api::{ConditionType, ElasticJob, ElasticJobStatus, Phase};
 use flexor_rendezvous::{
-    Coordinate, Coordinator, Host, ParameterServerCoordinator, PodName, Roster, Round, Route, Settings,
+    AnyCoordinator, Coordinator, Host, ParameterServerCoordinator, PodName, Roster, Round, Route, Settings,
     SizeConstraints, TaskId, View,
 };
 
@@ -102,12 +102,12 @@ impl JobCoordinator {
     /// The tasks that have no address, or one that leads to another pod than the coordinator wants.
     pub fn outdated_routes(&self, view: &View) -> Vec<(TaskId, Option<PodName>)> {
         let is_outdated = |(task, pod): &(_, _)| self.routes.get(task).is_none_or(|route| route.pod != *pod);
-        view.places.clone().into_iter().filter(is_outdated).collect()
+        view.wanted_routes.clone().into_iter().filter(is_outdated).collect()
     }
 }
 
 /// A coordinator that carries on from `status`.
-fn from_status(job: &ElasticJob, status: &ElasticJobStatus, pods: &[PodView], now: Now) -> Box<dyn Coordinate> {
+fn from_status(job: &ElasticJob, status: &ElasticJobStatus, pods: &[PodView], now: Now) -> Box<dyn AnyCoordinator> {
     let job = &sized(job, status);
     let pod_set = PodSet::classify(job, status, pods, &View::default(), Constraints::default());
     let roster = pod_set.roster(job, status, &Topology::default(), false);

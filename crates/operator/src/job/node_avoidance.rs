@@ -35,7 +35,7 @@ impl NodeAvoidance {
             }
         }
         let node_of = |name: &str| pass.pods.iter().find(|pod| pod.name.as_str() == name)?.details.node.clone();
-        let moving = status.leaving_pods.iter().filter(|leaving| leaving.shuns_its_node);
+        let moving = status.leaving_pods.iter().filter(|leaving| leaving.needs_another_node);
         names.extend(BTreeSet::from_iter(moving.filter_map(|leaving| node_of(&leaving.name))));
         names
     }

@@ -186,7 +186,7 @@ fn enlarge(recorder: &mut StatusRecorder, job: &ElasticJob, server: &PodView, mi
     sizing.enlarged_millicores.insert(server.index.to_string(), millicores);
     sizing.reason = why.to_string();
     let since = Time(recorder.now.wall);
-    recorder.status.leaving_pods.push(LeavingPod { name, since, shuns_its_node: false, resources: Amounts::new() });
+    recorder.status.leaving_pods.push(LeavingPod { name, since, needs_another_node: false, resources: Amounts::new() });
 }
 
 fn resize_workers(recorder: &mut StatusRecorder, job: &ElasticJob, mode: Mode, workers: u32, why: Recommendation) {

@@ -144,7 +144,7 @@ impl<'a> PodSet<'a> {
                     name: name.clone(),
                     replicas: pool.replicas,
                     min_replicas: pool.min_replicas,
-                    asked: status.sizing.get(name).map_or(pool.replicas, |sizing| sizing.seen.replicas),
+                    spec_replicas: status.sizing.get(name).map_or(pool.replicas, |sizing| sizing.seen.replicas),
                 })
                 .collect(),
             pods: active.chain(others).chain(outdated).chain(retiring).map(entry).collect(),

@@ -6,8 +6,8 @@ use flexor_rendezvous::{Activity, View};
 use super::{pass::Pass, status::StatusRecorder};
 use crate::pod::PodView;
 
-/// The keys in the keepers' list of troubles that explain why a stop has to wait.
-const BLOCKING_TROUBLES: [&str; 2] = ["NotPersisted", "NotHandedOver"];
+/// The keys in the keepers' list of problems that explain why a stop has to wait.
+const BLOCKING_PROBLEMS: [&str; 2] = ["NotPersisted", "NotHandedOver"];
 
 /// Whether any pod must stay for its snapshots.
 pub fn is_storing(pass: &Pass<'_>, view: &View) -> bool {
@@ -46,10 +46,10 @@ pub fn record(recorder: &mut StatusRecorder, pass: &Pass<'_>, view: &View) {
         1 => format!("pod {}", first.name),
         count => format!("{count} pods, such as {}", first.name),
     };
-    let troubles = BLOCKING_TROUBLES.iter().filter_map(|key| view.checkpoints.troubles.get(*key));
-    let troubles = String::from_iter(troubles.map(|why| format!(" ({why})")));
+    let problems = BLOCKING_PROBLEMS.iter().filter_map(|key| view.checkpoints.problems.get(*key));
+    let problems = String::from_iter(problems.map(|why| format!(" ({why})")));
     let message = format!(
-        "{what}, and that is awaited from {pods}{troubles}. \
+        "{what}, and that is awaited from {pods}{problems}. \
          To give up the steps that storage lacks, delete the pods or the job"
     );
     recorder.set_while(ConditionType::Storing, reason, Some(&message));

@@ -188,7 +188,7 @@ fn mark_leaving<'a>(
     recorder.status.leaving_pods.push(LeavingPod {
         name: pod.name.to_string(),
         since: Time(recorder.now.wall),
-        shuns_its_node: is_replaced && planned.resource.is_empty(),
+        needs_another_node: is_replaced && planned.resource.is_empty(),
         resources: if is_replaced { planned.resource.clone() } else { Amounts::new() },
     });
     Ok(pod)

@@ -167,7 +167,7 @@ fn ranks(stack_groups: &Groups) -> String {
 mod tests {
     use super::*;
     use crate::{
-        Round, Stall, Wait,
+        PendingCollective, Round, Stall,
         coordinator::{seat::Seat, tests::harness::assignment},
     };
 
@@ -180,7 +180,7 @@ mod tests {
             let operations = Vec::from_iter(operation.split(" after ").map(String::from));
             let number = 6 + operations.len() as u64;
             let is_p2p = ["send", "recv"].contains(operation);
-            let wait = Wait { group: "0".into(), members: size, number, operations, is_p2p };
+            let wait = PendingCollective { group: "0".into(), members: size, number, operations, is_p2p };
             let waits = Vec::from_iter((!operation.is_empty()).then_some(wait));
             let workers = StackGroup { ranks: vec![Rank(rank)], stack: format!("train.py:1 in _{operation}"), waits };
             let mut seat = Seat::new(format!("pod-{rank}").as_str().into(), assignment(rank, size));

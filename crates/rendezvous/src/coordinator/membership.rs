@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use flexor_api::{
     Strategy,
-    strategy::{PoolRange, Shape, Sizes},
+    strategy::{AllowedSizes, PoolRange, Shape},
 };
 
 use super::{agent::Agent, job_state::JobState};
@@ -64,7 +64,8 @@ impl Bounds {
         };
         let min_by_flags = |pool| flags(pool).filter_map(|flags| flags.min_pods).min();
         let pool_bounds = |(index, pool): (usize, &PoolSize)| {
-            let by_default = || min_by_flags(Some(index)).map_or(pool.asked, |flag| flag.min(pool.asked));
+            let by_default =
+                || min_by_flags(Some(index)).map_or(pool.spec_replicas, |flag| flag.min(pool.spec_replicas));
             let min = pool.min_replicas.unwrap_or_else(by_default);
             (pool.name.clone(), min.min(pool.replicas)..=pool.replicas)
         };
@@ -95,14 +96,14 @@ impl Bounds {
     }
 
     /// Its sizes in ranks, going by the pods in `known`.
-    pub fn sizes(&self, known: &[Candidate]) -> Sizes {
+    pub fn sizes(&self, known: &[Candidate]) -> AllowedSizes {
         let supply = |(index, (name, range)): (usize, &(String, RangeInclusive<u32>))| {
             let mut processes = Vec::from_iter(known.iter().filter(|it| it.pool == index).map(|it| it.processes));
             let unlike = processes.iter().rposition(|&count| count != processes[0]);
             processes.truncate(unlike.map_or(1, |last| last + 1));
             PoolRange { pool: name.clone(), least: (*range.start()).max(1), most: *range.end(), processes }
         };
-        Sizes { pools: self.pools.iter().enumerate().map(supply).collect(), unit: self.unit }
+        AllowedSizes { pools: self.pools.iter().enumerate().map(supply).collect(), unit: self.unit }
     }
 }
 
@@ -165,7 +166,7 @@ fn within_unit(ready: &[u32], bounds: &Bounds) -> Result<Vec<u32>, Shortfall> {
 }
 
 /// The same, for a round that must also fit `strategy`.
-fn within_strategy(ready: &[u32], mut sizes: Sizes, strategy: &Strategy) -> Result<Vec<u32>, Shortfall> {
+fn within_strategy(ready: &[u32], mut sizes: AllowedSizes, strategy: &Strategy) -> Result<Vec<u32>, Shortfall> {
     sizes.pools.iter_mut().zip(ready).for_each(|(pool, &ready)| pool.most = ready);
     sizes.largest(strategy).ok_or_else(|| {
         let ready = ready.iter().sum();

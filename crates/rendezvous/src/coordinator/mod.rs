@@ -54,7 +54,7 @@ use self::{
     successors::Successors,
 };
 use crate::{
-    Activity, AgentState, Cause, ContainerFailure, Coordinate, Directive, Hello, JobProgress, LossReason, Notice,
+    Activity, AgentState, AnyCoordinator, Cause, ContainerFailure, Directive, Hello, JobProgress, LossReason, Notice,
     Order, PodName, PriorState, Refusal, Report, Roster, Round, RoundMetrics, Settings, SizeConstraints, View, Work,
     clock::Clock,
 };
@@ -106,7 +106,7 @@ impl Coordinator {
     }
 }
 
-impl Coordinate for Coordinator {
+impl AnyCoordinator for Coordinator {
     fn advance(&mut self, now: Instant) {
         let clock = &mut Clock::at(now);
         if !self.job.has_failed() {
@@ -177,8 +177,8 @@ impl Coordinate for Coordinator {
         if let Some((work, seat)) = report.work.take().zip(self.seat_mut(pod)) {
             seat.record(work);
         }
-        if let Some(checked) = report.checked.take() {
-            self.health_checks.record(pod, &checked);
+        if let Some(result) = report.health_check.take() {
+            self.health_checks.record(pod, &result);
         }
         if let Some(agent) = self.job.agents.get_mut(pod) {
             agent.report = report;
@@ -242,7 +242,7 @@ impl Coordinate for Coordinator {
             straggler: round.and_then(|round| self.stragglers.describe(round)),
             strategy_refusal: self.strategies.refusal(),
             refuses_newer_pods: self.strategies.refuses_newer_pods(),
-            places: BTreeMap::new(),
+            wanted_routes: BTreeMap::new(),
         }
     }
 

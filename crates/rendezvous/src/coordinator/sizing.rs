@@ -34,7 +34,7 @@ pub fn size_constraints(job: &JobState, strategy: Option<&SourcedStrategy>) -> S
     let connected_pools = BTreeSet::from_iter(job.agents.keys().filter_map(|pod| Some(job.roster_entry(pod)?.pool)));
     let pools = connected_pools.into_iter().filter_map(|pool| bounds.pools.get(pool));
     SizeConstraints {
-        least: pools.map(|(name, sizes)| (name.clone(), *sizes.start())).collect(),
+        min_pods: pools.map(|(name, sizes)| (name.clone(), *sizes.start())).collect(),
         unit: bounds.unit,
         strategy: bounds.strategy,
         processes: newest_agent.map(|agent| agent.identity.processes),

@@ -23,7 +23,7 @@ const ONLY_COPY_WAIT: Duration = Duration::from_secs(60);
 /// A longer path could make a directive too large to send.
 const MAX_PATH_BYTES: usize = 4096;
 /// The most kinds of problem that are kept of one pod's report.
-const MAX_TROUBLES: usize = 8;
+const MAX_PROBLEMS: usize = 8;
 
 /// What the last pass found.
 #[derive(Debug, Default)]
@@ -60,7 +60,7 @@ impl Snapshots {
         if round::seat_of(round, agent).is_some_and(|seat| reported != Some(seat.work.assignment)) {
             checkpoints.release = None;
         }
-        checkpoints.troubles = std::mem::take(&mut checkpoints.troubles).into_iter().take(MAX_TROUBLES).collect();
+        checkpoints.problems = std::mem::take(&mut checkpoints.problems).into_iter().take(MAX_PROBLEMS).collect();
 
         let Some(Release::Lost(why)) = &checkpoints.release else { return None };
         let has_given_up = |agent: &Agent| matches!(agent.release(), Some(Release::Lost(_)));
@@ -214,8 +214,8 @@ fn merge_reports(job: &JobState) -> Checkpoints {
         if agent.liveness.is_connected() {
             all.unstored_since_ms = all.unstored_since_ms.into_iter().chain(theirs.unstored_since_ms).min();
         }
-        for (kind, message) in &theirs.troubles {
-            all.troubles.entry(kind.clone()).or_insert_with(|| format!("pod {pod}: {message}"));
+        for (kind, message) in &theirs.problems {
+            all.problems.entry(kind.clone()).or_insert_with(|| format!("pod {pod}: {message}"));
         }
     }
     all

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use flexor_api::{Problem, strategy::Sizes};
+use flexor_api::{Problem, strategy::AllowedSizes};
 
 use super::{
     agent::Agent,
@@ -30,7 +30,7 @@ pub struct Strategies {
 struct Evaluation {
     wanted: Option<SourcedStrategy>,
     /// `None` until a pod of each pool has said how many workers it runs.
-    sizes: Option<Sizes>,
+    sizes: Option<AllowedSizes>,
     /// Why it is invalid, or fits none of the sizes.
     problem: Option<String>,
     /// What is wrong with one pod's file. That keeps only this pod out.
@@ -158,10 +158,10 @@ fn pods_after_update(job: &JobState, mut pods: Vec<Candidate>) -> Option<Vec<Can
 }
 
 /// The sizes that the job may have, up to those that its spec asks for. `None` until each pool has one of `pods`.
-fn possible_sizes(job: &JobState, pods: &[Candidate]) -> Option<Sizes> {
+fn possible_sizes(job: &JobState, pods: &[Candidate]) -> Option<AllowedSizes> {
     let mut sizes = Bounds::of(job, None).sizes(pods);
     for (supply, pool) in sizes.pools.iter_mut().zip(job.roster.iter().flat_map(|roster| &roster.pools)) {
-        supply.most = supply.most.max(pool.asked);
+        supply.most = supply.most.max(pool.spec_replicas);
     }
     sizes.pools.iter().all(|pool| !pool.processes.is_empty()).then_some(sizes)
 }

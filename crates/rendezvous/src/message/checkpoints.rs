@@ -10,7 +10,7 @@ pub struct Checkpoints {
     /// The step of the last checkpoint that it committed or loaded.
     pub stored_step: Option<u64>,
     /// A message for each kind of problem.
-    pub troubles: BTreeMap<String, String>,
+    pub problems: BTreeMap<String, String>,
     /// Present once it holds a snapshot that a joining pod could fetch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub donor: Option<Donor>,

@@ -65,7 +65,7 @@ pub enum Order {
         stage: Stage,
     },
     /// Run the health check in place of the script, with the pods that have the same store.
-    Check {
+    HealthCheck {
         /// The pod's seat among those. Its round number is unused.
         assignment: Assignment,
         /// Whether to give up, because the other pod has.

@@ -18,9 +18,10 @@ pub use checkpoints::{Checkpoints, Donor, Persisted, Release};
 pub use directive::{Directive, Order, Stage};
 pub use failure::{Failure, FailureKind, Outcome};
 pub use hello::{Flags, Hardware, Hello, Identity};
-pub use parameter_server::{Addresses, MAX_TASKS, Sizes, Task, TaskId, TaskReport};
+pub use parameter_server::{Addresses, MAX_TASKS, Task, TaskCounts, TaskId, TaskReport};
 pub use report::{
-    ColdImport, HealthCheckResult, Load, Offer, Progress, Report, Restored, StackGroup, Stall, Usage, Wait, Work,
+    ColdImport, HealthCheckResult, Load, Offer, PendingCollective, Progress, Report, Restored, StackGroup, Stall,
+    Usage, Work,
 };
 pub use round_layout::{MAX_HOSTS, MAX_HOSTS_WITHOUT_STRATEGY, RoundLayout, SourcedStrategy, StrategySource};
 

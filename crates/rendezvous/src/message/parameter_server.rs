@@ -23,20 +23,20 @@ pub struct TaskId {
 /// One run of a pod's command.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
-    /// What it runs as.
-    pub place: TaskId,
+    /// The role and index that it runs as.
+    pub id: TaskId,
     /// It rises with each task of one pod.
     pub attempt: u32,
     /// The round that it was started in or for. A round is one run of the chief, and the others may outlast it.
     pub round: Round,
     /// That round's sizes.
-    pub sizes: Sizes,
+    pub sizes: TaskCounts,
 }
 
 /// How many tasks of each role a round has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the names say it")]
-pub struct Sizes {
+pub struct TaskCounts {
     pub servers: u32,
     pub workers: u32,
 }

@@ -29,7 +29,7 @@ pub struct Report {
     pub successor: Option<SocketAddr>,
     /// How its latest health check ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub checked: Option<HealthCheckResult>,
+    pub health_check: Option<HealthCheckResult>,
     /// The strategy that it knows of, or what is wrong with its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Result<SourcedStrategy, String>>,
@@ -176,12 +176,12 @@ pub struct StackGroup {
     /// Their Python stack, the innermost frame last. It is empty if they do not answer.
     pub stack: String,
     /// The oldest unfinished collective in each of their process groups that has one.
-    pub waits: Vec<Wait>,
+    pub waits: Vec<PendingCollective>,
 }
 
 /// A collective, a send or a receive that has begun and not finished.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Wait {
+pub struct PendingCollective {
     /// Its process group's name.
     pub group: String,
     /// That group's size.

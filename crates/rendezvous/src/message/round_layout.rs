@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use flexor_api::{
     Strategy,
-    strategy::{Shape, Sizes},
+    strategy::{AllowedSizes, Shape},
 };
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ pub struct RoundLayout {
     /// For each pod in rank order: its address, its workers and its pool's position. Empty if there are too many.
     pub hosts: Vec<(IpAddr, u32, usize)>,
     /// What other rounds the job allows.
-    pub sizes: Sizes,
+    pub sizes: AllowedSizes,
     /// The strategy, which fits `shapes`.
     pub strategy: Option<SourcedStrategy>,
 }

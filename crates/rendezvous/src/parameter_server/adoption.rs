@@ -7,7 +7,7 @@ use crate::{Activity, LossReason, Outcome, PodName, Stage, TaskId, TaskReport, c
 
 /// Lets `pod` go on with the task that an earlier coordinator gave it, unless another has had its seat since.
 pub fn adopt(job: &mut JobState, pod: &PodName, TaskReport { task, outcome, .. }: &TaskReport, now: Instant) {
-    let id = task.place;
+    let id = task.id;
     job.rounds.skip_past(task.round);
     let is_newest_in_seat = job.tasks.given(id).is_none_or(|other| other.task.round < task.round);
     let goes_on = job.takeover.waiting_since().is_some() && is_newest_in_seat && *outcome != Some(Outcome::Stopped);

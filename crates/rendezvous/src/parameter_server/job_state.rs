@@ -7,7 +7,7 @@ use flexor_api::Role;
 use super::{agent::Agent, tasks::Tasks};
 use crate::{
     Activity, Cause, MAX_TASKS, Notice, PodName, PodPhase, PoolSize, PriorState, Remedy, Report, Roster, Round,
-    Settings, Sizes, TaskId, restart_budget::RestartBudget, round_numbers::RoundNumbers, takeover::Takeover,
+    Settings, TaskCounts, TaskId, restart_budget::RestartBudget, round_numbers::RoundNumbers, takeover::Takeover,
 };
 
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub struct JobState {
     pub roster: Roster,
     pub tasks: Tasks,
     /// The sizes of the running round, or of the one that is being prepared.
-    pub sizes: Sizes,
+    pub sizes: TaskCounts,
     pub rounds: RoundNumbers,
     pub restarts: RestartBudget,
     pub takeover: Takeover,
@@ -36,7 +36,7 @@ impl JobState {
             takeover: Takeover::new(&prior, &roster, now),
             roster,
             tasks: Tasks::default(),
-            sizes: Sizes::default(),
+            sizes: TaskCounts::default(),
             rounds: RoundNumbers::new(prior.round, prior.reserved),
             restarts: RestartBudget::new(prior.restarts),
             finished_shards: None,

@@ -37,7 +37,7 @@ use self::{
     round_planner::RoundPlanner,
 };
 use crate::{
-    Activity, AgentState, ContainerFailure, Coordinate, Directive, Hello, JobProgress, Notice, Order, PodName,
+    Activity, AgentState, AnyCoordinator, ContainerFailure, Directive, Hello, JobProgress, Notice, Order, PodName,
     PriorState, Refusal, Report, Roster, Round, ServerLoad, Settings, SizeConstraints, Stage, View,
     admission::check_capacity, clock::Clock,
 };
@@ -53,7 +53,7 @@ pub struct ParameterServerCoordinator {
 }
 
 impl ParameterServerCoordinator {
-    /// It starts no round until [`Coordinate::set_reserved_rounds`] allows one.
+    /// It starts no round until [`AnyCoordinator::set_reserved_rounds`] allows one.
     pub fn new(settings: Settings, roster: Roster, prior: PriorState, now: Instant) -> Self {
         Self {
             job: JobState::new(settings, roster, prior, now),
@@ -88,7 +88,7 @@ impl ParameterServerCoordinator {
     }
 }
 
-impl Coordinate for ParameterServerCoordinator {
+impl AnyCoordinator for ParameterServerCoordinator {
     fn advance(&mut self, now: Instant) {
         let mut clock = Clock::at(now);
         if !self.job.has_ended() {
@@ -184,7 +184,7 @@ impl Coordinate for ParameterServerCoordinator {
             round: job.rounds.latest(),
             restarts: job.restarts.used(),
             pods: job.tasks.agents.iter().map(|(pod, agent)| (pod.clone(), state(pod, agent))).collect(),
-            places: routed.map(|id| (id, job.tasks.seats.get(&id).cloned())).collect(),
+            wanted_routes: routed.map(|id| (id, job.tasks.seats.get(&id).cloned())).collect(),
             ..View::default()
         }
     }
@@ -202,8 +202,8 @@ impl Coordinate for ParameterServerCoordinator {
     }
 
     fn size_constraints(&self) -> SizeConstraints {
-        let least = Role::ALL.map(|role| (role.pool().into(), self.job.minimum(role))).into();
-        SizeConstraints { unit: 1, strategy: None, processes: Some(1), least }
+        let min_pods = Role::ALL.map(|role| (role.pool().into(), self.job.minimum(role))).into();
+        SizeConstraints { unit: 1, strategy: None, processes: Some(1), min_pods }
     }
 
     fn server_load(&self) -> Option<ServerLoad> {

@@ -49,7 +49,7 @@ impl Recovery {
     ) {
         let cause = Cause::PodFailed(pod.clone(), failure);
         let report = job.tasks.agents.get(pod).and_then(|agent| agent.report.as_ref());
-        let is_evaluator = report.is_some_and(|report| report.task.place.role == Role::Evaluator);
+        let is_evaluator = report.is_some_and(|report| report.task.id.role == Role::Evaluator);
         let remedy = choose_remedy(job, &cause, may_grow, is_evaluator);
         if (is_new_fault || !remedy.is_charged()) && !job.has_ended() {
             self.apply(job, cause, remedy);

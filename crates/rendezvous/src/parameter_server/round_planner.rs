@@ -8,11 +8,11 @@ use std::{
 use flexor_api::Role;
 
 use super::{job_state::JobState, seating};
-use crate::{Activity, Cause, Notice, PodName, PodPhase, Remedy, Shortfall, Sizes, Stage, TaskId, clock::Clock};
+use crate::{Activity, Cause, Notice, PodName, PodPhase, Remedy, Shortfall, Stage, TaskCounts, TaskId, clock::Clock};
 
 /// The roles that a round cannot do without.
 const REQUIRED_ROLES: [Role; 3] = [Role::Ps, Role::Worker, Role::Chief];
-/// The roles whose numbers are a round's [`Sizes`].
+/// The roles whose numbers are a round's [`TaskCounts`].
 const SIZED_ROLES: [Role; 2] = [Role::Ps, Role::Worker];
 
 #[derive(Debug, Default)]
@@ -70,7 +70,7 @@ impl RoundPlanner {
         }
 
         let round = job.rounds.next();
-        let sizes = Sizes { servers: job.available(Role::Ps), workers: job.available(Role::Worker) };
+        let sizes = TaskCounts { servers: job.available(Role::Ps), workers: job.available(Role::Worker) };
         if job.sizes != sizes {
             job.sizes = sizes;
             self.release_seats(job);

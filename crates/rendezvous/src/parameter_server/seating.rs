@@ -39,7 +39,7 @@ pub fn start_task(job: &mut JobState, id: TaskId, round: Round, clock: &mut Cloc
         return false;
     };
     let attempt = agent.report.as_ref().map_or(0, |report| report.task.attempt.wrapping_add(1));
-    let task = Task { place: id, attempt, round, sizes: job.sizes };
+    let task = Task { id, attempt, round, sizes: job.sizes };
     let given = GivenTask { task, since: clock.now, stage: Stage::Run, addresses: Some(Arc::new(addresses)) };
     job.tasks.agents.entry(pod.clone()).and_modify(|agent| agent.given = Some(given));
     true

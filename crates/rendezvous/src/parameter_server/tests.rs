@@ -26,7 +26,7 @@ impl Job {
             name: role.pool().into(),
             replicas,
             min_replicas: None,
-            asked: replicas,
+            spec_replicas: replicas,
         };
         let pools = Role::ALL.into_iter().zip([1, 2, 0, 1]).map(pool).collect();
         let roster = Roster { pools, ..Roster::default() };
@@ -89,7 +89,7 @@ impl Job {
 
     fn tick(&mut self) {
         self.now += TICK;
-        for (id, pod) in self.coordinator.view().places {
+        for (id, pod) in self.coordinator.view().wanted_routes {
             self.roster.routes.insert(id, Route { pod, address: ([127, 0, 0, 1], 1).into(), shards_port: 2 });
         }
         self.coordinator.set_roster(self.roster.clone());

@@ -37,14 +37,14 @@ pub fn hello(pod: &str) -> Value {
         ended: true,
         ..Work::new(assignment)
     };
-    let checked = HealthCheckResult {
+    let result = HealthCheckResult {
         assignment: Assignment { round: Round(1), seats: 1, world_size: 8, restarts: 0, ..assignment },
         result: Ok(1500),
     };
     let report = Report {
         offer: Some(Offer { store, beacon: address }),
         imports: vec!["torch".into()],
-        checked: Some(checked),
+        health_check: Some(result),
         work: Some(work),
         ..Report::default()
     };

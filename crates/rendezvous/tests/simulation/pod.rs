@@ -142,7 +142,7 @@ impl Pod {
 
         if let Some(assignment) = self.checking.take_if(|_| random.bool()) {
             let result = if self.is_faulty { Err(String::new()) } else { Ok(1) };
-            self.report.checked = Some(HealthCheckResult { assignment, result });
+            self.report.health_check = Some(HealthCheckResult { assignment, result });
         }
         if let Some(work) = &mut self.report.work {
             work.held = matches!(self.stage, Stage::Hold { .. });
@@ -185,7 +185,7 @@ impl Pod {
                         .checking
                         .take()
                         .map(|assignment| HealthCheckResult { assignment, result: Err(String::new()) });
-                    self.report.checked = called_off.or(self.report.checked.take());
+                    self.report.health_check = called_off.or(self.report.health_check.take());
                 }
             }
         }

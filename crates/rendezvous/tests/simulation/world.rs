@@ -8,7 +8,7 @@ use std::{
 use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
-    AgentState, Assignment, Coordinate, Coordinator, Destination, Directive, FailureKind, Flags,
+    AgentState, AnyCoordinator, Assignment, Coordinator, Destination, Directive, FailureKind, Flags,
     HEARTBEATS_PER_TIMEOUT, Hello, Identity, Notice, Order, PodPhase, PoolSize, Release, Report, Restart, Restored,
     Roster, RosterEntry, Round, Settings, Step,
 };
@@ -171,7 +171,7 @@ impl World {
             name: "worker".into(),
             replicas: self.replicas,
             min_replicas: Some(MIN_PODS),
-            asked: self.replicas,
+            spec_replicas: self.replicas,
         });
         roster.halted = self.now < self.suspended_until;
         let mut listed = Vec::from_iter(self.pods.values().filter(|pod| pod.deleted.is_none()));
@@ -283,16 +283,20 @@ impl World {
 
         for pod in self.pods.values().filter(|pod| pod.is_alive && pod.partition.is_none()) {
             let link = self.links.entry(pod.id).or_insert_with(|| Link::new(now));
-            let news = |report: &Report| {
+            let urgent_fields = |report: &Report| {
                 (
                     report.offer,
                     report.leaving,
-                    report.checked.clone(),
+                    report.health_check.clone(),
                     report.checkpoints.clone(),
                     report.work.as_ref().map(|it| (it.held, it.ended, it.outcome.clone(), it.progress.paused)),
                 )
             };
-            if link.last_report.as_ref().is_none_or(|(at, last)| now >= *at + beat || news(last) != news(&pod.report)) {
+            if link
+                .last_report
+                .as_ref()
+                .is_none_or(|(at, last)| now >= *at + beat || urgent_fields(last) != urgent_fields(&pod.report))
+            {
                 link.last_report = Some((now, pod.report.clone()));
                 link.reports.push_back((now + delay(&mut self.random), pod.report.clone()));
             }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ElasticJobSpec, Pool, Problem, Strategy,
-    strategy::{PoolRange, Sizes},
+    strategy::{AllowedSizes, PoolRange},
 };
 
 /// Where a job's strategy is.
@@ -51,7 +51,7 @@ impl ElasticJobSpec {
         if let Some(pools) =
             self.replica_specs.iter().map(supply).collect::<Option<_>>().filter(|_| problems.is_empty())
         {
-            let sizes = Sizes { pools, unit: self.size_unit.unwrap_or(1) };
+            let sizes = AllowedSizes { pools, unit: self.size_unit.unwrap_or(1) };
             problems.extend(sizes.check(strategy).err().map(|why| Problem::at("", why)));
         }
         problems

@@ -117,8 +117,8 @@ pub struct LeavingPod {
     /// When that was decided.
     pub since: Time,
     /// Whether its replacement must be on another node.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub shuns_its_node: bool,
+    #[serde(rename = "shunsItsNode", default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_another_node: bool,
     /// The requests and limits of the replacement's main container, where they are not the pool's.
     #[serde(default, skip_serializing_if = "Amounts::is_empty")]
     pub resources: Amounts,

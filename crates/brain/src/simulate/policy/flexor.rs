@@ -60,7 +60,7 @@ impl Scheduler for Flexor {
                 nodes: &everywhere,
                 quota: None,
                 sizes: &sizes[..most.min(sizes.len())],
-                asked: run.request.gpus,
+                initial_size: run.request.gpus,
                 held: &run.held,
                 may_move: true,
                 profile: &self.profiles[&workload(run)],

@@ -57,9 +57,9 @@ impl HealthChecks {
         self.conclude(job, &check)
     }
 
-    pub fn record(&mut self, pod: &PodName, checked: &HealthCheckResult) {
+    pub fn record(&mut self, pod: &PodName, result: &HealthCheckResult) {
         if let Some(check) = &mut self.running {
-            check.record(pod, checked);
+            check.record(pod, result);
         }
     }
 
@@ -74,7 +74,7 @@ impl HealthChecks {
     /// `None` unless `pod` has a trial in the present pass.
     pub fn order_for(&self, pod: &PodName) -> Option<Order> {
         let (assignment, abandon) = self.running.as_ref()?.trial(pod)?;
-        Some(Order::Check { assignment, abandon })
+        Some(Order::HealthCheck { assignment, abandon })
     }
 
     fn conclude(&mut self, job: &mut JobState, check: &HealthCheck) -> Vec<Finding> {

@@ -2,7 +2,7 @@
 
 use super::harness::{Job, identity};
 use crate::{
-    Coordinate, Coordinator, Hello, Identity, Outcome, Refusal, Report, Roster, Settings, admission::MAX_UNLISTED,
+    AnyCoordinator, Coordinator, Hello, Identity, Outcome, Refusal, Report, Roster, Settings, admission::MAX_UNLISTED,
     coordinator::job_state::MAX_NOTES,
 };
 

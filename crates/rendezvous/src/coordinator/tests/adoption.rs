@@ -1,7 +1,7 @@
 //! A new coordinator that takes over a job.
 
 use super::harness::{Job, name};
-use crate::{Activity, Coordinate, FailureKind, PodPhase, Round};
+use crate::{Activity, AnyCoordinator, FailureKind, PodPhase, Round};
 
 #[test]
 fn a_new_coordinator_takes_over_a_running_round_and_never_repeats_a_number() {

@@ -7,9 +7,9 @@ use std::{
 };
 
 use crate::{
-    Assignment, Checkpoints, Coordinate, Coordinator, Failure, FailureKind, Flags, HealthCheckResult, Hello, Identity,
-    Notice, Offer, Order, Outcome, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release, Report, Roster,
-    RosterEntry, Round, Settings, Stage, Store, Work,
+    AnyCoordinator, Assignment, Checkpoints, Coordinator, Failure, FailureKind, Flags, HealthCheckResult, Hello,
+    Identity, Notice, Offer, Order, Outcome, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release, Report,
+    Roster, RosterEntry, Round, Settings, Stage, Store, Work,
 };
 
 pub const TICK: Duration = Duration::from_millis(100);
@@ -35,7 +35,7 @@ impl Job {
                 name: "worker".into(),
                 replicas: pods.len() as u32,
                 min_replicas: Some(least),
-                asked: least,
+                spec_replicas: least,
             }],
             pods: pods.chars().zip(0..).map(|(pod, index)| (name(pod), entry(index))).collect(),
             halted: false,
@@ -226,8 +226,8 @@ fn obey(report: &mut Report, order: Order) {
             }
             stage
         }
-        Order::Check { assignment, .. } => {
-            return report.checked = Some(HealthCheckResult { assignment, result: Ok(1) });
+        Order::HealthCheck { assignment, .. } => {
+            return report.health_check = Some(HealthCheckResult { assignment, result: Ok(1) });
         }
         _ => Stage::Stop { planned: false },
     };

@@ -1,7 +1,7 @@
 //! When pods get a health check.
 
 use super::harness::Job;
-use crate::{Coordinate, FailureKind};
+use crate::{AnyCoordinator, FailureKind};
 
 #[test]
 fn a_network_fault_is_free_and_has_the_pods_checked_before_they_go_on() {
@@ -13,5 +13,5 @@ fn a_network_fault_is_free_and_has_the_pods_checked_before_they_go_on() {
     job.fail('b', FailureKind::Network);
     job.pass(1.0);
     assert_eq!((job.members().as_str(), job.causes()), ("ab", vec!["NetworkFault b".to_owned(); 2]));
-    assert!(job.agents.values().all(|report| report.checked.is_some()) && job.coordinator.view().restarts == 0);
+    assert!(job.agents.values().all(|report| report.health_check.is_some()) && job.coordinator.view().restarts == 0);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::harness::{Job, TICK, name};
-use crate::{Activity, Coordinate, FailureKind, PodPhase, Progress, Step};
+use crate::{Activity, AnyCoordinator, FailureKind, PodPhase, Progress, Step};
 
 #[test]
 fn a_closed_connection_and_a_failed_collective_act_at_once_and_are_free() {

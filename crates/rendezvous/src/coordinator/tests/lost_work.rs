@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::harness::Job;
 use crate::{
-    Coordinate, FailureKind, Notice, PodPhase, Progress, Restored, Round, Step, coordinator::account::Account,
+    AnyCoordinator, FailureKind, Notice, PodPhase, Progress, Restored, Round, Step, coordinator::account::Account,
 };
 
 #[test]

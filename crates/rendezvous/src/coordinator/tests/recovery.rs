@@ -6,8 +6,8 @@ use flexor_api::defaults;
 
 use super::harness::{Job, name};
 use crate::{
-    Activity, ContainerFailure, Coordinate, Failure, FailureKind, Order, Outcome, Rank, Rule, Settings, StackGroup,
-    Stall, Step, Wait,
+    Activity, AnyCoordinator, ContainerFailure, Failure, FailureKind, Order, Outcome, PendingCollective, Rank, Rule,
+    Settings, StackGroup, Stall, Step,
 };
 
 #[test]
@@ -63,7 +63,7 @@ fn a_rule_does_not_retry_for_ever() {
     let settings = Settings { rules, ..Settings::default() };
     assert_eq!(failures_until_the_end(settings.clone(), FailureKind::Script, None).0, 31);
 
-    // Nor for commands that fail before any round. Only the first pod of each wave is news.
+    // Nor for commands that fail before any round. Only the first pod of each wave is a new fault.
     let mut job = Job::new(2, "ab");
     job.coordinator.set_settings(settings);
     for _ in 0..31 {
@@ -77,7 +77,7 @@ fn a_rule_does_not_retry_for_ever() {
 #[test]
 fn a_timeout_names_the_rank_that_was_late_and_not_the_one_that_died_of_it() {
     let mut job = Job::running(2, "ab");
-    let wait = Wait { group: "0".into(), members: 2, number: 1, operations: vec![], is_p2p: false };
+    let wait = PendingCollective { group: "0".into(), members: 2, number: 1, operations: vec![], is_p2p: false };
     for (pod, rank, waits) in [('a', 0, vec![wait]), ('b', 1, vec![])] {
         let stack_groups = vec![StackGroup { ranks: vec![Rank(rank)], stack: String::new(), waits }];
         job.work(pod).stall = Some(Stall { quiet: Duration::ZERO, stack_groups });

@@ -2,7 +2,7 @@
 
 use super::harness::{Job, assignment, name};
 use crate::{
-    Coordinate, LossReason, Outcome, Progress, Stage, Step, Work,
+    AnyCoordinator, LossReason, Outcome, Progress, Stage, Step, Work,
     coordinator::seat::{Seat, SeatState},
 };
 

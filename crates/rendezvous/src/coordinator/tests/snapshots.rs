@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use super::harness::{Job, name, offer};
 use crate::{
-    Checkpoints, Coordinate, Donor, Failure, FailureKind, Notice, Order, Outcome, PodPhase, Release, Report, Settings,
+    AnyCoordinator, Checkpoints, Donor, Failure, FailureKind, Notice, Order, Outcome, PodPhase, Release, Report,
+    Settings,
 };
 
 #[test]

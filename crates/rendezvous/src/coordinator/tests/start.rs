@@ -2,7 +2,7 @@
 
 use super::harness::{Job, name};
 use crate::{
-    Activity, Assignment, Coordinate, FailureKind, Order, Outcome, PodPhase, Round, Shortfall,
+    Activity, AnyCoordinator, Assignment, FailureKind, Order, Outcome, PodPhase, Round, Shortfall,
     round_numbers::RoundNumbers,
 };
 

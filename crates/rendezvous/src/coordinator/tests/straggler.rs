@@ -1,7 +1,7 @@
 //! What becomes of a slow pod.
 
 use super::harness::{Job, name};
-use crate::{AgentState, Coordinate, Load, Order, PodPhase, Settings};
+use crate::{AgentState, AnyCoordinator, Load, Order, PodPhase, Settings};
 
 #[test]
 fn a_straggler_trains_until_its_replacement_is_warm_and_a_rank_is_replaced_only_once() {

@@ -1,7 +1,7 @@
 //! Which strategy is in force.
 
 use super::harness::{Job, name};
-use crate::{Activity, Coordinate, FailureKind, Settings, SourcedStrategy, StrategySource};
+use crate::{Activity, AnyCoordinator, FailureKind, Settings, SourcedStrategy, StrategySource};
 
 #[test]
 fn a_strategy_that_only_the_pods_know_outlives_the_coordinator() {

@@ -1,4 +1,4 @@
-//! What an owner and a [`Host`](crate::Host) ask of a coordinator, whichever kind of job it is for.
+//! The interface that both coordinators implement, and that an owner and a [`Host`](crate::Host) use.
 
 use std::{fmt::Debug, time::Instant};
 
@@ -11,7 +11,7 @@ use crate::{
 ///
 /// Inputs arrive through `handle_*` and `set_*`, which only record. [`Self::advance`] then decides, and the results
 /// are read with the rest.
-pub trait Coordinate: Debug + Send {
+pub trait AnyCoordinator: Debug + Send {
     /// Follows a change of the spec.
     fn set_settings(&mut self, settings: Settings);
 
