@@ -103,7 +103,7 @@ async fn pass_on_once_storage_fails(keeper: &Shared, store: &SnapshotStore, part
 
 async fn is_storage_in_order(keeper: &Shared, store: &SnapshotStore) -> bool {
     let session = store.session();
-    let sits_out = store.later_rounds.missed_rounds()[1] > session.epoch;
+    let sits_out = store.later_rounds.is_sitting_out(session.epoch);
     if store.read(|state| state.storage_error.is_some()) || (sits_out && store.later_rounds.has_storage_failed()) {
         return false;
     }

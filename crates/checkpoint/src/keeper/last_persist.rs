@@ -29,7 +29,7 @@ pub async fn finish(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<()
 pub async fn persist_before_leaving(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Result<(), Error> {
     let result = persist::now(keeper.clone(), store.clone()).await.map(drop);
     let session = store.session();
-    let sits_out = store.later_rounds.missed_rounds()[1] > session.epoch;
+    let sits_out = store.later_rounds.is_sitting_out(session.epoch);
     if !sits_out && !matches!(result, Err(Error::Superseded)) {
         return result;
     }

@@ -37,6 +37,11 @@ impl LaterRounds {
         *lock(&self.missed)
     }
 
+    /// Whether a round has begun without this keeper since `own_epoch`, which is that of its own last round.
+    pub fn is_sitting_out(&self, own_epoch: Stamp) -> bool {
+        self.missed_rounds()[1] > own_epoch
+    }
+
     pub fn note_storage(&self, has_failed: bool) {
         self.has_storage_failed.store(has_failed, Ordering::Relaxed);
     }
