@@ -33,7 +33,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct Snapshots {
     keeper: Keeper,
-    news: watch::Receiver<KeeperStatus>,
+    keeper_status: watch::Receiver<KeeperStatus>,
     prefetch: JoinSet<()>,
     has_had_directive: bool,
     peers: Vec<SocketAddr>,
@@ -66,7 +66,7 @@ impl Snapshots {
             keeper.listen().await.map_err(io::Error::other).context(format!("listen on {address}"))?;
         }
         Ok(Self {
-            news: keeper.news(),
+            keeper_status: keeper.watch_status(),
             keeper,
             prefetch: JoinSet::new(),
             has_had_directive: false,
@@ -109,13 +109,13 @@ impl Snapshots {
 
     /// Call it before the workers of `round` start.
     pub fn handle_round(&mut self, number: Round) {
-        let news = self.news.borrow();
-        let earlier_loads = news.resumed.as_ref().map_or(0, |resumed| resumed.count);
+        let status = self.keeper_status.borrow();
+        let earlier_loads = status.resumed.as_ref().map_or(0, |resumed| resumed.count);
         self.round = RoundSnapshots {
             number,
             earlier_loads,
             loads_at_start: earlier_loads,
-            earlier_snapshot: news.snapshot_step,
+            earlier_snapshot: status.snapshot_step,
             ..RoundSnapshots::default()
         };
         self.evacuation = None;
@@ -124,9 +124,9 @@ impl Snapshots {
 
     /// Notes what the round has loaded, until it `has_stepped`. A later load, such as of the best step, is no restart.
     pub fn track_restores(&mut self, has_stepped: bool) {
-        let news = self.news.borrow();
+        let status = self.keeper_status.borrow();
         if !std::mem::replace(&mut self.round.has_stepped, has_stepped)
-            && let Some(resumed) = news.resumed.as_ref().filter(|resumed| resumed.count > self.round.earlier_loads)
+            && let Some(resumed) = status.resumed.as_ref().filter(|resumed| resumed.count > self.round.earlier_loads)
         {
             self.round.loads_at_start = resumed.count;
             self.round.has_found |= resumed.step.is_some();
@@ -185,9 +185,9 @@ impl Snapshots {
         let Some(evacuation) = self.evacuation.as_mut().filter(|evacuation| evacuation.release.is_none()) else {
             return;
         };
-        let news = self.news.borrow();
-        let snapshot = news.snapshot_step.map_or("it".into(), |step| format!("step {step} or a later one"));
-        let stored = news.stored_step.map(|step| format!(", which has step {step}")).unwrap_or_default();
+        let status = self.keeper_status.borrow();
+        let snapshot = status.snapshot_step.map_or("it".into(), |step| format!("step {step} or a later one"));
+        let stored = status.stored_step.map(|step| format!(", which has step {step}")).unwrap_or_default();
         evacuation.task = JoinSet::new();
         evacuation.release = Some(Release::Lost(format!("{cause} before {snapshot} was in storage{stored}")));
     }
@@ -196,7 +196,7 @@ impl Snapshots {
     pub async fn changed(&mut self) {
         let released = async { self.evacuation.as_mut()?.task.join_next().await };
         tokio::select! {
-            Ok(()) = self.news.changed() => self.check_path(),
+            Ok(()) = self.keeper_status.changed() => self.check_path(),
             Some(problem) = self.path_check.join_next() => self.path_problem = problem.ok().flatten(),
             Some(release) = released => {
                 let release = release.unwrap_or_else(|error| Release::Lost(error.to_string()));
@@ -215,7 +215,7 @@ impl Snapshots {
 
     /// Adds what the keeper knows of the round.
     pub fn add_to(&self, work: &mut Work) {
-        work.progress.snapshot_step = self.round.snapshot_step(&self.news.borrow());
+        work.progress.snapshot_step = self.round.snapshot_step(&self.keeper_status.borrow());
         work.restored = self.round.restored;
     }
 
@@ -225,7 +225,8 @@ impl Snapshots {
     }
 
     pub fn report(&self) -> Option<Checkpoints> {
-        let KeeperStatus { stored_step, mut problems, stored_at, unstored_since, .. } = self.news.borrow().clone();
+        let KeeperStatus { stored_step, mut problems, stored_at, unstored_since, .. } =
+            self.keeper_status.borrow().clone();
         problems.extend(self.path_problem.clone().map(|why| ("NotDurable", why)));
         self.keeper.is_used().then(|| Checkpoints {
             stored_step,
@@ -283,12 +284,12 @@ struct RoundSnapshots {
 
 impl RoundSnapshots {
     /// The number of the latest whole snapshot that the round has taken, on the path that it now saves to.
-    fn snapshot_step(&self, news: &KeeperStatus) -> Option<u64> {
+    fn snapshot_step(&self, status: &KeeperStatus) -> Option<u64> {
         let is_later_run = |resumed: Resumed| self.has_stepped && resumed.count > self.loads_at_start;
         let loaded = self.restored.and_then(|restored| restored.step);
-        match news.snapshot_step {
+        match status.snapshot_step {
             // A later Loop has found its path empty. The earlier Loop's snapshots say nothing about this one.
-            None => news.resumed.is_some_and(is_later_run).then_some(0),
+            None => status.resumed.is_some_and(is_later_run).then_some(0),
             step => step.filter(|_| step != self.earlier_snapshot && step != loaded),
         }
     }

@@ -29,7 +29,7 @@ pub enum Error {
         "another run has taken over {0}, so this one can neither resume nor store there. \
          Give each job its own checkpoint path, or delete this job and apply it again to go on from what is there"
     )]
-    Overtaken(String),
+    TakenOver(String),
     /// A later round of the same run has claimed the storage.
     #[error("a later round of this job has gone on without this one")]
     Superseded,

@@ -53,8 +53,8 @@ pub async fn export(
     let mut shards = into_shards(model, shard_bytes);
     let mut texts = Vec::new();
     if shards.len() > 1 {
-        let places = shards.iter().flat_map(|(file, shard)| shard.iter().map(move |(name, _)| (name, file)));
-        let index = json!({"metadata": {"total_size": model_size}, "weight_map": BTreeMap::from_iter(places)});
+        let weight_map = shards.iter().flat_map(|(file, shard)| shard.iter().map(move |(name, _)| (name, file)));
+        let index = json!({"metadata": {"total_size": model_size}, "weight_map": BTreeMap::from_iter(weight_map)});
         texts.push(("model.safetensors.index.json", index.to_string()));
     }
     texts.extend(text_of(&headers, key, "config.json").map(|text| ("config.json", text.clone())));
@@ -102,7 +102,7 @@ fn select<'a>(headers: &'a [Header], key: &str) -> Result<(Shard<'a>, Shard<'a>)
     let mut all: BTreeMap<&str, Pieces> = BTreeMap::new();
     for (rank, header) in (0..).zip(headers) {
         for piece in &header.pieces {
-            all.entry(&piece.place.key).or_default().push((rank, piece));
+            all.entry(&piece.placement.key).or_default().push((rank, piece));
         }
     }
     for (alias, same) in headers.iter().flat_map(|header| &header.aliases) {
@@ -125,7 +125,7 @@ fn select<'a>(headers: &'a [Header], key: &str) -> Result<(Shard<'a>, Shard<'a>)
             entries.join(", ")
         )));
     }
-    check(headers, key, tensors.iter().map(|(_, _, pieces)| pieces[0].1.place.key.as_str()).collect())?;
+    check(headers, key, tensors.iter().map(|(_, _, pieces)| pieces[0].1.placement.key.as_str()).collect())?;
 
     let layout: BTreeMap<_, _> = headers.iter().filter_map(|header| header.export.layouts.get(key)).flatten().collect();
     let mut model = Vec::new();
@@ -195,17 +195,18 @@ fn size_of_all(shard: &Shard) -> u64 {
 }
 
 fn size_of(pieces: &Pieces) -> u64 {
-    pieces[0].1.place.whole.iter().product::<u64>() * pieces[0].1.element_size()
+    pieces[0].1.placement.whole.iter().product::<u64>() * pieces[0].1.element_size()
 }
 
 fn header(shard: &Shard) -> Vec<u8> {
     let mut entries = json!({"__metadata__": {"format": "pt"}});
     let mut end = 0;
     for (name, pieces) in shard {
-        let Piece { dtype, place, .. } = pieces[0].1;
+        let Piece { dtype, placement, .. } = pieces[0].1;
         let start = end;
         end += size_of(pieces);
-        entries[name] = json!(Tensor { dtype: dtype.clone(), shape: place.whole.clone(), data_offsets: [start, end] });
+        entries[name] =
+            json!(Tensor { dtype: dtype.clone(), shape: placement.whole.clone(), data_offsets: [start, end] });
     }
     let mut text = entries.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
@@ -214,10 +215,13 @@ fn header(shard: &Shard) -> Vec<u8> {
 
 async fn assemble(stored: &Stored, pieces: &Pieces<'_>) -> Result<Vec<u8>, Error> {
     let (rank, first) = pieces[0];
-    let is_alike = |piece: &Piece| (&piece.dtype, &piece.place.whole) == (&first.dtype, &first.place.whole);
+    let is_alike = |piece: &Piece| (&piece.dtype, &piece.placement.whole) == (&first.dtype, &first.placement.whole);
     let present: u64 = pieces.iter().map(|(_, piece)| piece.bytes.end - piece.bytes.start).sum();
     if present < size_of(pieces) || !pieces.iter().all(|(_, piece)| is_alike(piece)) {
-        return Err(Error::damaged(stored.file(rank), format!("and the other parts lack some of {}", first.place.key)));
+        return Err(Error::damaged(
+            stored.file(rank),
+            format!("and the other parts lack some of {}", first.placement.key),
+        ));
     }
 
     let mut whole = vec![0; size_of(pieces) as usize];
@@ -238,9 +242,9 @@ fn first_element(piece: &Piece, row: u64) -> u64 {
     let mut stride = 1;
     let mut start = 0;
     for axis in (0..piece.shape.len()).rev() {
-        start += (piece.place.at[axis] + rest % piece.shape[axis]) * stride;
+        start += (piece.placement.at[axis] + rest % piece.shape[axis]) * stride;
         rest /= piece.shape[axis];
-        stride *= piece.place.whole[axis];
+        stride *= piece.placement.whole[axis];
     }
     start
 }

@@ -4,7 +4,6 @@
 //! that has been committed to [`Storage`] is a *checkpoint*. The [`Keeper`] moves parts about as bytes; what touches
 //! tensors is in `python/flexor/checkpoint`.
 
-mod cores;
 mod error;
 mod export;
 mod keeper;
@@ -13,6 +12,7 @@ mod part;
 mod seeds;
 mod snapshot;
 mod storage;
+mod thread_pool;
 
 pub use error::Error;
 pub use export::{Exported, export};

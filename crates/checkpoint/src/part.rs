@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{Error, cores};
+use crate::{Error, thread_pool};
 
 const VERSION: u32 = 1;
 /// The bytes before the header, which give its length.
@@ -37,7 +37,7 @@ pub struct Export {
 /// A box of one tensor.
 #[derive(Debug)]
 pub struct Piece {
-    pub place: Placement,
+    pub placement: Placement,
     pub dtype: String,
     pub shape: Vec<u64>,
     /// Within the part.
@@ -70,7 +70,7 @@ struct Metadata {
 }
 
 #[derive(Deserialize)]
-struct Ours {
+struct FlexorMetadata {
     version: u32,
     pieces: BTreeMap<String, Placement>,
     aliases: BTreeMap<String, String>,
@@ -94,17 +94,17 @@ impl Header {
         let entries: BTreeMap<String, &RawValue> = serde_json::from_slice(text).map_err(unreadable)?;
         let entry = |name: &str| entries.get(name).map_or("null", |raw| raw.get());
         let metadata: Metadata = serde_json::from_str(entry("__metadata__")).map_err(unreadable)?;
-        let Ours { version, pieces, aliases, files, layouts, refusals, differing } =
+        let FlexorMetadata { version, pieces, aliases, files, layouts, refusals, differing } =
             serde_json::from_str(&metadata.flexor).map_err(unreadable)?;
         let export = Export { files, layouts, refusals, differing };
         if version > VERSION {
             return Err(Error::TooNew(file.into(), version));
         }
 
-        let piece = |(name, place): (String, Placement)| {
+        let piece = |(name, placement): (String, Placement)| {
             let Tensor { dtype, shape, data_offsets } = serde_json::from_str(entry(&name)).map_err(unreadable)?;
             let [start, end] = data_offsets.map(|offset| offset.saturating_add(PREFIX + text.len() as u64));
-            let piece = Piece { place, dtype, shape, bytes: start..end };
+            let piece = Piece { placement, dtype, shape, bytes: start..end };
             if piece.is_sound() { Ok(piece) } else { Err(Error::damaged(file, format!("misplaces {name}"))) }
         };
         Ok(Self { pieces: pieces.into_iter().map(piece).collect::<Result<_, _>>()?, aliases, export })
@@ -119,7 +119,7 @@ impl Piece {
     }
 
     fn is_sound(&self) -> bool {
-        let Placement { whole, at, .. } = &self.place;
+        let Placement { whole, at, .. } = &self.placement;
         let size = |shape: &[u64]| shape.iter().try_fold(self.element_size(), |size, &side| size.checked_mul(side));
         let fits = |axis: usize| at[axis].checked_add(self.shape[axis]).is_some_and(|end| end <= whole[axis]);
         [at.len(), self.shape.len()] == [whole.len(); 2]
@@ -132,29 +132,29 @@ impl Piece {
 /// The key of a tensor of which the parts lack some elements.
 pub fn first_incomplete(headers: &[Header]) -> Option<&str> {
     let mut missing: BTreeMap<&str, u64> = BTreeMap::new();
-    for Piece { place, shape, .. } in headers.iter().flat_map(|header| &header.pieces) {
-        let count = missing.entry(&place.key).or_insert_with(|| place.whole.iter().product());
+    for Piece { placement, shape, .. } in headers.iter().flat_map(|header| &header.pieces) {
+        let count = missing.entry(&placement.key).or_insert_with(|| placement.whole.iter().product());
         *count = count.saturating_sub(shape.iter().product());
     }
     missing.into_iter().find_map(|(key, count)| (count > 0).then_some(key))
 }
 
 /// The key of a tensor that shows that training has diverged.
-pub fn first_poisoned(part: &[u8]) -> Result<Option<String>, Error> {
+pub fn first_non_finite(part: &[u8]) -> Result<Option<String>, Error> {
     let slice = |range: Range<u64>| {
         part.get(range.start as usize..range.end as usize).ok_or_else(|| Error::damaged("the part", "is cut short"))
     };
     let pieces = Header::parse("the part", slice(Header::range(part))?)?.pieces;
     let mut chunks = Vec::new();
-    for piece in pieces.iter().filter(|piece| piece.place.trained) {
+    for piece in pieces.iter().filter(|piece| piece.placement.trained) {
         chunks.extend(slice(piece.bytes.clone())?.chunks(SCAN_BYTES).map(|chunk| (piece, chunk)));
     }
-    Ok(cores::find_map(&chunks, part.len() / SCAN_BYTES, |(Piece { dtype, place, .. }, chunk)| {
-        is_poisoned(dtype, place.finite, chunk).then(|| place.key.clone())
+    Ok(thread_pool::find_map(&chunks, part.len() / SCAN_BYTES, |(Piece { dtype, placement, .. }, chunk)| {
+        has_non_finite(dtype, placement.finite, chunk).then(|| placement.key.clone())
     }))
 }
 
-fn is_poisoned(dtype: &str, by_infinity: bool, bytes: &[u8]) -> bool {
+fn has_non_finite(dtype: &str, by_infinity: bool, bytes: &[u8]) -> bool {
     /// Without its sign, a NaN's bits are a greater number than infinity's. With no early exit, this is vectorised.
     macro_rules! exceeds {
         ($integer:ty, $infinity:expr) => {{
@@ -180,7 +180,7 @@ mod tests {
     fn no_damage_to_a_header_makes_its_reader_panic() {
         let part =
             include_bytes!("../../../tests/checkpoint/version-1/step-00000042-66370f5e4db6b/part-00000.safetensors");
-        assert_eq!(first_poisoned(part), Ok(None));
+        assert_eq!(first_non_finite(part), Ok(None));
         let mut random = fastrand::Rng::with_seed(0);
         let mut accepted = 0;
         for _ in 0..5000 {
@@ -190,7 +190,7 @@ mod tests {
             let length = Header::range(&part).end - PREFIX + word.len() as u64 - 1;
             part.splice(at..=at, word.bytes());
             part[..8].copy_from_slice(&length.to_le_bytes());
-            accepted += usize::from(first_poisoned(&part).is_ok());
+            accepted += usize::from(first_non_finite(&part).is_ok());
             if let Ok(header) = Header::parse("it", &part[8..][..length as usize]) {
                 first_incomplete(&[header]);
             }
@@ -207,9 +207,9 @@ mod tests {
             ("F16", &[0x01, 0x7c], &[0x00, 0xfc]),
         ];
         for (dtype, nan, infinity) in cases {
-            assert!(!is_poisoned(dtype, false, &infinity.repeat(99)), "{dtype}");
-            assert!(is_poisoned(dtype, true, infinity) && !is_poisoned(dtype, true, &[0x7b; 64]), "{dtype}");
-            assert!(is_poisoned(dtype, false, &[&infinity.repeat(99), nan].concat()), "{dtype}");
+            assert!(!has_non_finite(dtype, false, &infinity.repeat(99)), "{dtype}");
+            assert!(has_non_finite(dtype, true, infinity) && !has_non_finite(dtype, true, &[0x7b; 64]), "{dtype}");
+            assert!(has_non_finite(dtype, false, &[&infinity.repeat(99), nan].concat()), "{dtype}");
         }
     }
 }

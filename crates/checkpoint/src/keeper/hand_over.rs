@@ -11,7 +11,7 @@ use super::{
     peer_protocol::{Reply, Request, StoreSummary},
     persist, replicate,
     snapshot_store::{Part, PartLabel, SnapshotStore},
-    successor::{STORAGE_SILENCE, jobs_path},
+    successor::{STORAGE_HANG_TIMEOUT, jobs_path},
     survey,
 };
 use crate::{Error, Journal, Stamp};
@@ -38,27 +38,29 @@ pub async fn hand_over(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result
     }
 
     let survey = survey::of_members(&keeper.peers, &store.path, &store.session().members, Stamp::default(), 0).await;
-    let place = async |part: &Part| {
+    let give_to_a_staying_keeper = async |part: &Part| {
         let PartLabel { snapshot, rank, .. } = &part.label;
         let held = survey.snapshots.get(&snapshot.stamp).and_then(|held| held.parts.get(*rank as usize));
-        if held.is_some_and(|(_, holders)| holders.iter().any(|holder| survey.stayers.contains(holder))) {
+        if held.is_some_and(|(_, holders)| holders.iter().any(|holder| survey.staying_keepers.contains(holder))) {
             return true;
         }
-        for &stayer in survey.stayers.iter().cycle().skip(*rank as usize).take(survey.stayers.len()) {
-            if replicate::give(&keeper, &store, part, stayer, false).await.is_ok() {
+        for &staying_keeper in
+            survey.staying_keepers.iter().cycle().skip(*rank as usize).take(survey.staying_keepers.len())
+        {
+            if replicate::give(&keeper, &store, part, staying_keeper, false).await.is_ok() {
                 return true;
             }
         }
         false
     };
-    if join_all(parts.iter().map(|part| place(part))).await.contains(&false) {
-        persist_or_pass_on(&keeper, &store, &parts).await?;
+    if join_all(parts.iter().map(|part| give_to_a_staying_keeper(part))).await.contains(&false) {
+        persist_or_give_to_successors(&keeper, &store, &parts).await?;
     }
     Ok(())
 }
 
 /// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the successors get `parts` instead.
-async fn persist_or_pass_on(
+async fn persist_or_give_to_successors(
     keeper: &Arc<Shared>,
     store: &Arc<SnapshotStore>,
     parts: &[Arc<Part>],
@@ -67,9 +69,9 @@ async fn persist_or_pass_on(
         tokio::select! {
             biased;
             result = last_persist::persist_before_leaving(keeper, store) => result,
-            () = pass_on_once_storage_fails(keeper, store, parts) => return Ok(()),
+            () = give_to_successors_once_storage_fails(keeper, store, parts) => return Ok(()),
         }
-    } else if pass_on_with_retries(keeper, store, parts).await {
+    } else if give_to_successors_with_retries(keeper, store, parts).await {
         return Ok(());
     } else if keeper.is_signalled() {
         // A signal ends a job with no storage on purpose, so this loss is no error.
@@ -79,29 +81,29 @@ async fn persist_or_pass_on(
         Err(Error::Refused(why.into()))
     };
     match (result, successors(keeper)) {
-        (Err(error), Some(successors)) => pass_on(keeper, store, parts, successors).await.or(Err(error)),
+        (Err(error), Some(successors)) => give_to_successors(keeper, store, parts, successors).await.or(Err(error)),
         (result, _) => result,
     }
 }
 
 /// Returns once this pod is being replaced, and its storage fails or hangs. Slow storage is still preferred.
 async fn until_storage_is_given_up(keeper: &Shared, store: &SnapshotStore) {
-    let late = Instant::now() + persist::lateness(&store.session());
-    while successors(keeper).is_none() || (Instant::now() < late && is_storage_in_order(keeper, store).await) {
+    let late = Instant::now() + persist::late_after(&store.session());
+    while successors(keeper).is_none() || (Instant::now() < late && is_storage_healthy(keeper, store).await) {
         sleep(RETRY).await;
     }
 }
 
-async fn pass_on_once_storage_fails(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) {
+async fn give_to_successors_once_storage_fails(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) {
     loop {
         until_storage_is_given_up(keeper, store).await;
-        if pass_on_with_retries(keeper, store, parts).await {
+        if give_to_successors_with_retries(keeper, store, parts).await {
             return;
         }
     }
 }
 
-async fn is_storage_in_order(keeper: &Shared, store: &SnapshotStore) -> bool {
+async fn is_storage_healthy(keeper: &Shared, store: &SnapshotStore) -> bool {
     let session = store.session();
     let sits_out = store.later_rounds.is_sitting_out(session.epoch);
     if store.read(|state| state.storage_error.is_some()) || (sits_out && store.later_rounds.has_storage_failed()) {
@@ -110,19 +112,19 @@ async fn is_storage_in_order(keeper: &Shared, store: &SnapshotStore) -> bool {
     // While an earlier persist is tried again and again, only the keeper that drives it sees the errors.
     let drivers = &session.members[..session.members.len().min(LIKELY_DRIVERS)];
     let survey = survey::of_members(&keeper.peers, &store.path, drivers, Stamp::default(), 0);
-    let (survey, journal) = tokio::join!(survey, timeout(STORAGE_SILENCE, Journal::read(&session.storage)));
+    let (survey, journal) = tokio::join!(survey, timeout(STORAGE_HANG_TIMEOUT, Journal::read(&session.storage)));
     !survey.has_storage_failed && matches!(journal, Ok(Ok(_)))
 }
 
 /// Tries for as long as this pod is to have successors, and returns whether they have the parts.
-async fn pass_on_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) -> bool {
+async fn give_to_successors_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) -> bool {
     while let Some(named) = successors(keeper) {
         let pause = if named.is_empty() { POLL } else { RETRY };
-        let result = pass_on(keeper, store, parts, named).await;
+        let result = give_to_successors(keeper, store, parts, named).await;
         let message = result.as_ref().err().map(|why| {
             format!("the new pods have not taken the latest snapshot: {why}. To train on as before, undo the edit")
         });
-        keeper.news.replace_problem(Problem::HandOver, message);
+        keeper.status.replace_problem(Problem::HandOver, message);
         if result.is_ok() {
             return true;
         }
@@ -131,7 +133,7 @@ async fn pass_on_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[A
     false
 }
 
-async fn pass_on(
+async fn give_to_successors(
     keeper: &Shared,
     store: &SnapshotStore,
     parts: &[Arc<Part>],
@@ -168,17 +170,17 @@ async fn introduce(
     };
     let mut replies = stream::iter(successors).map(tell).buffered(FAN_OUT);
     let mut willing = Vec::new();
-    let mut silence = None;
+    let mut peer_error = None;
     while let Some((successor, reply)) = replies.next().await {
         match reply {
             Ok(Reply::Introduced(path)) => willing.push((successor, path)),
             Ok(Reply::Outdated) => return Ok(None),
             Ok(_) => {}
-            Err(error @ Error::Peer(..)) => silence = Some(error),
+            Err(error @ Error::Peer(..)) => peer_error = Some(error),
             Err(error) => return Err(error),
         }
     }
-    silence.filter(|_| willing.is_empty()).map_or(Ok(Some(willing)), Err)
+    peer_error.filter(|_| willing.is_empty()).map_or(Ok(Some(willing)), Err)
 }
 
 fn successors(keeper: &Shared) -> Option<Vec<SocketAddr>> {

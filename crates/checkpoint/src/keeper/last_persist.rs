@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Shared, ownership, persist,
-    retry::{self, LAST_RETRY},
+    retry::{self, MAX_RETRY_DELAY},
     snapshot_store::SnapshotStore,
 };
 
@@ -19,7 +19,7 @@ const QUIET_POLLS: u32 = 24;
 /// The last persist, before the keeper ends.
 pub async fn finish(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<(), Error> {
     store.until(|state| state.unfinished.is_empty()).await;
-    let result = store_the_last(&keeper, &store).await;
+    let result = persist_last_snapshot(&keeper, &store).await;
     ownership::release(&keeper, &store).await;
     result
 }
@@ -41,7 +41,7 @@ pub async fn persist_before_leaving(keeper: &Arc<Shared>, store: &Arc<SnapshotSt
         if Some(journal.latest()) >= held {
             return Ok(());
         }
-        quiet_polls = if store.later_rounds.has_been_since(&mut seen) { 0 } else { quiet_polls + 1 };
+        quiet_polls = if store.later_rounds.has_had_requests_since(&mut seen) { 0 } else { quiet_polls + 1 };
         sleep(POLL).await;
     }
     result
@@ -49,10 +49,10 @@ pub async fn persist_before_leaving(keeper: &Arc<Shared>, store: &Arc<SnapshotSt
 
 /// Waits for the persist that this keeper drives. It may hold no part itself, and still drive one for the others.
 pub async fn finish_driving(store: &SnapshotStore) {
-    drop(store.turn.lock().await);
+    drop(store.persist_lock.lock().await);
 }
 
-async fn store_the_last(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Result<(), Error> {
+async fn persist_last_snapshot(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Result<(), Error> {
     let session = store.session();
     if !session.storage.is_durable() || store.read(|state| state.parts.is_empty() && state.gap.is_none()) {
         if keeper.config.replicates {
@@ -61,15 +61,15 @@ async fn store_the_last(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>) -> Res
         return Ok(());
     }
     // An agent waits until it is told to stop. A keeper that its script waits for needs an end of its own.
-    let is_forgiven = store.read(|state| state.forgiven >= Some(state.latest));
-    let patience = match (keeper.config.replicates, is_forgiven) {
+    let is_failure_reported = store.read(|state| state.failure_reported_for >= Some(state.latest));
+    let max_wait = match (keeper.config.replicates, is_failure_reported) {
         (true, _) => Duration::MAX,
-        (false, true) => LAST_RETRY,
+        (false, true) => MAX_RETRY_DELAY,
         (false, false) => Duration::from_millis(session.settings.timeout_ms),
     };
     let late = |_| Err(store.read(|state| state.why_unstored()));
-    match timeout(patience, persist_before_leaving(keeper, store)).await.unwrap_or_else(late) {
-        _ if is_forgiven => return Ok(()),
+    match timeout(max_wait, persist_before_leaving(keeper, store)).await.unwrap_or_else(late) {
+        _ if is_failure_reported => return Ok(()),
         result => result?,
     };
     // An earlier snapshot stands in for the last only if that was not worth keeping.

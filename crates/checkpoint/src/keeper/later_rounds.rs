@@ -20,7 +20,7 @@ pub struct LaterRounds {
 
 impl LaterRounds {
     /// Counts a request of a persist's, which is open for as long as the result lives.
-    pub fn note(&self) -> Arc<()> {
+    pub fn note_request(&self) -> Arc<()> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         self.open.clone()
     }
@@ -51,7 +51,7 @@ impl LaterRounds {
         self.has_storage_failed.load(Ordering::Relaxed)
     }
 
-    pub fn has_been_since(&self, seen: &mut u64) -> bool {
+    pub fn has_had_requests_since(&self, seen: &mut u64) -> bool {
         let requests = self.requests.load(Ordering::Relaxed);
         std::mem::replace(seen, requests) != requests || Arc::strong_count(&self.open) > 1
     }

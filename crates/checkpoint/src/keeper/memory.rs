@@ -12,7 +12,7 @@ use super::{
     memory_limits::{self, Usage},
     pages::Pages,
 };
-use crate::cores;
+use crate::thread_pool;
 
 /// What one thread populates at a time.
 const STRIPE: usize = 32 << 20;
@@ -71,7 +71,7 @@ struct Slot {
 
 impl Memory {
     /// Begins a round, whose workers may need less or more than the last one's, unless those ran out of memory.
-    pub fn start_over(&self, cap: Option<u64>) {
+    pub fn begin_round(&self, cap: Option<u64>) {
         let kills = memory_limits::memory_kills();
         let mut pool = lock(&self.pool);
         pool.cap = cap;
@@ -148,7 +148,7 @@ impl Memory {
 
     /// It blocks while the kernel clears the pages.
     fn grow(&self, user: SlotUser, bytes: u64, to_spare: u64) -> Option<Slot> {
-        let _alone = lock(&self.growing);
+        let _guard = lock(&self.growing);
         let capacity = Self::capacity_for(bytes);
         let needed = i128::from(capacity + to_spare);
         {
@@ -214,7 +214,7 @@ impl Slot {
     fn new(id: u64, user: SlotUser, capacity: u64) -> io::Result<Self> {
         let pages = Pages::new(capacity as usize)?;
         let stripes = Vec::from_iter((0..pages.len()).step_by(STRIPE).map(|at| at..pages.len().min(at + STRIPE)));
-        match cores::find_map(&stripes, stripes.len(), |stripe| pages.populate(stripe.clone()).err()) {
+        match thread_pool::find_map(&stripes, stripes.len(), |stripe| pages.populate(stripe.clone()).err()) {
             Some(error) => Err(error),
             None => Ok(Self { id, user, pages }),
         }

@@ -197,7 +197,7 @@ mod tests {
     fn mirrors_stay_within_the_budget_and_give_it_back() {
         let memory = Arc::<Memory>::default();
         let mirrors = Mirrors::default();
-        memory.start_over(Some(3 * FETCH_BYTES));
+        memory.begin_round(Some(3 * FETCH_BYTES));
         let first = mirrors.open(&memory, key(Some(1)), 9 * FETCH_BYTES).unwrap();
         let second = mirrors.open(&memory, key(Some(2)), 9 * FETCH_BYTES).unwrap();
         assert!(first.claim(&[0, 5].into(), FETCH_BYTES) && first.claim(&[5].into(), 9 * FETCH_BYTES));

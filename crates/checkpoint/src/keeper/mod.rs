@@ -8,8 +8,8 @@ mod last_persist;
 mod later_rounds;
 mod memory;
 pub(crate) mod memory_limits;
+mod memory_pressure;
 mod mirror;
-mod news;
 mod other_runs;
 mod ownership;
 mod pages;
@@ -18,7 +18,6 @@ mod peer_protocol;
 mod peer_server;
 mod persist;
 mod prefetch;
-mod pressure;
 mod replicate;
 mod restore;
 mod retry;
@@ -27,6 +26,7 @@ mod save;
 #[cfg(test)]
 mod simulation;
 mod snapshot_store;
+mod status;
 mod successor;
 mod survey;
 mod tls;
@@ -55,17 +55,17 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-pub use self::news::{KeeperStatus, Resumed};
+pub use self::status::{KeeperStatus, Resumed};
 use self::{
     memory::Memory,
     mirror::Mirrors,
-    news::{Problem, Reporter},
     other_runs::OtherRuns,
     peer_client::Peers,
     run::Ownership,
     snapshot_store::SnapshotStore,
+    status::{Problem, StatusReporter},
 };
-use crate::{Error, Storage, cores};
+use crate::{Error, Storage, thread_pool};
 
 /// All that a keeper is told.
 #[derive(Clone, Debug)]
@@ -114,7 +114,7 @@ struct Shared {
     successors: Mutex<Option<Vec<SocketAddr>>>,
     /// The runs that have heartbeats at the paths to which a hand-over would move snapshots.
     other_runs: Mutex<OtherRuns>,
-    news: Reporter,
+    status: StatusReporter,
 }
 
 impl Keeper {
@@ -134,15 +134,16 @@ impl Keeper {
     }
 
     /// Changes whenever a checkpoint is committed, or a problem begins or ends.
-    pub fn news(&self) -> watch::Receiver<KeeperStatus> {
-        self.shared.news.subscribe()
+    pub fn watch_status(&self) -> watch::Receiver<KeeperStatus> {
+        self.shared.status.subscribe()
     }
 
     /// Listens before any worker has called, so that the pods that this one replaces can give it their snapshots.
     pub fn listen(&self) -> impl Future<Output = Result<SocketAddr, Error>> + use<> {
         let Self { shared, runtime } = self.clone();
         async move {
-            cores::run_on(&runtime, async move { peer_server::listen(&shared).await.map_err(Error::keeper) }).await
+            thread_pool::run_on(&runtime, async move { peer_server::listen(&shared).await.map_err(Error::keeper) })
+                .await
         }
     }
 
@@ -175,7 +176,7 @@ impl Keeper {
     /// Takes parts again after a hand-over, because its pod stays after all.
     pub fn stay(&self) {
         self.shared.stay();
-        self.shared.news.set_problem(Problem::HandOver, None);
+        self.shared.status.set_problem(Problem::HandOver, None);
     }
 
     /// Where a pod that is about to join may ask for snapshots, and their path. It needs the job's secret for that.
@@ -189,7 +190,7 @@ impl Keeper {
     /// Fetches what it can for a later load, and returns how many bytes. What it has stays if the future is dropped.
     pub fn prefetch(&self, donor: SocketAddr, path: String) -> impl Future<Output = Result<u64, Error>> + use<> {
         let Self { shared, runtime } = self.clone();
-        async move { cores::run_on(&runtime, prefetch::prefetch(shared, donor, path)).await }
+        async move { thread_pool::run_on(&runtime, prefetch::prefetch(shared, donor, path)).await }
     }
 
     /// Tells a run that comes for the path that this pod is ending, so that it waits for the last checkpoint.
@@ -252,7 +253,7 @@ impl Shared {
             outsiders: Mutex::default(),
             successors: Mutex::default(),
             other_runs: OtherRuns::new(Instant::now()).into(),
-            news: Reporter::default(),
+            status: StatusReporter::default(),
         })
     }
 
@@ -318,14 +319,14 @@ impl Shared {
             match timeout(limit, &mut work).await {
                 Ok(result) => return result,
                 // Again and again, since a new round forgets the problems of the last.
-                Err(_) => self.news.set_problem(problem, Some(message.clone())),
+                Err(_) => self.status.set_problem(problem, Some(message.clone())),
             }
         }
     }
 
     /// Frees the mirrors that are not in use, and waits until their memory is back.
     async fn release_mirrors(self: &Arc<Self>) {
-        let _alone = self.releasing.lock().await;
+        let _guard = self.releasing.lock().await;
         if !self.mirrors.is_empty() {
             let keeper = self.clone();
             _ = tokio::task::spawn_blocking(move || keeper.mirrors.release()).await;
@@ -334,7 +335,7 @@ impl Shared {
 
     /// From now on, gives memory back before training, as it grows, runs into the limit.
     fn watch_memory(self: &Arc<Self>) {
-        self.watching.call_once(|| _ = tokio::spawn(pressure::watch(self.clone())));
+        self.watching.call_once(|| _ = tokio::spawn(memory_pressure::watch(self.clone())));
     }
 }
 

@@ -8,11 +8,11 @@ use tokio::time::Instant;
 use crate::storage::{Heartbeat, Phase};
 
 /// A run whose heartbeat stands still for this long is taken for dead.
-const SILENCE: Duration = Duration::from_secs(15);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The same for one that is writing its last checkpoint, which may crowd its heartbeats out.
-const ENDING_SILENCE: Duration = Duration::from_secs(30);
+const ENDING_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A heartbeat that is older than this needs no watching: no clock is that far off.
-const ANCIENT: SignedDuration = SignedDuration::from_mins(5);
+const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 /// How long a run that has just been deleted is given to hear of it.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -25,7 +25,7 @@ pub struct OtherRuns {
 
 /// Other runs' heartbeats, by what they show.
 #[derive(Debug, Default)]
-pub struct Verdict {
+pub struct HeartbeatReview {
     /// Those of runs that may be alive.
     pub live: Vec<Heartbeat>,
     /// One that shows that its run trains on.
@@ -39,25 +39,29 @@ impl OtherRuns {
         Self { began: now, seen: HashMap::new() }
     }
 
-    pub fn judge(&mut self, heartbeats: impl IntoIterator<Item = (String, Heartbeat)>, now: Instant) -> Verdict {
-        let mut verdict = Verdict::default();
+    pub fn review(
+        &mut self,
+        heartbeats: impl IntoIterator<Item = (String, Heartbeat)>,
+        now: Instant,
+    ) -> HeartbeatReview {
+        let mut review = HeartbeatReview::default();
         for (file, heartbeat) in heartbeats {
             let (time, since) = self.seen.entry(file.clone()).or_insert((heartbeat.time, now));
             if std::mem::replace(time, heartbeat.time) != heartbeat.time {
                 *since = now;
                 if heartbeat.phase == Phase::Running && now >= self.began + GRACE {
-                    verdict.training = Some(heartbeat.clone());
+                    review.training = Some(heartbeat.clone());
                 }
             }
-            let silence = if heartbeat.phase == Phase::Ending { ENDING_SILENCE } else { SILENCE };
-            let is_ancient = Timestamp::now().duration_since(heartbeat.time) > ANCIENT;
-            if now >= *since + silence || is_ancient || heartbeat.is_of_a_dead_process() {
-                verdict.stale.push(file);
+            let timeout = if heartbeat.phase == Phase::Ending { ENDING_HEARTBEAT_TIMEOUT } else { HEARTBEAT_TIMEOUT };
+            let is_too_old = Timestamp::now().duration_since(heartbeat.time) > MAX_CLOCK_SKEW;
+            if now >= *since + timeout || is_too_old || heartbeat.is_of_a_dead_process() {
+                review.stale.push(file);
             } else {
-                verdict.live.push(heartbeat);
+                review.live.push(heartbeat);
             }
         }
-        verdict
+        review
     }
 }
 
@@ -69,13 +73,13 @@ mod tests {
     fn watch(heartbeat_at: impl Fn(u64) -> (Phase, i64)) -> (u64, bool) {
         let began = Instant::now();
         let first_time = Timestamp::now();
-        let mut rivals = OtherRuns::new(began);
+        let mut other_runs = OtherRuns::new(began);
         let answer = |second| {
             let (phase, offset) = heartbeat_at(second);
             let mut heartbeat = Heartbeat::new("other", phase, "node");
             heartbeat.time = first_time + SignedDuration::from_secs(offset);
-            let verdict = rivals.judge([("file".into(), heartbeat)], began + Duration::from_secs(second));
-            (verdict.live.is_empty() || verdict.training.is_some()).then_some((second, verdict.training.is_some()))
+            let review = other_runs.review([("file".into(), heartbeat)], began + Duration::from_secs(second));
+            (review.live.is_empty() || review.training.is_some()).then_some((second, review.training.is_some()))
         };
         (0..1000).find_map(answer).unwrap()
     }

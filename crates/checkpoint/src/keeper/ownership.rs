@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{
     Problem, Shared,
-    other_runs::{OtherRuns, Verdict},
+    other_runs::{HeartbeatReview, OtherRuns},
     retry,
     run::Ownership,
     snapshot_store::{Session, SnapshotStore, State},
@@ -19,21 +19,21 @@ use crate::{
     storage::{Heartbeat, Phase},
 };
 
-const BEAT: Duration = Duration::from_secs(3);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
 /// How many of a round's keepers write heartbeats, so that a run that has lost pods still does.
 const HEARTBEAT_FILES: usize = 3;
 /// How long heartbeats may fail or hang before status says so.
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(10);
+const HEARTBEAT_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 
-/// Asks for the path for a run that is about to save. [`verdict`] then has the answer, if there is one yet.
+/// Asks for the path for a run that is about to save. [`is_secured`] then has the answer, if there is one yet.
 ///
-/// It waits for as long as another run takes to end, and `patience` for storage. After that it goes on in the
+/// It waits for as long as another run takes to end, and `max_wait` for storage. After that it goes on in the
 /// background. It returns the error of storage that has kept a new run from ever writing.
-pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, patience: Duration) -> Option<Error> {
+pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, max_wait: Duration) -> Option<Error> {
     let mut task = secure_in_background(keeper, store, false);
-    while !store.session().run.has_begun && timeout(patience, &mut task).await.is_err() {
-        if !store.read(|state| state.ownership.is_waiting_for_a_rival) {
+    while !store.session().run.has_begun && timeout(max_wait, &mut task).await.is_err() {
+        if !store.read(|state| state.ownership.is_waiting_for_another_run) {
             return store.read(|state| state.storage_error.clone().filter(|_| !state.ownership.is_returning));
         }
     }
@@ -41,10 +41,10 @@ pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, patience:
 }
 
 /// Whether the round is known to have the path, or why it may not.
-pub fn verdict(store: &SnapshotStore) -> Result<bool, Error> {
+pub fn is_secured(store: &SnapshotStore) -> Result<bool, Error> {
     store.read(|State { ownership, session, .. }| match &ownership.refusal {
         Some((epoch, refusal)) if *epoch == session.epoch => Err(refusal.clone()),
-        _ => Ok(ownership.checked == session.epoch || !session.storage.is_durable()),
+        _ => Ok(ownership.secured_epoch == session.epoch || !session.storage.is_durable()),
     })
 }
 
@@ -59,12 +59,12 @@ pub fn secure_in_background(
     let session = store.session();
     tokio::spawn(async move {
         let attempt = || async {
-            let alone = store.securing.lock().await;
+            let guard = store.securing.lock().await;
             // Another such task may have been refused meanwhile. This one must not take the path behind its back.
-            if !verdict(&store)? {
-                secure_while_alone(&keeper, &store, &session).await?;
+            if !is_secured(&store)? {
+                secure_with_lock_held(&keeper, &store, &session).await?;
             }
-            drop(alone);
+            drop(guard);
             if takes_over || Journal::read(&session.storage).await?.is_owned_by(&session.run.id) {
                 session.writer().claim().await?;
             }
@@ -77,29 +77,29 @@ pub fn secure_in_background(
 
 /// Whether this keeper is one of those that write the run's heartbeats.
 pub fn writes_heartbeats(keeper: &Shared, session: &Session) -> bool {
-    place(keeper, session).is_some()
+    heartbeat_index(keeper, session).is_some()
 }
 
 /// Makes sure, once in a round, that no other run is using the path. Nothing may be written there before.
 pub async fn secure(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
-    let _alone = store.securing.lock().await;
-    secure_while_alone(keeper, store, session).await
+    let _guard = store.securing.lock().await;
+    secure_with_lock_held(keeper, store, session).await
 }
 
-async fn secure_while_alone(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
-    if !session.storage.is_durable() || store.read(|state| state.ownership.checked == session.epoch) {
+async fn secure_with_lock_held(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
+    if !session.storage.is_durable() || store.read(|state| state.ownership.secured_epoch == session.epoch) {
         return Ok(());
     }
     let result = check(keeper, store, session).await;
     let refusal = result.clone().err().filter(|error| !matches!(error, Error::Storage { .. } | Error::Superseded));
     store.update(|state| {
         let ownership = &mut state.ownership;
-        ownership.is_waiting_for_a_rival = false;
+        ownership.is_waiting_for_another_run = false;
         ownership.refusal = refusal.clone().map(|error| (session.epoch, error));
         if result.is_ok() {
             ownership.is_owner = true;
             ownership.run.has_begun = true;
-            ownership.checked = session.epoch;
+            ownership.secured_epoch = session.epoch;
         }
     });
     if refusal.is_some() {
@@ -110,10 +110,15 @@ async fn secure_while_alone(keeper: &Shared, store: &SnapshotStore, session: &Se
 
 /// Waits while a run that has ended writes its last checkpoint.
 pub async fn wait_for_last_checkpoint(session: &Session) -> Result<(), Error> {
-    let mut rivals = OtherRuns::new(Instant::now());
-    let mut has_said = false;
-    while look(&mut rivals, session, None).await?.live.iter().any(|rival| rival.phase == Phase::Ending) {
-        if !std::mem::replace(&mut has_said, true) {
+    let mut other_runs = OtherRuns::new(Instant::now());
+    let mut has_logged = false;
+    while review_heartbeats(&mut other_runs, session, None)
+        .await?
+        .live
+        .iter()
+        .any(|other_run| other_run.phase == Phase::Ending)
+    {
+        if !std::mem::replace(&mut has_logged, true) {
             tracing::info!("waiting for an earlier run to store its last snapshot in {}", session.storage);
         }
         sleep(POLL).await;
@@ -124,17 +129,17 @@ pub async fn wait_for_last_checkpoint(session: &Session) -> Result<(), Error> {
 /// Writes heartbeats for as long as the run owns the path.
 pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first_path: bool) {
     // An agent's job keeps its own path between its rounds, and while it saves to others.
-    let is_through = |state: &State| {
+    let is_done = |state: &State| {
         let is_stored = state.parts.is_empty() || state.stored.0 >= state.latest;
         state.writers.is_empty() && is_stored && (!keeper.config.replicates || (state.is_retired && !is_first_path))
     };
-    let mut heard = Instant::now();
+    let mut last_success = Instant::now();
     loop {
         if !store.read(|state| state.ownership.is_owner) {
             store.until(|state| state.ownership.is_owner).await;
-            heard = Instant::now();
+            last_success = Instant::now();
         }
-        if store.read(is_through) {
+        if store.read(is_done) {
             store.update(|state| {
                 let is_ending = state.ownership.is_ending;
                 state.ownership = Ownership { is_ending, is_owner: true, ..Ownership::new(keeper.job()) };
@@ -146,19 +151,23 @@ pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first
         let was_ending = store.read(|state| state.ownership.is_ending);
         let storage = store.session().storage.clone();
         let hangs =
-            format!("snapshots are not reaching storage: {storage} has not answered for {HEARTBEAT_PATIENCE:?}");
-        match keeper.warn_if_slow(Problem::Heartbeat, hangs, HEARTBEAT_PATIENCE, beat(&keeper, &store)).await {
+            format!("snapshots are not reaching storage: {storage} has not answered for {HEARTBEAT_WRITE_TIMEOUT:?}");
+        match keeper
+            .warn_if_slow(Problem::Heartbeat, hangs, HEARTBEAT_WRITE_TIMEOUT, write_heartbeat(&keeper, &store))
+            .await
+        {
             Ok(()) => {
-                heard = Instant::now();
-                keeper.news.set_problem(Problem::Heartbeat, None);
+                last_success = Instant::now();
+                keeper.status.set_problem(Problem::Heartbeat, None);
             }
-            Err(error) if heard.elapsed() >= HEARTBEAT_PATIENCE => {
+            Err(error) if last_success.elapsed() >= HEARTBEAT_WRITE_TIMEOUT => {
                 let message = format!("snapshots are not reaching storage: {error}");
-                keeper.news.set_problem(Problem::Heartbeat, Some(message));
+                keeper.status.set_problem(Problem::Heartbeat, Some(message));
             }
             Err(_) => {}
         }
-        _ = timeout(BEAT, store.until(|state| state.ownership.is_ending != was_ending || is_through(state))).await;
+        _ = timeout(HEARTBEAT_INTERVAL, store.until(|state| state.ownership.is_ending != was_ending || is_done(state)))
+            .await;
     }
 }
 
@@ -168,23 +177,23 @@ pub async fn release(keeper: &Shared, store: &SnapshotStore) {
     let mut was_owner = false;
     store.update(|state| {
         was_owner = std::mem::take(&mut state.ownership.is_owner);
-        state.ownership.checked = Stamp::default();
+        state.ownership.secured_epoch = Stamp::default();
     });
-    keeper.news.set_problem(Problem::Heartbeat, None);
-    let Some(own) = place(keeper, &session) else { return };
+    keeper.status.set_problem(Problem::Heartbeat, None);
+    let Some(own) = heartbeat_index(keeper, &session) else { return };
     let remove = async {
         // An earlier call may still be deleting them, and the keeper must not end before that is done.
-        let _alone = store.beating.lock().await;
+        let _guard = store.heartbeat_lock.lock().await;
         if !was_owner {
             return;
         }
         // Keepers of a larger round may have left theirs.
-        for place in (0..HEARTBEAT_FILES).filter(|&place| place == own || (own == 0 && place >= session.members.len()))
+        for index in (0..HEARTBEAT_FILES).filter(|&index| index == own || (own == 0 && index >= session.members.len()))
         {
-            _ = session.storage.remove_heartbeat(&session.run.id, place).await;
+            _ = session.storage.remove_heartbeat(&session.run.id, index).await;
         }
     };
-    _ = timeout(HEARTBEAT_PATIENCE, remove).await;
+    _ = timeout(HEARTBEAT_WRITE_TIMEOUT, remove).await;
 }
 
 async fn check(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
@@ -207,7 +216,7 @@ async fn check(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Res
         false => session.writer().check(&journal),
     };
     if result.is_err() {
-        withdraw(keeper, session).await?;
+        remove_own_heartbeat(keeper, session).await?;
     }
     result
 }
@@ -220,13 +229,14 @@ async fn wait_for_other_runs(
     journal: &Journal,
 ) -> Result<(), Error> {
     let Session { storage, run, .. } = session;
-    let mut rivals = OtherRuns::new(Instant::now());
+    let mut other_runs = OtherRuns::new(Instant::now());
     let mut has_asked = false;
     loop {
-        let Verdict { live, training, stale } = look(&mut rivals, session, Some(journal)).await?;
-        let Some(rival) = live.first() else {
-            if let Some(place) = place(keeper, session).filter(|_| !std::mem::replace(&mut has_asked, true)) {
-                storage.write_heartbeat(place, &Heartbeat::new(&run.id, Phase::Asking, &keeper.config.node)).await?;
+        let HeartbeatReview { live, training, stale } =
+            review_heartbeats(&mut other_runs, session, Some(journal)).await?;
+        let Some(other_run) = live.first() else {
+            if let Some(index) = heartbeat_index(keeper, session).filter(|_| !std::mem::replace(&mut has_asked, true)) {
+                storage.write_heartbeat(index, &Heartbeat::new(&run.id, Phase::Asking, &keeper.config.node)).await?;
                 continue;
             }
             for file in stale {
@@ -234,9 +244,9 @@ async fn wait_for_other_runs(
             }
             return Ok(());
         };
-        if has_asked && live.iter().any(|rival| rival.phase != Phase::Asking || rival.run < run.id) {
+        if has_asked && live.iter().any(|other_run| other_run.phase != Phase::Asking || other_run.run < run.id) {
             has_asked = false;
-            withdraw(keeper, session).await?;
+            remove_own_heartbeat(keeper, session).await?;
         }
         if let Some(Heartbeat { run, node, .. }) = training {
             return Err(Error::Refused(format!(
@@ -244,42 +254,46 @@ async fn wait_for_other_runs(
                  Give each job its own checkpoint path, or stop that one first"
             )));
         }
-        if !store.read(|state| state.ownership.is_waiting_for_a_rival) {
-            tracing::info!("waiting to see whether the run on {} is through with {storage}", rival.node);
-            store.update(|state| state.ownership.is_waiting_for_a_rival = true);
+        if !store.read(|state| state.ownership.is_waiting_for_another_run) {
+            tracing::info!("waiting to see whether the run on {} is through with {storage}", other_run.node);
+            store.update(|state| state.ownership.is_waiting_for_another_run = true);
         }
         sleep(POLL).await;
     }
 }
 
 /// A run that `journal` has shut out is no rival, though some of its keepers may not have heard of that.
-async fn look(rivals: &mut OtherRuns, session: &Session, journal: Option<&Journal>) -> Result<Verdict, Error> {
-    let is_rival = |run: &str| run != session.run.id && journal.is_none_or(|journal| !journal.has_replaced(run));
+async fn review_heartbeats(
+    other_runs: &mut OtherRuns,
+    session: &Session,
+    journal: Option<&Journal>,
+) -> Result<HeartbeatReview, Error> {
+    let is_other_run = |run: &str| run != session.run.id && journal.is_none_or(|journal| !journal.has_replaced(run));
     let heartbeats = session.storage.heartbeats().await?.into_iter();
-    Ok(rivals.judge(heartbeats.filter(|(_, heartbeat)| is_rival(&heartbeat.run)), Instant::now()))
+    Ok(other_runs.review(heartbeats.filter(|(_, heartbeat)| is_other_run(&heartbeat.run)), Instant::now()))
 }
 
-async fn withdraw(keeper: &Shared, session: &Session) -> Result<(), Error> {
-    match place(keeper, session) {
-        Some(place) => session.storage.remove_heartbeat(&session.run.id, place).await,
+async fn remove_own_heartbeat(keeper: &Shared, session: &Session) -> Result<(), Error> {
+    match heartbeat_index(keeper, session) {
+        Some(index) => session.storage.remove_heartbeat(&session.run.id, index).await,
         None => Ok(()),
     }
 }
 
-async fn beat(keeper: &Shared, store: &SnapshotStore) -> Result<(), Error> {
-    let _alone = store.beating.lock().await;
+async fn write_heartbeat(keeper: &Shared, store: &SnapshotStore) -> Result<(), Error> {
+    let _guard = store.heartbeat_lock.lock().await;
     let session = store.session();
     let phase = store.read(|state| match state.ownership {
         Ownership { is_owner: false, .. } => None,
         Ownership { is_ending: true, .. } => Some(Phase::Ending),
         _ => Some(Phase::Running),
     });
-    let Some((place, phase)) = place(keeper, &session).zip(phase) else { return Ok(()) };
-    session.storage.write_heartbeat(place, &Heartbeat::new(&session.run.id, phase, &keeper.config.node)).await
+    let Some((index, phase)) = heartbeat_index(keeper, &session).zip(phase) else { return Ok(()) };
+    session.storage.write_heartbeat(index, &Heartbeat::new(&session.run.id, phase, &keeper.config.node)).await
 }
 
 /// Which of the run's heartbeats this keeper writes. Keepers that end with their workers need only one.
-fn place(keeper: &Shared, session: &Session) -> Option<usize> {
-    let places = if keeper.config.replicates { HEARTBEAT_FILES } else { 1 };
-    session.members.iter().take(places).position(|member| keeper.peers.is_own(member))
+fn heartbeat_index(keeper: &Shared, session: &Session) -> Option<usize> {
+    let files = if keeper.config.replicates { HEARTBEAT_FILES } else { 1 };
+    session.members.iter().take(files).position(|member| keeper.peers.is_own(member))
 }

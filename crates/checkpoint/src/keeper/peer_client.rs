@@ -20,8 +20,8 @@ use super::{
 use crate::{Error, storage::BLOCK};
 
 /// A keeper that says nothing for this long is taken for gone. One that is at work says so every second.
-const SILENCE: Duration = Duration::from_secs(10);
-pub const BEAT: Duration = Duration::from_secs(1);
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// How many keepers are called at once.
 pub const FAN_OUT: usize = 64;
 
@@ -33,7 +33,7 @@ pub struct Peers {
     pub address: OnceCell<SocketAddr>,
 }
 
-/// A connection on which no step may take longer than [`SILENCE`].
+/// A connection on which no step may take longer than [`PEER_TIMEOUT`].
 #[derive(Debug)]
 pub struct Connection(pub tls::Stream);
 
@@ -50,7 +50,7 @@ impl Peers {
     }
 
     /// Forgets the connections of the last round, and takes the secret of this one if it has its own.
-    pub fn start_over(&self, secret: Option<String>) {
+    pub fn begin_round(&self, secret: Option<String>) {
         lock(&self.idle).clear();
         if let Some(secret) = secret.filter(|secret| *secret != self.secret()) {
             *lock(&self.secret) = (secret, None);
@@ -85,11 +85,13 @@ impl Peers {
             let idle = lock(&self.idle).get_mut(&to).and_then(Vec::pop);
             let mut connection = match idle {
                 Some(connection) => connection,
-                None => Connection(within(async { self.tls()?.connect(TcpStream::connect(to).await?).await }).await?),
+                None => {
+                    Connection(with_timeout(async { self.tls()?.connect(TcpStream::connect(to).await?).await }).await?)
+                }
             };
             connection.send(&(path, request)).await?;
             let reply = loop {
-                match within(wire::receive(&mut connection.0)).await? {
+                match with_timeout(wire::receive(&mut connection.0)).await? {
                     Reply::Working => {}
                     reply => break reply,
                 }
@@ -119,35 +121,35 @@ impl Peers {
 
 impl Connection {
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        within(wire::send(&mut self.0, message)).await
+        with_timeout(wire::send(&mut self.0, message)).await
     }
 
     async fn read(&mut self, target: &mut [u8]) -> io::Result<()> {
         for block in target.chunks_mut(BLOCK as usize) {
-            within(self.0.read_exact(block)).await?;
+            with_timeout(self.0.read_exact(block)).await?;
         }
         Ok(())
     }
 
     /// Does `work`, and tells the caller meanwhile that it is being done.
-    pub async fn busy_with<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
+    pub async fn keep_alive_during<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
         let mut work = pin!(work);
         loop {
             tokio::select! {
                 result = &mut work => return Ok(result),
-                () = sleep(BEAT) => self.send(&Reply::Working).await?,
+                () = sleep(KEEPALIVE_INTERVAL) => self.send(&Reply::Working).await?,
             }
         }
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         for block in bytes.chunks(BLOCK as usize) {
-            within(self.0.write_all(block)).await?;
+            with_timeout(self.0.write_all(block)).await?;
         }
-        within(self.0.flush()).await
+        with_timeout(self.0.flush()).await
     }
 }
 
-pub async fn within<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(SILENCE, step).await.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "it is silent"))?
+pub async fn with_timeout<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(PEER_TIMEOUT, step).await.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "it is silent"))?
 }

@@ -16,8 +16,8 @@ use super::{
 pub enum Request {
     /// What do you hold, once your workers of a world of this size are through with this snapshot?
     Holdings(Stamp, u32),
-    /// What do you hold? You are not in the round of `epoch`. If it `insists`, it asks until its persist has ended.
-    OutsiderHoldings { epoch: Stamp, insists: bool, has_storage_failed: bool },
+    /// What do you hold? You are not in the round of `epoch`. If it `will_retry`, it asks until its persist has ended.
+    OutsiderHoldings { epoch: Stamp, will_retry: bool, has_storage_failed: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: PartLabel, is_replica: bool, from: SocketAddr },
     /// Become a successor of the caller, and open a store like its own.
@@ -33,7 +33,7 @@ pub enum Request {
     /// Write this part to storage.
     Write { stamp: Stamp, rank: u32, folder: String },
     /// Drive a persist.
-    Persist(Wanted),
+    Persist(PersistTarget),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -88,7 +88,7 @@ pub struct Stored {
 
 /// What to persist. A later snapshot will do in place of either.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Wanted {
+pub enum PersistTarget {
     /// It stays in memory, and is tried again, for as long as storage fails.
     Exactly(Stamp),
     /// This one or, if it never became whole, the last that did. It is tried once, since a later one may be better.
@@ -124,7 +124,7 @@ impl HeldSnapshot {
     }
 }
 
-impl Wanted {
+impl PersistTarget {
     pub fn stamp(self) -> Stamp {
         let (Self::Exactly(stamp) | Self::Latest(stamp)) = self;
         stamp

@@ -1,6 +1,6 @@
 //! Answers the requests of other keepers.
 
-use crate::{Error, Stamp, cores};
+use crate::{Error, Stamp, thread_pool};
 use bytes::Bytes;
 use std::{io, net::SocketAddr, sync::Arc};
 use tokio::{
@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     Shared,
-    peer_client::{BEAT, Connection, within},
+    peer_client::{Connection, KEEPALIVE_INTERVAL, with_timeout},
     peer_protocol::{Holdings, Reply, Request, Stored},
     persist, prefetch, replicate,
     snapshot_store::{SnapshotStore, State},
@@ -23,13 +23,13 @@ pub async fn listen(keeper: &Arc<Shared>) -> io::Result<SocketAddr> {
     let start = || async {
         let listener = TcpListener::bind((keeper.config.address, 0)).await?;
         let address = listener.local_addr()?;
-        let transfers = cores::runtime()?;
+        let transfers = thread_pool::runtime()?;
         let keeper = keeper.clone();
         tokio::spawn(async move {
             loop {
                 match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
                     Ok(stream) => _ = transfers.spawn(serve_connection(keeper.clone(), Handle::current(), stream)),
-                    Err(_) => sleep(BEAT).await, // Out of file descriptors.
+                    Err(_) => sleep(KEEPALIVE_INTERVAL).await, // Out of file descriptors.
                 }
             }
         });
@@ -38,14 +38,18 @@ pub async fn listen(keeper: &Arc<Shared>) -> io::Result<SocketAddr> {
     keeper.peers.address.get_or_try_init(start).await.copied()
 }
 
-/// Sends bytes from any thread, and passes all other requests to the keeper's own, which is `home`.
-async fn serve_connection(keeper: Arc<Shared>, home: Handle, stream: std::net::TcpStream) -> io::Result<()> {
-    let mut connection = Connection(within(keeper.peers.tls()?.accept(TcpStream::from_std(stream)?)).await?);
+/// Sends bytes from any thread, and passes all other requests to the keeper's own, which is `keeper_runtime`.
+async fn serve_connection(keeper: Arc<Shared>, keeper_runtime: Handle, stream: std::net::TcpStream) -> io::Result<()> {
+    let mut connection = Connection(with_timeout(keeper.peers.tls()?.accept(TcpStream::from_std(stream)?)).await?);
     loop {
         let (path, request): (String, Request) = wire::receive(&mut connection.0).await?;
         let answer = match request {
             Request::Fetch { .. } | Request::FetchLatest { .. } => answer(keeper.clone(), path, request).await,
-            _ => connection.busy_with(cores::run_on(&home, answer(keeper.clone(), path, request))).await?,
+            _ => {
+                connection
+                    .keep_alive_during(thread_pool::run_on(&keeper_runtime, answer(keeper.clone(), path, request)))
+                    .await?
+            }
         };
         let (reply, data) = answer.unwrap_or_else(|error| (Reply::Failed(error), Bytes::new()));
         connection.send(&reply).await?;
@@ -61,8 +65,8 @@ async fn answer(keeper: Arc<Shared>, path: String, request: Request) -> Result<(
         },
         _ => keeper.store(&path)?,
     };
-    let is_needed = matches!(request, Request::OutsiderHoldings { insists: true, .. } | Request::Write { .. });
-    let _open = is_needed.then(|| store.later_rounds.note());
+    let is_needed = matches!(request, Request::OutsiderHoldings { will_retry: true, .. } | Request::Write { .. });
+    let _open = is_needed.then(|| store.later_rounds.note_request());
     let gone = |rank| Error::Incomplete(format!("part {rank} is no longer in memory"));
     let reply = match request {
         Request::Holdings(after, parts) => {

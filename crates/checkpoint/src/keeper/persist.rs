@@ -19,29 +19,34 @@ use tokio::{
 use super::{
     Problem, Shared, joined, ownership,
     peer_client::FAN_OUT,
-    peer_protocol::{HeldSnapshot, Reply, Request, Stored, Wanted},
-    retry::{FIRST_RETRY, note_failure, note_success, retrying},
+    peer_protocol::{HeldSnapshot, PersistTarget, Reply, Request, Stored},
+    retry::{FIRST_RETRY_DELAY, note_failure, note_success, retrying},
     snapshot_store::{Body, Part, Session, SnapshotStore, State},
     survey,
 };
 use crate::{
-    Entry, Error, Journal, Snapshot, Stamp, cores,
+    Entry, Error, Journal, Snapshot, Stamp,
     storage::{BLOCK, PartRecord},
+    thread_pool,
 };
 
 /// A persist is reported as late when it has taken the job's interval, and at least this long.
-const LEAST_LATENESS: Duration = Duration::from_secs(4);
+const MIN_LATE_AFTER: Duration = Duration::from_secs(4);
 /// How long a job must be between rounds before its snapshot is persisted for that reason.
 const IDLE: Duration = Duration::from_secs(5);
 /// How long keepers that are out of reach are tried again. The coordinator keeps a silent pod for as long.
-const PARTITION: Duration = Duration::from_secs(60);
+const PARTITION_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a keeper's machine has to accept or refuse a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Drives a persist from this keeper. The snapshot is pinned before this returns.
-pub fn start(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, mut wanted: Wanted) -> JoinHandle<Result<(), Error>> {
+pub fn start(
+    keeper: &Arc<Shared>,
+    store: &Arc<SnapshotStore>,
+    mut wanted: PersistTarget,
+) -> JoinHandle<Result<(), Error>> {
     store.update(|state| {
-        if let Wanted::Latest(stamp) = &mut wanted {
+        if let PersistTarget::Latest(stamp) = &mut wanted {
             *stamp = state.latest.max(*stamp);
             state.pin(state.whole);
         }
@@ -51,7 +56,7 @@ pub fn start(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, mut wanted: Wante
 }
 
 /// Has the first keeper that can be reached drive a persist.
-pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: Wanted) -> Result<Option<Stored>, Error> {
+pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: PersistTarget) -> Result<Option<Stored>, Error> {
     let mut result = Ok(Reply::Done);
     for member in &store.session().members {
         result = keeper.peers.call(member.address, &store.path, Request::Persist(wanted)).await;
@@ -65,9 +70,9 @@ pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: Wanted) -> Resu
 /// Has the latest snapshot persisted, however long storage fails.
 pub async fn now(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<Option<Stored>, Error> {
     // A keeper that ends with its workers may well have outlived the others.
-    let patience = if keeper.config.replicates { PARTITION } else { Duration::ZERO };
+    let max_wait = if keeper.config.replicates { PARTITION_TIMEOUT } else { Duration::ZERO };
     let members = Vec::from_iter(store.session().members.iter().map(|member| member.address));
-    let attempt = || retry_through_partition(&members, patience, || ask_for_latest(&keeper, &store));
+    let attempt = || retry_through_partition(&members, max_wait, || ask_for_latest(&keeper, &store));
     let stored = retrying(&keeper, &store, attempt).await?;
     note_success(&keeper, &store);
     if let Some(Stored { stamp, step }) = stored {
@@ -97,7 +102,7 @@ pub async fn periodically(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
     let mut tried = Instant::now();
     loop {
         store.until(|state| is_first(&state.session) && state.latest > state.stored.0).await;
-        keeper.news.update(|news| _ = news.unstored_since.get_or_insert_with(Timestamp::now));
+        keeper.status.update(|status| _ = status.unstored_since.get_or_insert_with(Timestamp::now));
         let session = store.session();
         let stored_at = store.read(|state| state.stored.1);
         let interval = Duration::from_millis(session.settings.persist_every_ms);
@@ -107,7 +112,7 @@ pub async fn periodically(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
             () = store.until(is_overtaken) => continue,
             () = sleep_until(stored_at.max(tried) + interval) => {}
         }
-        let persist = || async { joined(start(&keeper, &store, Wanted::Latest(Stamp::default())).await) };
+        let persist = || async { joined(start(&keeper, &store, PersistTarget::Latest(Stamp::default())).await) };
         store.during(&session, retrying(&keeper, &store, persist)).await;
         tried = Instant::now();
     }
@@ -132,8 +137,8 @@ pub async fn between_rounds(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
 }
 
 /// How long a persist may take before it is late.
-pub fn lateness(session: &Session) -> Duration {
-    LEAST_LATENESS.max(Duration::from_millis(session.settings.persist_every_ms))
+pub fn late_after(session: &Session) -> Duration {
+    MIN_LATE_AFTER.max(Duration::from_millis(session.settings.persist_every_ms))
 }
 
 /// Writes one part from this keeper's memory.
@@ -148,32 +153,33 @@ pub async fn write(session: &Session, part: &Arc<Part>, folder: &str) -> Result<
             let folder = folder.to_owned();
             let part = part.clone();
             let blocks = (0..size).step_by(BLOCK as usize).filter_map(move |at| part.bytes(at..size.min(at + BLOCK)));
-            cores::run(async move { storage.write_part(&folder, rank, size, stream::iter(blocks.map(Ok))).await }).await
+            thread_pool::run(async move { storage.write_part(&folder, rank, size, stream::iter(blocks.map(Ok))).await })
+                .await
         }
     }
 }
 
-/// Makes `attempt` again while it fails for a keeper that is out of reach and may be alive, for `patience` at least.
+/// Makes `attempt` again while it fails for a keeper that is out of reach and may be alive, for `max_wait` at least.
 async fn retry_through_partition<T, F>(
     members: &[SocketAddr],
-    patience: Duration,
+    max_wait: Duration,
     attempt: impl Fn() -> F,
 ) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
     let mut first_failure = None;
-    let mut is_last = patience.is_zero();
+    let mut is_last = max_wait.is_zero();
     loop {
         match attempt().await {
             Err(Error::Peer(address, _)) if !is_last => {
                 let since = *first_failure.get_or_insert_with(Instant::now);
-                is_last = since.elapsed() >= patience || has_died(address, members).await;
+                is_last = since.elapsed() >= max_wait || has_died(address, members).await;
             }
             result => return result,
         }
         if !is_last {
-            sleep(FIRST_RETRY).await;
+            sleep(FIRST_RETRY_DELAY).await;
         }
     }
 }
@@ -198,11 +204,11 @@ async fn is_listening(address: SocketAddr) -> Option<bool> {
 }
 
 async fn ask_for_latest(keeper: &Shared, store: &SnapshotStore) -> Result<Option<Stored>, Error> {
-    ask(keeper, store, Wanted::Latest(store.read(|state| state.latest))).await
+    ask(keeper, store, PersistTarget::Latest(store.read(|state| state.latest))).await
 }
 
-async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -> Result<(), Error> {
-    let _turn = store.turn.lock().await;
+async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: PersistTarget) -> Result<(), Error> {
+    let _guard = store.persist_lock.lock().await;
     let stamp = wanted.stamp();
     let Some(target) = store.read(|state| {
         let next_pinned = state.pins.range(stamp..).next().copied();
@@ -210,7 +216,7 @@ async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -
     }) else {
         return Ok(());
     };
-    if target > stamp && matches!(wanted, Wanted::Exactly(_)) {
+    if target > stamp && matches!(wanted, PersistTarget::Exactly(_)) {
         tracing::warn!("storage is slower than the saves to persist, so a later one takes the place of some");
     }
 
@@ -218,7 +224,7 @@ async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -
     let once = || async {
         loop {
             let session = store.session();
-            let limit = lateness(&session);
+            let limit = late_after(&session);
             let late = format!(
                 "snapshots are not reaching storage: a write to {} has not ended in {limit:?}. \
                  Check the storage, or if it is only slow raise persistEvery",
@@ -232,15 +238,15 @@ async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: Wanted) -
         }
     };
     let result = match wanted {
-        Wanted::Exactly(_) => retrying(&keeper, &store, once).await,
-        Wanted::Latest(_) => once().await,
+        PersistTarget::Exactly(_) => retrying(&keeper, &store, once).await,
+        PersistTarget::Latest(_) => once().await,
     };
     store.update(|state| state.pins.retain(|&pin| pin > target));
     match &result {
         Ok(()) => note_success(&keeper, &store),
         Err(error) => note_failure(&keeper, &store, error),
     }
-    if let Err(Error::Overtaken(_)) = result {
+    if let Err(Error::TakenOver(_)) = result {
         ownership::release(&keeper, &store).await;
     }
     result
@@ -250,16 +256,16 @@ async fn attempt(
     keeper: &Shared,
     store: &SnapshotStore,
     session: &Session,
-    wanted: Wanted,
+    wanted: PersistTarget,
     target: Stamp,
 ) -> Result<(), Error> {
     let Session { storage, epoch, settings, .. } = session;
     let (least, whole) = match wanted {
-        Wanted::Exactly(_) => (target, target),
-        Wanted::Latest(_) => (Stamp::default(), store.read(|state| state.whole.min(target))),
+        PersistTarget::Exactly(_) => (target, target),
+        PersistTarget::Latest(_) => (Stamp::default(), store.read(|state| state.whole.min(target))),
     };
-    let insists = matches!(wanted, Wanted::Exactly(_));
-    let survey = survey::of_all(keeper, store, session, target, session.parts, insists).await;
+    let will_retry = matches!(wanted, PersistTarget::Exactly(_));
+    let survey = survey::of_all(keeper, store, session, target, session.parts, will_retry).await;
     let found = survey.snapshots.range(least..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
 
     let journal = Journal::read(storage).await?;
@@ -276,12 +282,12 @@ async fn attempt(
     let Some(HeldSnapshot { snapshot, parts, .. }) = found.filter(|held| held.snapshot.stamp > in_storage) else {
         store.update(|state| latest.into_iter().for_each(|snapshot| state.note_stored(snapshot)));
         if in_storage >= target {
-            keeper.news.update(|news| news.unstored_since = None);
+            keeper.status.update(|status| status.unstored_since = None);
         }
-        return match (survey.gaps.range(target..).next(), survey.silence) {
+        return match (survey.gaps.range(target..).next(), survey.peer_error) {
             _ if in_storage >= whole => Ok(()),
             (Some((_, why)), _) => Err(Error::Incomplete(why.clone())),
-            (None, Some(silence)) => Err(silence),
+            (None, Some(peer_error)) => Err(peer_error),
             (None, None) => Err(Error::Incomplete("a worker ended before it had written its part".into())),
         };
     };
@@ -292,7 +298,8 @@ async fn attempt(
     let write_all = async {
         let write = |rank: u32| {
             let holders = parts[rank as usize].1.clone();
-            have_written(keeper, store, snapshot.stamp, rank, holders, &folder).map_ok(move |record| (rank, record))
+            ask_holders_to_write(keeper, store, snapshot.stamp, rank, holders, &folder)
+                .map_ok(move |record| (rank, record))
         };
         let writes = Vec::from_iter(round_robin(parts).into_iter().map(write));
         let records: BTreeMap<_, _> = stream::iter(writes).buffer_unordered(4 * FAN_OUT).try_collect().await?;
@@ -305,12 +312,12 @@ async fn attempt(
         state.note_stored(snapshot);
         state.stored.1 = Instant::now();
     });
-    keeper.news.update(|news| {
-        news.stored_step = Some(snapshot.step);
-        news.stored_at = Some(Timestamp::now());
-        news.unstored_since = None;
+    keeper.status.update(|status| {
+        status.stored_step = Some(snapshot.step);
+        status.stored_at = Some(Timestamp::now());
+        status.unstored_since = None;
     });
-    keeper.news.set_problem(Problem::Damage, None);
+    keeper.status.set_problem(Problem::Damage, None);
     Ok(())
 }
 
@@ -325,7 +332,7 @@ fn round_robin(parts: &[(u64, Vec<SocketAddr>)]) -> Vec<u32> {
     BTreeSet::from_iter((0..).zip(parts).map(turn)).into_iter().map(|(_, rank)| rank).collect()
 }
 
-async fn have_written(
+async fn ask_holders_to_write(
     keeper: &Shared,
     store: &SnapshotStore,
     stamp: Stamp,
@@ -352,18 +359,18 @@ mod tests {
     async fn a_keeper_that_is_silent_is_waited_for_and_one_that_is_dead_is_not() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        let succeeds_at_third_try = async |patience| {
+        let succeeds_at_third_try = async |max_wait| {
             let tries = std::cell::Cell::new(0);
             let attempt = || async {
                 tries.set(tries.get() + 1);
                 if tries.get() < 3 { Err(Error::Peer(address, "timed out".into())) } else { Ok(()) }
             };
-            retry_through_partition(&[address], patience, attempt).await.is_ok()
+            retry_through_partition(&[address], max_wait, attempt).await.is_ok()
         };
-        assert!(succeeds_at_third_try(PARTITION).await);
+        assert!(succeeds_at_third_try(PARTITION_TIMEOUT).await);
         assert!(!succeeds_at_third_try(Duration::ZERO).await);
         drop(listener);
-        assert!(!succeeds_at_third_try(PARTITION).await);
+        assert!(!succeeds_at_third_try(PARTITION_TIMEOUT).await);
     }
 
     #[test]

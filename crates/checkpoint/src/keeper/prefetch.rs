@@ -12,14 +12,14 @@ use super::{
     snapshot_store::SnapshotStore,
     survey,
 };
-use crate::{Error, Stamp, cores};
+use crate::{Error, Stamp, thread_pool};
 
 /// Mirrors as many parts of the snapshots of `path` as the budget allows, and returns their size.
 pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> Result<u64, Error> {
     let reply = keeper.peers.call(donor, &path, Request::Latest).await?;
     let Reply::Latest { held: Some(held), max_memory } = reply else { return Ok(0) };
     keeper.watch_memory();
-    keeper.memory.start_over(max_memory);
+    keeper.memory.begin_round(max_memory);
 
     // The workers are yet to start, and each needs at least this much for itself.
     let total = held.parts.iter().map(|(size, _)| size).sum();
@@ -41,7 +41,7 @@ pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> R
                     .await
             }
         });
-        cores::run_all(jobs.collect()).await?;
+        thread_pool::run_all(jobs.collect()).await?;
         fetched += size;
     }
     Ok(fetched)

@@ -9,7 +9,7 @@ use super::{
     peer_protocol::Request,
     snapshot_store::{Body, Member, Part, PartLabel, SnapshotStore},
 };
-use crate::{Error, cores};
+use crate::{Error, thread_pool};
 
 /// Copies a worker's part to this keeper's partner. If that fails, training goes on with one copy.
 pub async fn replicate(keeper: &Shared, store: &SnapshotStore, part: &Part) {
@@ -20,7 +20,7 @@ pub async fn replicate(keeper: &Shared, store: &SnapshotStore, part: &Part) {
     };
     if let Some(result) = store.during(&session, give(keeper, store, part, partner.address, true)).await {
         let advice = "If this pod is lost, the job goes back to its last checkpoint in storage";
-        keeper.news.set_problem(
+        keeper.status.set_problem(
             Problem::Replica,
             result.err().map(|why| format!("snapshots have no replica: {why}. {advice}")),
         );
@@ -100,7 +100,7 @@ async fn pull(
             keeper.peers.fetch(from, &path, request, target).await.map(drop)
         }
     });
-    cores::run_all(jobs.collect()).await?;
+    thread_pool::run_all(jobs.collect()).await?;
     Arc::into_inner(lease).ok_or_else(|| Error::keeper("a transfer has outlived its end"))
 }
 
@@ -110,15 +110,16 @@ fn partner(members: &[Member], own: usize) -> Option<&Member> {
     for (index, member) in members.iter().enumerate() {
         nodes.entry(&member.node).or_default().push(index);
     }
-    let crowd = nodes.values().map(Vec::len).max()?;
+    let most_on_a_node = nodes.values().map(Vec::len).max()?;
     let ring: Vec<usize> = nodes.into_values().flatten().collect();
-    let place = ring.iter().position(|&index| index == own)?;
+    let position = ring.iter().position(|&index| index == own)?;
 
     // In a ring that is sorted by node, going on by the largest node's size leaves any node that has at most half.
-    let across = &members[ring[(place + if crowd == ring.len() { 1 } else { crowd }) % ring.len()]];
+    let across =
+        &members[ring[(position + if most_on_a_node == ring.len() { 1 } else { most_on_a_node }) % ring.len()]];
     let elsewhere: Vec<_> = members.iter().filter(|member| member.node != members[own].node).collect();
     match elsewhere.len() {
-        count @ 1.. if across.node == members[own].node => Some(elsewhere[place % count]),
+        count @ 1.. if across.node == members[own].node => Some(elsewhere[position % count]),
         _ => Some(across).filter(|_| members.len() > 1),
     }
 }

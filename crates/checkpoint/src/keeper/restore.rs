@@ -23,10 +23,10 @@ use super::{
     snapshot_store::{Session, SnapshotStore},
     survey,
 };
-use crate::{Error, Journal, Rewind, Snapshot, Stamp, Stored, cores, storage::BLOCK};
+use crate::{Error, Journal, Rewind, Snapshot, Stamp, Stored, storage::BLOCK, thread_pool};
 
 /// How long a round that could go on without storage waits for it.
-pub const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
+pub const OPTIONAL_STORAGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A snapshot that can be loaded, and from where.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,8 +67,8 @@ pub async fn find(
 ) -> Result<Vec<Origin>, Error> {
     let latest = store.read(|state| state.latest);
     let survey = survey::of_all(keeper, store, session, latest, 0, false).await;
-    if let Some(silence) = survey.silence {
-        return Err(silence);
+    if let Some(peer_error) = survey.peer_error {
+        return Err(peer_error);
     }
     // A snapshot that went straight to storage may have been committed with no keeper the wiser.
     let streamed = survey.snapshots.iter().rfind(|(_, held)| !held.is_in_memory && held.is_whole());
@@ -82,7 +82,7 @@ pub async fn find(
     let rewind = session.settings.rewind.as_ref();
     let read = Journal::read_with_imports(&session.storage);
     let journal = match origins.range(stored..).any(|(_, origin)| is_eligible(&origin.snapshot, step, rewind)) {
-        true => timeout(STORAGE_PATIENCE, read).await.ok().and_then(Result::ok),
+        true => timeout(OPTIONAL_STORAGE_TIMEOUT, read).await.ok().and_then(Result::ok),
         false if session.run.has_begun => Some(read.await?),
         false => {
             ownership::wait_for_last_checkpoint(session).await?;
@@ -98,7 +98,7 @@ pub async fn find(
     if let Some(journal) = journal {
         if let Some(damage) = &journal.damage {
             let message = format!("in {}, {damage}, so it has been rebuilt", session.storage);
-            keeper.news.set_problem(Problem::Damage, Some(message));
+            keeper.status.set_problem(Problem::Damage, Some(message));
         }
         let run = &session.run.id;
         // A run that has trained without getting the path has no part in what was stored there meanwhile.
@@ -122,7 +122,7 @@ pub async fn find(
             session.storage.refuse_nested_backup().await?;
         }
         if origins.is_empty() && journal.has_replaced(run) {
-            return Err(Error::Overtaken(session.storage.to_string()));
+            return Err(Error::TakenOver(session.storage.to_string()));
         }
     }
 
@@ -149,7 +149,7 @@ fn is_eligible(snapshot: &Snapshot, step: Option<u64>, rewind: Option<&Rewind>) 
 
 impl SnapshotReader {
     pub async fn open(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, origin: Origin) -> Result<Self, Error> {
-        let mut source = Self {
+        let mut reader = Self {
             keeper: keeper.clone(),
             store: store.clone(),
             origin,
@@ -157,16 +157,16 @@ impl SnapshotReader {
             failed: Mutex::default(),
             unchanged: AtomicU64::new(0),
         };
-        if source.origin.held.is_none() {
-            source.origin.snapshot.parts = source.stored().await?.parts();
+        if reader.origin.held.is_none() {
+            reader.origin.snapshot.parts = reader.stored().await?.parts();
         }
-        Ok(source)
+        Ok(reader)
     }
 
     /// The fetches that cover `ranges` of a part, in their order.
-    pub async fn runs(&self, rank: u32, ranges: Vec<Range<u64>>) -> Result<Vec<FetchRange>, Error> {
+    pub async fn plan_fetches(&self, rank: u32, ranges: Vec<Range<u64>>) -> Result<Vec<FetchRange>, Error> {
         self.checked_size(rank, &ranges).await?;
-        Ok(runs(ranges))
+        Ok(coalesce(ranges))
     }
 
     pub async fn fetch(self: Arc<Self>, rank: u32, range: Range<u64>) -> Result<Bytes, Error> {
@@ -209,15 +209,15 @@ impl SnapshotReader {
             }
         }
         let jobs = spans.into_iter().map(|span| {
-            let source = self.clone();
+            let reader = self.clone();
             let mirror = mirror.clone();
             async move {
                 mirror
-                    .fill(span.clone(), async |target, known| source.fetch_into(rank, span, target, known).await)
+                    .fill(span.clone(), async |target, known| reader.fetch_into(rank, span, target, known).await)
                     .await
             }
         });
-        cores::run_all(jobs.collect()).await?;
+        thread_pool::run_all(jobs.collect()).await?;
         Ok(Some(mirror))
     }
 
@@ -286,8 +286,8 @@ impl Drop for SnapshotReader {
 }
 
 /// Joins ranges that lie close together, and cuts long ones.
-fn runs(ranges: Vec<Range<u64>>) -> Vec<FetchRange> {
-    let mut runs: Vec<FetchRange> = Vec::new();
+fn coalesce(ranges: Vec<Range<u64>>) -> Vec<FetchRange> {
+    let mut fetches: Vec<FetchRange> = Vec::new();
     let cut = |Range { start, end }: Range<u64>| {
         (start..end).step_by(FETCH_BYTES as usize).map(move |at| at..end.min(at + FETCH_BYTES))
     };
@@ -295,15 +295,15 @@ fn runs(ranges: Vec<Range<u64>>) -> Vec<FetchRange> {
         let is_near = |FetchRange { span, .. }: &FetchRange| {
             (span.start..span.end + BLOCK / 4).contains(&range.start) && range.end <= span.start + FETCH_BYTES
         };
-        match runs.last_mut().filter(|run| is_near(run)) {
-            Some(run) => {
-                run.span.end = run.span.end.max(range.end);
-                run.wanted.push(range);
+        match fetches.last_mut().filter(|fetch| is_near(fetch)) {
+            Some(fetch) => {
+                fetch.span.end = fetch.span.end.max(range.end);
+                fetch.wanted.push(range);
             }
-            None => runs.push(FetchRange { span: range.clone(), wanted: vec![range] }),
+            None => fetches.push(FetchRange { span: range.clone(), wanted: vec![range] }),
         }
     }
-    runs
+    fetches
 }
 
 #[cfg(test)]
@@ -312,8 +312,8 @@ mod tests {
 
     #[test]
     fn near_ranges_share_a_fetch_and_what_lies_between_far_ones_is_not_fetched() {
-        let found = runs(vec![0..10, 0..10, 20..30, 30..30, FETCH_BYTES..2 * FETCH_BYTES + 1]);
-        let spans: Vec<_> = found.iter().map(|run| run.span.clone()).collect();
+        let found = coalesce(vec![0..10, 0..10, 20..30, 30..30, FETCH_BYTES..2 * FETCH_BYTES + 1]);
+        let spans: Vec<_> = found.iter().map(|fetch| fetch.span.clone()).collect();
         assert_eq!(spans, [0..30, FETCH_BYTES..2 * FETCH_BYTES, 2 * FETCH_BYTES..2 * FETCH_BYTES + 1]);
         assert_eq!(found[0].wanted, [0..10, 0..10, 20..30]);
     }

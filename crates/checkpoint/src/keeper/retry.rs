@@ -7,21 +7,21 @@ use tokio::time::sleep;
 use super::{Problem, Shared, snapshot_store::SnapshotStore};
 
 /// How soon storage that has failed is tried again. The pause doubles up to the second.
-pub const FIRST_RETRY: Duration = Duration::from_millis(500);
-pub const LAST_RETRY: Duration = Duration::from_secs(8);
+pub const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+pub const MAX_RETRY_DELAY: Duration = Duration::from_secs(8);
 
 /// Makes `attempt` until it ends in something else than a failure of storage. Status shows the failures meanwhile.
 pub async fn retrying<T, F>(keeper: &Shared, store: &SnapshotStore, attempt: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
-    let mut pause = FIRST_RETRY;
+    let mut pause = FIRST_RETRY_DELAY;
     loop {
         match attempt().await {
             Err(error @ Error::Storage { .. }) => note_failure(keeper, store, &error),
             result => {
                 match &result {
-                    Ok(_) if pause > FIRST_RETRY => note_success(keeper, store),
+                    Ok(_) if pause > FIRST_RETRY_DELAY => note_success(keeper, store),
                     Ok(_) => {}
                     Err(error) => note_failure(keeper, store, error),
                 }
@@ -29,7 +29,7 @@ where
             }
         }
         sleep(pause).await;
-        pause = LAST_RETRY.min(2 * pause);
+        pause = MAX_RETRY_DELAY.min(2 * pause);
     }
 }
 
@@ -37,11 +37,11 @@ where
 pub fn note_failure(keeper: &Shared, store: &SnapshotStore, error: &Error) {
     if !matches!(error, Error::Incomplete(_) | Error::Peer(..) | Error::Superseded) {
         store.update(|state| state.storage_error = Some(error.clone()));
-        keeper.news.set_problem(Problem::Storage, Some(format!("snapshots are not reaching storage: {error}")));
+        keeper.status.set_problem(Problem::Storage, Some(format!("snapshots are not reaching storage: {error}")));
     }
 }
 
 pub fn note_success(keeper: &Shared, store: &SnapshotStore) {
     store.update(|state| state.storage_error = None);
-    keeper.news.set_problem(Problem::Storage, None);
+    keeper.status.set_problem(Problem::Storage, None);
 }

@@ -20,12 +20,12 @@ pub struct Ownership {
     pub is_ending: bool,
     pub is_owner: bool,
     /// The last round that has made sure of that.
-    pub checked: Stamp,
+    pub secured_epoch: Stamp,
     /// The last round that was refused, and why.
     pub refusal: Option<(Stamp, Error)>,
     /// Whether the journal has been seen to name this run, which is then only going on.
     pub is_returning: bool,
-    pub is_waiting_for_a_rival: bool,
+    pub is_waiting_for_another_run: bool,
 }
 
 impl Ownership {

@@ -10,7 +10,7 @@ use super::{
     Problem, Shared,
     memory::{Lease, SlotUser},
     ownership,
-    peer_protocol::Wanted,
+    peer_protocol::PersistTarget,
     persist, replicate, retry,
     snapshot_store::{Body, MissingPart, Part, PartLabel, Session, SnapshotStore, Unfinished},
 };
@@ -58,7 +58,7 @@ impl PendingPart {
         let unfinished = store.begin(user, stamp, whole, &pins);
         store.update(|state| state.awaited = Vec::from_iter(pins.iter().copied().chain(persist.then_some(stamp))));
         if let Some(step) = whole.and_then(|whole| store.part(whole, rank)).map(|part| part.label.snapshot.step) {
-            keeper.news.note_snapshot(step);
+            keeper.status.note_snapshot(step);
         }
         keeper.release_mirrors().await;
         let mut lease = keeper.memory.lease(user, bytes, 0).await;
@@ -71,23 +71,23 @@ impl PendingPart {
         let snapshot =
             Snapshot { stamp, step, parts: session.parts, run, rewind: session.settings.rewind.clone(), strategy };
         let label = PartLabel { snapshot, rank, bytes, is_common };
-        let draft = Self { keeper: keeper.clone(), store: store.clone(), label, lease, _unfinished: unfinished };
-        if draft.lease.is_none() && !session.storage.is_durable() {
+        let pending_part = Self { keeper: keeper.clone(), store: store.clone(), label, lease, _unfinished: unfinished };
+        if pending_part.lease.is_none() && !session.storage.is_durable() {
             let why =
                 "it does not fit in memory, and there is no storage. Raise the memory limit, or set checkpoint.path";
-            keeper.news.set_problem(Problem::Memory, Some(format!("no snapshot is kept: {why}")));
-            draft.note_gap(why.into(), false);
+            keeper.status.set_problem(Problem::Memory, Some(format!("no snapshot is kept: {why}")));
+            pending_part.note_gap(why.into(), false);
             return None;
         }
         // A slot is free again once storage has caught up, and slow storage is no place to send more.
         let waits_for_storage = store.read(|state| pins.iter().any(|pin| *pin < state.whole));
-        if draft.lease.is_none() && waits_for_storage && !persist {
+        if pending_part.lease.is_none() && waits_for_storage && !persist {
             let why = "no memory is free until storage has caught up. A save with `persist` is never skipped";
-            keeper.news.set_problem(Problem::Memory, Some(format!("some snapshots are skipped: {why}")));
-            draft.note_gap(why.into(), false);
+            keeper.status.set_problem(Problem::Memory, Some(format!("some snapshots are skipped: {why}")));
+            pending_part.note_gap(why.into(), false);
             return None;
         }
-        Some(draft)
+        Some(pending_part)
     }
 
     pub fn lease(&self) -> Option<&Lease> {
@@ -97,7 +97,7 @@ impl PendingPart {
     /// Checks and replicates the slot that the worker has filled, and returns whether the part is kept.
     pub async fn seal(mut self) -> bool {
         let Some(lease) = self.lease.take() else { return false };
-        let Ok((found, lease)) = tokio::task::spawn_blocking(|| (part::first_poisoned(&lease), lease)).await else {
+        let Ok((found, lease)) = tokio::task::spawn_blocking(|| (part::first_non_finite(&lease), lease)).await else {
             return false;
         };
         match found {
@@ -120,7 +120,7 @@ impl PendingPart {
              Raise the pod's memory limit",
             bytes.div_ceil(1 << 20)
         );
-        self.keeper.news.set_problem(Problem::Memory, Some(message));
+        self.keeper.status.set_problem(Problem::Memory, Some(message));
 
         let session = self.store.session();
         let Session { storage, epoch, .. } = &*session;
@@ -149,7 +149,7 @@ impl PendingPart {
         let folder = self.label.snapshot.folder(store.session().epoch);
         self.keep(Body::Written(folder, record));
         async move {
-            let result = persist::ask(&keeper, &store, Wanted::Exactly(stamp)).await;
+            let result = persist::ask(&keeper, &store, PersistTarget::Exactly(stamp)).await;
             result.inspect(|_| retry::note_success(&keeper, &store)).is_ok()
         }
     }
@@ -158,7 +158,7 @@ impl PendingPart {
     pub fn reject(self, key: &str) -> bool {
         let why = format!("at step {}, {key} is not finite", self.label.snapshot.step);
         self.keeper
-            .news
+            .status
             .set_problem(Problem::NotFinite, Some(format!("{why}, so the last snapshot before that is kept")));
         self.note_gap(why, true)
     }
@@ -173,7 +173,7 @@ impl PendingPart {
     fn keep(self, body: Body) -> Arc<Part> {
         let stamp = self.label.snapshot.stamp;
         if self.store.read(|state| state.gap.as_ref().is_none_or(|gap| gap.stamp < stamp)) {
-            self.keeper.news.set_problem(Problem::NotFinite, None);
+            self.keeper.status.set_problem(Problem::NotFinite, None);
         }
         self.store.insert(Part { label: self.label, body, is_replica: false })
     }

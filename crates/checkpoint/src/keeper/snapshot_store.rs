@@ -29,11 +29,11 @@ pub struct SnapshotStore {
     pub path: String,
     state: watch::Sender<State>,
     /// Held while this keeper drives a persist. It is fair, so they happen in the order of their requests.
-    pub turn: tokio::sync::Mutex<()>,
+    pub persist_lock: tokio::sync::Mutex<()>,
     /// Held while it makes sure that the path is its run's.
     pub securing: tokio::sync::Mutex<()>,
     /// Held while its heartbeat is written or deleted.
-    pub beating: tokio::sync::Mutex<()>,
+    pub heartbeat_lock: tokio::sync::Mutex<()>,
     /// Held while it takes a part as a successor.
     pub receiving: tokio::sync::Mutex<()>,
     pub later_rounds: LaterRounds,
@@ -67,7 +67,7 @@ pub struct State {
     /// Whether memory has run short in this session, so that it takes no replicas.
     pub is_short_of_memory: bool,
     /// The latest snapshot when the script was told that a persist had failed. That loss is the script's to handle.
-    pub forgiven: Option<Stamp>,
+    pub failure_reported_for: Option<Stamp>,
     /// Whether its workers have moved on to another path, so that its parts go once they are stored.
     pub is_retired: bool,
 }
@@ -168,15 +168,15 @@ impl SnapshotStore {
             unfinished: Vec::new(),
             gap: None,
             is_short_of_memory: false,
-            forgiven: None,
+            failure_reported_for: None,
             is_retired: false,
         };
         Self {
             path: path.into(),
             state: watch::Sender::new(state),
-            turn: Default::default(),
+            persist_lock: Default::default(),
             securing: Default::default(),
-            beating: Default::default(),
+            heartbeat_lock: Default::default(),
             receiving: Default::default(),
             later_rounds: LaterRounds::default(),
         }
@@ -248,8 +248,8 @@ impl Session {
 impl State {
     /// Why a persist that was asked for has not ended.
     pub fn why_unstored(&self) -> Error {
-        let silence = || Error::storage(format!("write to {}", self.session.storage), "it has not answered in time");
-        self.storage_error.clone().unwrap_or_else(silence)
+        let timed_out = || Error::storage(format!("write to {}", self.session.storage), "it has not answered in time");
+        self.storage_error.clone().unwrap_or_else(timed_out)
     }
 
     /// Notes that storage has `snapshot`.

@@ -28,7 +28,7 @@ use super::{
 /// Where a loop keeps its snapshots in a job with no path. `loop/_runs.py` has the same name.
 const NO_PATH: &str = "memory://loop";
 /// Storage that takes longer to list its journal is taken to hang.
-pub const STORAGE_SILENCE: Duration = Duration::from_secs(10);
+pub const STORAGE_HANG_TIMEOUT: Duration = Duration::from_secs(10);
 /// The place of a heartbeat that only tries the storage. No keeper of a round has it.
 const TRIAL_HEARTBEAT: usize = 99;
 
@@ -45,20 +45,20 @@ pub async fn open_store(
     let has_moved = path != old_path;
     let is_new = keeper.store(&path).is_err();
     if is_new && has_moved {
-        let journal = in_time(&storage, check_the_move(keeper, summary, &storage)).await?;
+        let journal = with_timeout(&storage, check_the_move(keeper, summary, &storage)).await?;
         if journal.checkpoints.last().is_some_and(|last| last.snapshot.step > summary.step) {
             return Ok(None);
         }
     } else if is_new && summary.is_durable && summary.below_the_jobs_path.is_none() {
         // The edited script may never open this path, and the job could not end before it is written.
-        in_time(&storage, try_to_write(keeper, summary, &storage)).await.map_err(|why| {
+        with_timeout(&storage, try_to_write(keeper, summary, &storage)).await.map_err(|why| {
             Error::Refused(format!("the script names its path, and they cannot write there either ({why})"))
         })?;
     }
 
     let store = keeper.open_store(&path, &storage);
     if store.session().epoch < summary.epoch {
-        keeper.memory.start_over(summary.settings.max_memory);
+        keeper.memory.begin_round(summary.settings.max_memory);
         keeper.memory.leave_room_for(summary.training_bytes);
     }
     store.update(|state| {
@@ -70,7 +70,7 @@ pub async fn open_store(
     });
     summary.missed.into_iter().filter(|_| !has_moved).for_each(|epoch| store.later_rounds.note_round(epoch));
     // The agent must report that this keeper is now in use.
-    keeper.news.update(|_| {});
+    keeper.status.update(|_| {});
     Ok(Some(store))
 }
 
@@ -83,7 +83,7 @@ pub async fn receive(
     old_path: &str,
 ) -> Result<(), Error> {
     // A part and its replica are offered at the same time, and there may be no room for both.
-    let _alone = store.receiving.lock().await;
+    let _guard = store.receiving.lock().await;
     let stamp = label.snapshot.stamp;
     // A pod that has sat out offers what a later snapshot has replaced.
     if stamp < store.read(|state| state.whole) {
@@ -133,8 +133,8 @@ async fn journal_if_free(other_runs: &Mutex<OtherRuns>, run: &str, storage: &Sto
     let heartbeats = storage.heartbeats().await?.into_iter();
     let others = heartbeats.filter(|(_, it)| it.run != run && !journal.has_replaced(&it.run));
     let others = others.map(|(file, heartbeat)| (format!("{storage}/{file}"), heartbeat));
-    let has_rival = !lock(other_runs).judge(others, Instant::now()).live.is_empty();
-    if has_rival || journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
+    let has_other_run = !lock(other_runs).review(others, Instant::now()).live.is_empty();
+    if has_other_run || journal.has_replaced(run) || !(journal.checkpoints.is_empty() || journal.is_owned_by(run)) {
         return Err(Error::Refused(format!("{storage} belongs to another run. Give the job an empty path")));
     }
     Ok(journal)
@@ -146,9 +146,9 @@ async fn try_to_write(keeper: &Shared, summary: &StoreSummary, storage: &Storage
     storage.remove_heartbeat(run, TRIAL_HEARTBEAT).await
 }
 
-async fn in_time<T>(storage: &Storage, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let silence = |_| Err(Error::storage(format!("reach {storage}"), "it has not answered in time"));
-    timeout(STORAGE_SILENCE, work).await.unwrap_or_else(silence)
+async fn with_timeout<T>(storage: &Storage, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let timed_out = |_| Err(Error::storage(format!("reach {storage}"), "it has not answered in time"));
+    timeout(STORAGE_HANG_TIMEOUT, work).await.unwrap_or_else(timed_out)
 }
 
 /// A keeper that has been in a later round stays in that.

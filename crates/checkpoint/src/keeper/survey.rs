@@ -17,7 +17,7 @@ use super::{
 };
 
 /// How long a keeper that is not in the round is waited for. Its pod may have gone.
-const OUTSIDER_PATIENCE: Duration = Duration::from_secs(2);
+const OUTSIDER_TIMEOUT: Duration = Duration::from_secs(2);
 /// What the keepers of a round hold.
 #[derive(Debug, Default)]
 pub struct Survey {
@@ -29,11 +29,11 @@ pub struct Survey {
     /// Why snapshots lack a part: the latest case at each keeper.
     pub gaps: BTreeMap<Stamp, String>,
     /// The keepers that answered, and are not leaving.
-    pub stayers: Vec<SocketAddr>,
+    pub staying_keepers: Vec<SocketAddr>,
     /// Whether the last attempt at storage has failed for any of them.
     pub has_storage_failed: bool,
     /// Why the first that did not answer did not.
-    pub silence: Option<Error>,
+    pub peer_error: Option<Error>,
 }
 
 /// Asks `members` what they hold, once their workers of a world of `parts` are through with the snapshot `after`.
@@ -45,7 +45,7 @@ pub async fn of_members(peers: &Peers, path: &str, members: &[Member], after: St
     while let Some((address, answer)) = answers.next().await {
         match answer {
             Ok(Reply::Holdings(holdings)) => survey.add(address, holdings),
-            answer => survey.silence = survey.silence.take().or(answer.err()),
+            answer => survey.peer_error = survey.peer_error.take().or(answer.err()),
         }
     }
     survey
@@ -58,7 +58,7 @@ pub async fn of_all(
     session: &Session,
     after: Stamp,
     parts: u32,
-    insists: bool,
+    will_retry: bool,
 ) -> Survey {
     let path = &store.path;
     let members = &session.members;
@@ -67,8 +67,8 @@ pub async fn of_all(
     let mut survey = of_members(&keeper.peers, path, members, after, parts).await;
     let has_storage_failed = store.read(|state| state.storage_error.is_some());
     let ask = |to| async move {
-        let request = Request::OutsiderHoldings { epoch: session.epoch, insists, has_storage_failed };
-        (to, timeout(OUTSIDER_PATIENCE, keeper.peers.call(to, path, request)).await)
+        let request = Request::OutsiderHoldings { epoch: session.epoch, will_retry, has_storage_failed };
+        (to, timeout(OUTSIDER_TIMEOUT, keeper.peers.call(to, path, request)).await)
     };
     let mut answers = stream::iter(outsiders).map(ask).buffer_unordered(FAN_OUT);
     while let Some((address, answer)) = answers.next().await {
@@ -85,7 +85,7 @@ impl Survey {
         self.missed.extend(holdings.missed);
         self.has_storage_failed |= holdings.has_storage_failed;
         self.gaps.extend(holdings.gap.map(|gap| (gap.stamp, gap.why)));
-        self.stayers.extend((!holdings.is_leaving).then_some(address));
+        self.staying_keepers.extend((!holdings.is_leaving).then_some(address));
         for (PartLabel { snapshot, rank, bytes, is_common }, is_in_memory) in holdings.parts {
             let new = || {
                 let parts = vec![Default::default(); snapshot.parts as usize];

@@ -22,9 +22,9 @@ use super::{
     mirror::Mirror,
     ownership,
     pages::Pages,
-    peer_protocol::Wanted,
+    peer_protocol::PersistTarget,
     peer_server, persist,
-    restore::{self, FetchRange, Origin, STORAGE_PATIENCE, SnapshotReader},
+    restore::{self, FetchRange, OPTIONAL_STORAGE_TIMEOUT, Origin, SnapshotReader},
     save::{PendingPart, Reservation},
     snapshot_store::{Member, Session, SnapshotStore, Writer},
     wire,
@@ -32,11 +32,11 @@ use super::{
 };
 use crate::{
     Error, Journal, Stamp, Storage,
-    cores::{self, STREAMS},
+    thread_pool::{self, STREAMS},
 };
 
 /// How long a script that has done no work yet waits for storage that fails, before it is refused.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Worker {
     keeper: Arc<Shared>,
@@ -51,10 +51,10 @@ struct Worker {
     has_saved: bool,
     /// What it has loaded last. Reading more of that snapshot is no second resume.
     resumed: Option<Stamp>,
-    source: Option<Arc<SnapshotReader>>,
+    reader: Option<Arc<SnapshotReader>>,
     /// The mirror that it is reading, and of which part.
     mirror: Option<(u32, Arc<Mirror>)>,
-    draft: Option<PendingPart>,
+    pending_part: Option<PendingPart>,
     /// Checks and replicates the last part, and says whether it is kept.
     keeping: Option<JoinHandle<bool>>,
     is_kept: bool,
@@ -95,9 +95,9 @@ async fn serve_connection(keeper: Arc<Shared>, mut socket: UnixStream, user: Slo
         has_asked_for_path: false,
         has_saved: false,
         resumed: None,
-        source: None,
+        reader: None,
         mirror: None,
-        draft: None,
+        pending_part: None,
         keeping: None,
         is_kept: false,
         persists: Vec::new(),
@@ -113,7 +113,7 @@ async fn serve_connection(keeper: Arc<Shared>, mut socket: UnixStream, user: Slo
         if let Err(error) = answer {
             if let Error::Damaged { .. } = error {
                 let message = format!("a checkpoint in {} cannot be loaded: {error}", worker.storage);
-                worker.keeper.news.set_problem(Problem::Damage, Some(message));
+                worker.keeper.status.set_problem(Problem::Damage, Some(message));
             }
             worker.reply(failure(&error)).await?.ok();
         }
@@ -145,7 +145,7 @@ async fn welcome(keeper: &Arc<Shared>, hello: Hello) -> Result<(Arc<SnapshotStor
     // The storage may have been written by a machine whose clock is ahead of this one.
     let mut clock = store.read(|state| state.clock());
     if hello.rank == 0
-        && let Ok(Ok(journal)) = timeout(STORAGE_PATIENCE, Journal::read_with_imports(&storage)).await
+        && let Ok(Ok(journal)) = timeout(OPTIONAL_STORAGE_TIMEOUT, Journal::read_with_imports(&storage)).await
     {
         clock = clock.max(journal.clock());
     }
@@ -159,7 +159,7 @@ impl Worker {
     async fn answer(&mut self, request: Request) -> Answer {
         let keeper = self.keeper.clone();
         let store = self.store.clone();
-        let reply = match (request, self.draft.take()) {
+        let reply = match (request, self.pending_part.take()) {
             (Request::Join { members, secret, epoch, parts, settings, will_save }, _) => {
                 let runs = || members.iter().map(|member| &member.run);
                 // Names begin with a time, and of two runs that meet, the later has taken the path.
@@ -177,47 +177,49 @@ impl Worker {
             (Request::Find { step }, _) => self.find(step).await.map(|origins| Reply::Found { origins }),
             (Request::Select { origin }, _) => SnapshotReader::open(&keeper, &store, origin)
                 .await
-                .map(|source| Reply::Selected { parts: self.source.insert(source.into()).origin.snapshot.parts }),
+                .map(|reader| Reply::Selected { parts: self.reader.insert(reader.into()).origin.snapshot.parts }),
             (Request::Map { rank, ranges, wants_mirror }, _) => return self.map(rank, ranges, wants_mirror).await,
             (Request::Read { rank, ranges }, _) => return self.read(rank, ranges).await,
             (Request::Resumed, _) => {
                 self.resume();
                 Ok(Reply::Done)
             }
-            (Request::Prepare { .. }, _) if !self.leads() => Ok(Reply::Done),
+            (Request::Prepare { .. }, _) if !self.is_session_active() => Ok(Reply::Done),
             // Training has not yet shown how much memory it takes, so as much again must be left.
             (Request::Prepare { bytes }, _) => {
                 keeper.release_mirrors().await;
-                return self.lend(keeper.memory.lease(self.user, bytes, bytes).await.as_ref()).await;
+                return self.share_slot(keeper.memory.lease(self.user, bytes, bytes).await.as_ref()).await;
             }
             (Request::Settle { patience_ms }, _) => Ok(self.settle(Duration::from_millis(patience_ms)).await),
             (Request::Reserve(reservation), _) => return self.reserve(reservation).await,
-            (Request::Seal, Some(draft)) => {
-                self.keeping = Some(tokio::spawn(draft.seal()));
+            (Request::Seal, Some(pending_part)) => {
+                self.keeping = Some(tokio::spawn(pending_part.seal()));
                 Ok(Reply::Done)
             }
-            (Request::Stream { may_retry }, Some(draft)) => Ok(match draft.stream(&mut self.socket).await? {
-                Ok(record) => {
-                    self.keeping = Some(tokio::spawn(draft.commit(record)));
-                    Reply::Done
-                }
-                Err(Error::Storage { .. }) if may_retry => {
-                    self.draft = Some(draft);
-                    self.pending()
-                }
-                Err(error) => {
-                    draft.note_gap(error.to_string(), false);
-                    Reply::Skip
-                }
-            }),
-            (Request::Poisoned { key }, Some(draft)) => {
-                draft.reject(&key);
+            (Request::Stream { may_retry }, Some(pending_part)) => {
+                Ok(match pending_part.stream(&mut self.socket).await? {
+                    Ok(record) => {
+                        self.keeping = Some(tokio::spawn(pending_part.commit(record)));
+                        Reply::Done
+                    }
+                    Err(Error::Storage { .. }) if may_retry => {
+                        self.pending_part = Some(pending_part);
+                        self.pending()
+                    }
+                    Err(error) => {
+                        pending_part.note_gap(error.to_string(), false);
+                        Reply::Skip
+                    }
+                })
+            }
+            (Request::Poisoned { key }, Some(pending_part)) => {
+                pending_part.reject(&key);
                 Ok(Reply::Done)
             }
             (Request::Seal | Request::Stream { .. } | Request::Poisoned { .. }, None) => return Err(out_of_turn()),
             (Request::Wait { patience_ms }, _) => self.wait(Duration::from_millis(patience_ms)).await,
             (Request::Forgive, _) => {
-                store.update(|state| state.forgiven = Some(state.latest));
+                store.update(|state| state.failure_reported_for = Some(state.latest));
                 Ok(Reply::Done)
             }
         };
@@ -231,15 +233,15 @@ impl Worker {
         let keeper = &self.keeper;
         let parts = session.parts;
         keeper.memory.add_worker(self.user);
-        keeper.peers.start_over(secret.filter(|_| keeper.config.secret.is_none()));
+        keeper.peers.begin_round(secret.filter(|_| keeper.config.secret.is_none()));
         self.session = session.into();
 
         // A script that only loads, to evaluate a job that is running, must neither disturb it nor shut it out.
         let (is_alone, is_restart) = self.store.read(|state| (state.writers.is_empty(), !state.parts.is_empty()));
         if will_save || is_alone {
-            self.lead();
+            self.activate_session();
         }
-        if self.rank == 0 && self.leads() && is_restart && self.session.run.has_begun {
+        if self.rank == 0 && self.is_session_active() && is_restart && self.session.run.has_begun {
             drop(ownership::secure_in_background(&self.keeper, &self.store, false));
         }
         let writer = Writer { rank: self.rank, parts, begun: Stamp::default() };
@@ -250,50 +252,50 @@ impl Worker {
     }
 
     /// Makes this worker's session the store's, unless a later one is.
-    fn lead(&self) {
+    fn activate_session(&self) {
         if self.store.session().epoch < self.session.epoch {
             self.keeper.stay();
-            self.keeper.memory.start_over(self.session.settings.max_memory);
-            self.keeper.news.start_over();
+            self.keeper.memory.begin_round(self.session.settings.max_memory);
+            self.keeper.status.begin_round();
             self.store.update(|state| {
                 state.session = self.session.clone();
                 state.ownership.run = self.session.run.clone();
                 state.is_short_of_memory = false;
-                state.forgiven = None;
+                state.failure_reported_for = None;
             });
         }
     }
 
-    fn leads(&self) -> bool {
+    fn is_session_active(&self) -> bool {
         self.store.session().epoch == self.session.epoch
     }
 
     /// Leads, if its session is later than the store's. It is an error if another world is using the store.
-    fn lead_to_save(&self) -> Result<(), Error> {
+    fn activate_session_to_save(&self) -> Result<(), Error> {
         let current = self.store.session();
         let addresses = |session: &Session| Vec::from_iter(session.members.iter().map(|member| member.address));
         if current.epoch < self.session.epoch {
             // It could not note what it resumed from, so every earlier snapshot stays until one of its own is whole.
             self.store.update(|state| state.whole = Stamp::default());
-            self.lead();
+            self.activate_session();
         } else if current.parts != self.session.parts
-            || (!self.leads() && addresses(&current) != addresses(&self.session))
+            || (!self.is_session_active() && addresses(&current) != addresses(&self.session))
         {
-            return Err(Error::Overtaken(self.storage.to_string()));
+            return Err(Error::TakenOver(self.storage.to_string()));
         }
         Ok(())
     }
 
     async fn own(&mut self, is_at_start: bool) -> Result<Reply, Error> {
-        self.lead_to_save()?;
+        self.activate_session_to_save()?;
         if !std::mem::replace(&mut self.has_asked_for_path, true) {
-            let patience = if is_at_start { START_PATIENCE } else { STORAGE_PATIENCE };
+            let max_wait = if is_at_start { START_TIMEOUT } else { OPTIONAL_STORAGE_TIMEOUT };
             // Work that has been done is kept in memory until storage is back.
-            if let Some(error) = ownership::acquire(&self.keeper, &self.store, patience).await.filter(|_| is_at_start) {
+            if let Some(error) = ownership::acquire(&self.keeper, &self.store, max_wait).await.filter(|_| is_at_start) {
                 return Err(error);
             }
         }
-        Ok(if ownership::verdict(&self.store)? { Reply::Done } else { self.pending() })
+        Ok(if ownership::is_secured(&self.store)? { Reply::Done } else { self.pending() })
     }
 
     fn pending(&self) -> Reply {
@@ -302,21 +304,22 @@ impl Worker {
 
     async fn find(&self, step: Option<u64>) -> Result<Vec<Origin>, Error> {
         let origins = restore::find(&self.keeper, &self.store, &self.session, step).await?;
-        if origins.is_empty() && self.leads() && self.store.read(|state| state.latest < state.session.epoch) {
-            self.keeper.news.note_resume(None, false);
+        if origins.is_empty() && self.is_session_active() && self.store.read(|state| state.latest < state.session.epoch)
+        {
+            self.keeper.status.note_resume(None, false);
         }
         Ok(origins)
     }
 
     async fn map(&mut self, rank: u32, ranges: Vec<(u64, u64)>, wants_mirror: bool) -> Answer {
-        let source = self.source.clone().ok_or_else(out_of_turn)?;
-        let part = self.store.part(source.origin.snapshot.stamp, rank);
+        let reader = self.reader.clone().ok_or_else(out_of_turn)?;
+        let part = self.store.part(reader.origin.snapshot.stamp, rank);
         if let Some(lease) = part.as_ref().and_then(|part| part.lease()) {
-            return self.lend(Some(lease)).await;
+            return self.share_slot(Some(lease)).await;
         }
         let ranges = Vec::from_iter(ranges.into_iter().map(|(start, end)| start..end));
         self.mirror.take_if(|(held, _)| *held != rank);
-        match source.mirror(rank, &ranges, wants_mirror).await {
+        match reader.mirror(rank, &ranges, wants_mirror).await {
             Ok(Some(mirror)) => {
                 self.mirror = Some((rank, mirror.clone()));
                 self.share(mirror.id, &mirror.pages).await
@@ -327,18 +330,19 @@ impl Worker {
     }
 
     async fn read(&mut self, rank: u32, ranges: Vec<(u64, u64)>) -> Answer {
-        let source = self.source.as_ref().ok_or_else(out_of_turn)?;
-        let runs = match source.runs(rank, ranges.into_iter().map(|(start, end)| start..end).collect()).await {
-            Ok(runs) => runs,
+        let reader = self.reader.as_ref().ok_or_else(out_of_turn)?;
+        let planned = match reader.plan_fetches(rank, ranges.into_iter().map(|(start, end)| start..end).collect()).await
+        {
+            Ok(planned) => planned,
             Err(error) => return Ok(Err(error)),
         };
         wire::send(&mut self.socket, &Reply::Done).await?;
 
-        let fetch = |run: FetchRange| {
-            let bytes = cores::run(source.clone().fetch(rank, run.span.clone()));
-            async move { Ok((run, bytes.await?)) }
+        let fetch = |range: FetchRange| {
+            let bytes = thread_pool::run(reader.clone().fetch(rank, range.span.clone()));
+            async move { Ok((range, bytes.await?)) }
         };
-        let mut fetches = stream::iter(runs).map(fetch).buffered(STREAMS);
+        let mut fetches = stream::iter(planned).map(fetch).buffered(STREAMS);
         while let Some(fetched) = fetches.next().await {
             let (FetchRange { span, wanted }, data) = match fetched {
                 Ok(fetched) => fetched,
@@ -355,8 +359,8 @@ impl Worker {
     }
 
     fn resume(&mut self) {
-        let Some(source) = self.stop_reading().filter(|_| self.leads()) else { return };
-        let Origin { snapshot, folder, held } = &source.origin;
+        let Some(reader) = self.stop_reading().filter(|_| self.is_session_active()) else { return };
+        let Origin { snapshot, folder, held } = &reader.origin;
         let stamp = snapshot.stamp;
         // Going back within a round, as to a best step, drops nothing.
         if self.store.read(|state| state.latest < state.session.epoch) {
@@ -369,17 +373,17 @@ impl Worker {
                 }
             });
             if self.rank == 0 && self.resumed.replace(stamp) != Some(stamp) {
-                self.keeper.news.note_resume(Some(snapshot.step), held.is_none());
+                self.keeper.status.note_resume(Some(snapshot.step), held.is_none());
             }
         }
         match folder {
-            Some(_) => self.keeper.news.update(|news| {
-                news.stored_step = Some(snapshot.step);
-                news.unstored_since = None;
+            Some(_) => self.keeper.status.update(|status| {
+                status.stored_step = Some(snapshot.step);
+                status.unstored_since = None;
             }),
             // A fault may have taken one of its two copies, and a persist that was under way.
             None if self.rank == 0 && stamp < self.store.session().epoch => {
-                drop(persist::start(&self.keeper, &self.store, Wanted::Exactly(stamp)))
+                drop(persist::start(&self.keeper, &self.store, PersistTarget::Exactly(stamp)))
             }
             None => {}
         }
@@ -389,12 +393,12 @@ impl Worker {
     fn stop_reading(&mut self) -> Option<Arc<SnapshotReader>> {
         self.mirror = None;
         let keeper = self.keeper.clone();
-        self.source.take().inspect(|_| _ = tokio::spawn(async move { keeper.release_mirrors().await }))
+        self.reader.take().inspect(|_| _ = tokio::spawn(async move { keeper.release_mirrors().await }))
     }
 
-    async fn settle(&mut self, patience: Duration) -> Reply {
+    async fn settle(&mut self, max_wait: Duration) -> Reply {
         if let Some(keeping) = &mut self.keeping
-            && let Ok(is_kept) = timeout(patience, keeping).await
+            && let Ok(is_kept) = timeout(max_wait, keeping).await
         {
             self.keeping = None;
             self.is_kept = is_kept.unwrap_or(false);
@@ -408,7 +412,7 @@ impl Worker {
     }
 
     async fn reserve(&mut self, reservation: Reservation) -> Answer {
-        if let Err(error) = self.lead_to_save() {
+        if let Err(error) = self.activate_session_to_save() {
             return Ok(Err(error));
         }
         let is_first_save = !std::mem::replace(&mut self.has_saved, true);
@@ -418,22 +422,22 @@ impl Worker {
         persist::retire_unused(&self.keeper);
         self.is_kept = false;
         let asked = reservation.persist.then_some(reservation.stamp).filter(|_| self.rank == 0);
-        let draft = PendingPart::begin(&self.keeper, &self.store, self.user, self.rank, reservation).await;
+        let pending_part = PendingPart::begin(&self.keeper, &self.store, self.user, self.rank, reservation).await;
         if let Some(stamp) = asked {
             self.collect_persists().await;
-            self.persists.push(persist::start(&self.keeper, &self.store, Wanted::Exactly(stamp)));
+            self.persists.push(persist::start(&self.keeper, &self.store, PersistTarget::Exactly(stamp)));
         }
-        let answer = match draft.as_ref().map(PendingPart::lease) {
-            Some(Some(lease)) => self.lend(Some(lease)).await,
+        let answer = match pending_part.as_ref().map(PendingPart::lease) {
+            Some(Some(lease)) => self.share_slot(Some(lease)).await,
             Some(None) => self.reply(Reply::Direct).await,
             None => self.reply(Reply::Skip).await,
         };
-        self.draft = draft;
+        self.pending_part = pending_part;
         answer
     }
 
-    async fn wait(&mut self, patience: Duration) -> Result<Reply, Error> {
-        let deadline = Instant::now() + patience;
+    async fn wait(&mut self, max_wait: Duration) -> Result<Reply, Error> {
+        let deadline = Instant::now() + max_wait;
         while let Some(persist) = self.persists.first_mut() {
             let Ok(result) = timeout_at(deadline, persist).await else {
                 return Ok(self.pending());
@@ -451,7 +455,7 @@ impl Worker {
         }
     }
 
-    async fn lend(&mut self, lease: Option<&Lease>) -> Answer {
+    async fn share_slot(&mut self, lease: Option<&Lease>) -> Answer {
         match lease {
             Some(lease) => self.share(lease.id(), lease.pages()).await,
             None => self.reply(Reply::Done).await,

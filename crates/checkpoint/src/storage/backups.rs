@@ -8,15 +8,15 @@ use tokio::time::timeout;
 
 use super::{
     Storage, journal,
-    stored::{MANIFEST, MOST_STRANGERS},
+    stored::{MANIFEST, MAX_FOREIGN_FOLDERS},
 };
 use crate::{Error, Snapshot};
 
 /// A folder that takes longer to list holds something else, such as a data set.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A subfolder with checkpoints in it.
-struct Nest<'a> {
+struct NestedBackup<'a> {
     name: &'a str,
     /// The folder of its latest checkpoint.
     latest: String,
@@ -30,9 +30,9 @@ impl Storage {
     pub(crate) async fn refuse_nested_backup(&self) -> Result<(), Error> {
         let listed = self.list("").await?.common_prefixes;
         let names = listed.iter().filter_map(Path::filename).filter(|name| !is_a_later_run(name));
-        let looks = names.take(MOST_STRANGERS).map(|name| timeout(PATIENCE, self.nest(name)));
-        let nests = Vec::from_iter(join_all(looks).await.into_iter().flatten().flatten());
-        let [Nest { name, latest, has_journal }] = &nests[..] else { return Ok(()) };
+        let looks = names.take(MAX_FOREIGN_FOLDERS).map(|name| timeout(TIMEOUT, self.find_nested_backup(name)));
+        let nested_backups = Vec::from_iter(join_all(looks).await.into_iter().flatten().flatten());
+        let [NestedBackup { name, latest, has_journal }] = &nested_backups[..] else { return Ok(()) };
         let path = self.name.trim_end_matches('/');
         if *has_journal && path.rsplit('/').next() != Some(name) {
             return Ok(());
@@ -45,7 +45,7 @@ impl Storage {
     }
 
     /// `None` also if the folder cannot be read, as `lost+found` cannot.
-    async fn nest<'a>(&self, name: &'a str) -> Option<Nest<'a>> {
+    async fn find_nested_backup<'a>(&self, name: &'a str) -> Option<NestedBackup<'a>> {
         let listed = self.list(name).await.ok()?.common_prefixes;
         let folders = || listed.iter().filter_map(Path::filename);
         let mut checkpoints = Vec::from_iter(folders().filter_map(|it| Some((Snapshot::of_folder(it)?.stamp, it))));
@@ -53,7 +53,7 @@ impl Storage {
         for (_, folder) in checkpoints.into_iter().rev() {
             if self.files(&format!("{name}/{folder}")).await.ok()?.contains_key(MANIFEST) {
                 let has_journal = folders().any(|it| it == journal::FOLDER);
-                return Some(Nest { name, latest: folder.into(), has_journal });
+                return Some(NestedBackup { name, latest: folder.into(), has_journal });
             }
         }
         None

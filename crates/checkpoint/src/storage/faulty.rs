@@ -51,16 +51,16 @@ impl Faulty {
         self.abandoned.push(old);
     }
 
-    pub fn mend_the_abandoned(&mut self) {
+    pub fn repair_abandoned(&mut self) {
         for mut old in self.abandoned.drain(..) {
             old.set(Health::Sound);
-            old.mend_the_abandoned();
+            old.repair_abandoned();
         }
     }
 
     fn over(files: InMemory) -> Self {
         let throttle = Arc::new(ThrottledStore::new(files.clone(), ThrottleConfig::default()));
-        let over = |store| Storage { name: PATH.into(), store, folder: None, life: Arc::new(i64::MAX.into()) };
+        let over = |store| Storage { name: PATH.into(), store, folder: None, changes_left: Arc::new(i64::MAX.into()) };
         let storage = over(throttle.clone());
         CURRENT.set(Some(storage.clone()));
         Self { throttle, storage, direct: over(Arc::new(files.clone())), files, abandoned: Vec::new() }
@@ -77,7 +77,7 @@ impl Faulty {
             config.wait_delete_per_call = wait;
             config.wait_list_with_delimiter_per_call = wait;
         });
-        self.storage.life.store(if health == Health::ReadOnly { 0 } else { i64::MAX }, Ordering::SeqCst);
+        self.storage.changes_left.store(if health == Health::ReadOnly { 0 } else { i64::MAX }, Ordering::SeqCst);
     }
 }
 

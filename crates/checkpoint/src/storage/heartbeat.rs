@@ -62,9 +62,9 @@ impl Heartbeat {
 }
 
 impl Storage {
-    /// Writes the heartbeat of the keeper that has `place` in its round.
-    pub(crate) async fn write_heartbeat(&self, place: usize, heartbeat: &Heartbeat) -> Result<(), Error> {
-        self.put_json(&heartbeat_file(&heartbeat.run, place), heartbeat, PutMode::Overwrite).await.map(drop)
+    /// Writes the heartbeat of the keeper that has `index` in its round.
+    pub(crate) async fn write_heartbeat(&self, index: usize, heartbeat: &Heartbeat) -> Result<(), Error> {
+        self.put_json(&heartbeat_file(&heartbeat.run, index), heartbeat, PutMode::Overwrite).await.map(drop)
     }
 
     /// Every run's heartbeats, each with its file.
@@ -80,14 +80,14 @@ impl Storage {
         join_all(names.map(read)).await.into_iter().filter_map(Result::transpose).collect()
     }
 
-    pub(crate) async fn remove_heartbeat(&self, run: &str, place: usize) -> Result<(), Error> {
-        self.remove(&heartbeat_file(run, place)).await
+    pub(crate) async fn remove_heartbeat(&self, run: &str, index: usize) -> Result<(), Error> {
+        self.remove(&heartbeat_file(run, index)).await
     }
 }
 
-fn heartbeat_file(run: &str, place: usize) -> String {
+fn heartbeat_file(run: &str, index: usize) -> String {
     let name = hex::encode(&digest(&SHA256, run.as_bytes()).as_ref()[..8]);
-    format!("{FOLDER}/{PREFIX}{name}-{place}.json")
+    format!("{FOLDER}/{PREFIX}{name}-{index}.json")
 }
 
 fn pid_scope() -> Option<String> {

@@ -175,8 +175,8 @@ impl Journal {
     pub(super) fn insert(&mut self, entry: Entry) {
         self.begun.retain(|folder| *folder != entry.folder);
         self.checkpoints.retain(|it| it.folder != entry.folder);
-        let place = self.checkpoints.partition_point(|it| it.snapshot.stamp <= entry.snapshot.stamp);
-        self.checkpoints.insert(place, entry);
+        let index = self.checkpoints.partition_point(|it| it.snapshot.stamp <= entry.snapshot.stamp);
+        self.checkpoints.insert(index, entry);
     }
 
     fn checked(self, number: u64) -> Result<Self, Error> {

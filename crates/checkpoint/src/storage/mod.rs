@@ -42,7 +42,7 @@ pub struct Storage {
     folder: Option<PathBuf>,
     /// How many more changes may be made, for tests in which the writer dies.
     #[cfg(test)]
-    life: Arc<std::sync::atomic::AtomicI64>,
+    changes_left: Arc<std::sync::atomic::AtomicI64>,
 }
 
 impl Storage {
@@ -69,7 +69,7 @@ impl Storage {
             store,
             folder,
             #[cfg(test)]
-            life: Arc::new(i64::MAX.into()),
+            changes_left: Arc::new(i64::MAX.into()),
         })
     }
 
@@ -169,7 +169,7 @@ impl Storage {
 
     fn before_a_change(&self) -> Result<(), Error> {
         #[cfg(test)]
-        if self.life.fetch_sub(1, std::sync::atomic::Ordering::SeqCst) <= 0 {
+        if self.changes_left.fetch_sub(1, std::sync::atomic::Ordering::SeqCst) <= 0 {
             return Err(Error::storage("go on", "the writer is dead"));
         }
         Ok(())

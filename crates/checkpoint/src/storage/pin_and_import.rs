@@ -27,10 +27,10 @@ impl Storage {
             return Err(Error::Refused(format!("{self} has {folder} already. To keep it there, pin it")));
         }
         let free = |journal: &mut Journal| {
-            let was_doomed = journal.knows(&folder) && !journal.lists(&folder);
+            let was_to_be_deleted = journal.knows(&folder) && !journal.lists(&folder);
             journal.begun.retain(|it| *it != folder);
             journal.dropped.retain(|it| *it != folder);
-            Ok(was_doomed)
+            Ok(was_to_be_deleted)
         };
         Journal::amend(self, true, free).await?;
 
@@ -38,7 +38,8 @@ impl Storage {
         for rank in 0..source.parts() {
             let size = source.size(rank);
             let read = |at| source.read(rank, at..size.min(at + BLOCK));
-            let blocks = stream::iter((0..size).step_by(BLOCK as usize)).map(read).buffered(crate::cores::STREAMS);
+            let blocks =
+                stream::iter((0..size).step_by(BLOCK as usize)).map(read).buffered(crate::thread_pool::STREAMS);
             let blocks = blocks.inspect(|block| report(block.as_ref().map_or(0, |block| block.len() as u64)));
             records.push(self.write_part(&folder, rank, size, blocks).await?);
         }

@@ -29,7 +29,7 @@ struct Promises {
     /// The folders that were pinned or copied in.
     kept: BTreeSet<String>,
     /// Each run, with the folders that there were when it first took the path.
-    heritage: BTreeMap<String, BTreeSet<String>>,
+    inherited_folders: BTreeMap<String, BTreeSet<String>>,
 }
 
 struct Actor<'a> {
@@ -56,7 +56,7 @@ fn simulate(seed: u64) -> Stamp {
     let mut runs = 1;
     for turn in 0..TURNS {
         if actors.is_empty() || random.u8(..60) == 0 {
-            let storage = Storage { life: std::sync::Arc::new(i64::MAX.into()), ..shared.clone() };
+            let storage = Storage { changes_left: std::sync::Arc::new(i64::MAX.into()), ..shared.clone() };
             let own = storage.clone();
             epoch += STAMPS;
             runs += u64::from(random.u8(..8) == 0);
@@ -74,8 +74,8 @@ fn simulate(seed: u64) -> Stamp {
         match random.u16(..300) {
             0 => is_over = true,
             1..4 => actor.hangs_until = turn + random.u64(..400),
-            4..7 => actor.storage.life.store(0, Ordering::SeqCst),
-            7..30 => actor.storage.life.store(i64::MAX, Ordering::SeqCst),
+            4..7 => actor.storage.changes_left.store(0, Ordering::SeqCst),
+            7..30 => actor.storage.changes_left.store(i64::MAX, Ordering::SeqCst),
             _ if turn < actor.hangs_until => {}
             _ => is_over = actor.work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready(),
         }
@@ -94,7 +94,7 @@ async fn round(storage: Storage, run: String, epoch: Stamp, promises: &RefCell<P
     let writer = Writer { storage: &storage, run: &run, epoch };
     if writer.claim().await.is_ok() {
         let folders = at_once(storage.folders()).unwrap().into_iter().map(|(name, _)| name);
-        promises.borrow_mut().heritage.entry(run.clone()).or_insert_with(|| folders.collect());
+        promises.borrow_mut().inherited_folders.entry(run.clone()).or_insert_with(|| folders.collect());
     }
     for stamp in (epoch.0 + 1..epoch.0 + 6).map(Stamp) {
         let snapshot = Snapshot { stamp, step: stamp.0, parts: 2, run: Some(run.clone()), ..Snapshot::default() };
@@ -103,7 +103,7 @@ async fn round(storage: Storage, run: String, epoch: Stamp, promises: &RefCell<P
                 let mut promises = promises.borrow_mut();
                 promises.stored = promises.stored.max(stamp);
             }
-            Err(Error::Overtaken(_) | Error::Superseded) => return,
+            Err(Error::TakenOver(_) | Error::Superseded) => return,
             Err(_) => {}
         }
     }
@@ -111,7 +111,7 @@ async fn round(storage: Storage, run: String, epoch: Stamp, promises: &RefCell<P
 
 async fn pin_one(storage: Storage, choice: usize, promises: &RefCell<Promises>) {
     let Ok(Journal { checkpoints, .. }) = Journal::read_with_imports(&storage).await else { return };
-    let Some(entry) = choice.checked_rem(checkpoints.len()).map(|place| &checkpoints[place]) else { return };
+    let Some(entry) = choice.checked_rem(checkpoints.len()).map(|index| &checkpoints[index]) else { return };
     // Where the journal has yet to be written, a folder that is half copied is listed too.
     if entry.bytes > 0 && storage.pin(&entry.folder, true).await.is_ok() {
         promises.borrow_mut().kept.insert(entry.folder.clone());
@@ -150,12 +150,12 @@ async fn check(storage: &Storage, promises: &RefCell<Promises>, seed: u64) {
         assert_eq!(stored.read(1, 0..stored.size(1)).await.unwrap(), content(&stored.entry().snapshot, 1));
     }
 
-    let Promises { stored, heritage, .. } = &*promises.borrow();
+    let Promises { stored, inherited_folders, .. } = &*promises.borrow();
     let is_a_runs = |entry: &&Entry| entry.snapshot.run.as_deref().is_some_and(|run| run.starts_with("run"));
     let latest = journal.checkpoints.iter().rfind(is_a_runs).map(|entry| entry.snapshot.stamp);
     assert!(latest.unwrap_or_default() >= *stored, "seed {seed}: {stored:?} was reported as stored");
     assert!(journal.checkpoints.iter().filter(|entry| !entry.pinned).count() <= KEEP, "seed {seed}");
-    for (run, folders) in heritage {
+    for (run, folders) in inherited_folders {
         for entry in with_imports.checkpoints.iter().filter(|entry| with_imports.is_resumable(entry, run)) {
             let is_own = entry.snapshot.run.as_ref() == Some(run);
             assert!(is_own || folders.contains(&entry.folder), "seed {seed}: {run} could load {entry:?}");

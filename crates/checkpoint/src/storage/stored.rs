@@ -12,17 +12,17 @@ use tokio::io::AsyncWriteExt;
 use super::{Entry, Storage, VERSION};
 use crate::{
     Error, Snapshot, Stamp,
-    cores::STREAMS,
     part::{self, Header, PREFIX},
+    thread_pool::STREAMS,
 };
 
 /// Each block of a part has a checksum of its own, so that a rank can check what it reads without reading the rest.
 pub const BLOCK: u64 = 1 << 20;
 pub(super) const MANIFEST: &str = "manifest.json";
 /// S3 takes an object in at most 10,000 uploads.
-const MOST_UPLOADS: u64 = 9_000;
+const MAX_UPLOADS: u64 = 9_000;
 /// How many folders that are not ours are looked into before a run starts from zero.
-pub(super) const MOST_STRANGERS: usize = 32;
+pub(super) const MAX_FOREIGN_FOLDERS: usize = 32;
 
 /// A checkpoint that is open for reading.
 #[derive(Debug)]
@@ -143,7 +143,7 @@ impl Storage {
     pub(crate) async fn refuse_misnamed(&self) -> Result<(), Error> {
         let listed = self.list("").await?.common_prefixes;
         let others = listed.iter().filter_map(|it| it.filename()).filter(|it| Snapshot::of_folder(it).is_none());
-        for folder in [""].into_iter().chain(others.take(MOST_STRANGERS)) {
+        for folder in [""].into_iter().chain(others.take(MAX_FOREIGN_FOLDERS)) {
             let Ok(Some(Manifest { snapshot, .. })) = self.get_json(&format!("{folder}/{MANIFEST}")).await else {
                 continue;
             };
@@ -166,7 +166,7 @@ impl Storage {
         blocks: impl Stream<Item = Result<Bytes, Error>>,
     ) -> Result<PartRecord, Error> {
         let file = format!("{folder}/{}", part_name(rank));
-        let upload_size = (bytes / MOST_UPLOADS).next_multiple_of(BLOCK).max(8 * BLOCK);
+        let upload_size = (bytes / MAX_UPLOADS).next_multiple_of(BLOCK).max(8 * BLOCK);
         let writer = BufWriter::with_capacity(self.store().await.clone(), file.as_str().into(), upload_size as usize);
         let mut writer = writer.with_max_concurrency(STREAMS);
         let mut blocks = pin!(blocks);

@@ -67,7 +67,7 @@ async fn a_writer_that_dies_at_any_stage_leaves_the_old_checkpoints_or_the_new_a
                 persist(&open(&folder), seed, seed + stamp).await.unwrap();
             }
             let dying = open(&folder);
-            dying.life.store(changes, Ordering::SeqCst);
+            dying.changes_left.store(changes, Ordering::SeqCst);
             _ = persist(&dying, seed + 10, seed + 11).await;
 
             let successor = open(&folder);
@@ -75,7 +75,7 @@ async fn a_writer_that_dies_at_any_stage_leaves_the_old_checkpoints_or_the_new_a
             persist(&successor, seed + 20, seed + 21).await.unwrap();
             assert_eq!(sound_checkpoints(&successor).await, [outcomes[changes as usize][1], seed + 21]);
             assert_eq!(fs::read_dir(&folder).unwrap().count(), KEEP + 1, "after {changes} changes");
-            if dying.life.load(Ordering::SeqCst) >= 0 {
+            if dying.changes_left.load(Ordering::SeqCst) >= 0 {
                 break;
             }
         }

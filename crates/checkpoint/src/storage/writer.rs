@@ -4,9 +4,9 @@ use super::{Entry, Journal, Storage};
 use crate::{Error, Snapshot, Stamp};
 
 /// How many of a path's owners the journal remembers.
-const MOST_RUNS: usize = 256;
+const MAX_RUNS: usize = 256;
 /// How many folders it remembers that earlier rounds began and never committed.
-const MOST_ABANDONED: usize = 32;
+const MAX_ABANDONED: usize = 32;
 
 /// One round of one run.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +45,7 @@ impl Writer<'_> {
         self.begin(snapshot).await?;
         self.add(&write.await?, keep).await?;
         match self.sweep(snapshot.stamp.next()).await {
-            Ok(()) | Err(Error::Overtaken(_) | Error::Superseded) => {}
+            Ok(()) | Err(Error::TakenOver(_) | Error::Superseded) => {}
             Err(error) => tracing::warn!("old checkpoints are left over: {error}"),
         }
         Ok(())
@@ -56,7 +56,7 @@ impl Writer<'_> {
         match journal.is_owned_by(self.run) {
             true if journal.epoch > self.epoch => Err(Error::Superseded),
             false if journal.epoch > self.epoch || journal.has_replaced(self.run) => {
-                Err(Error::Overtaken(self.storage.to_string()))
+                Err(Error::TakenOver(self.storage.to_string()))
             }
             _ => Ok(()),
         }
@@ -96,7 +96,7 @@ impl Writer<'_> {
             let before = journal.dropped.len() + journal.begun.len();
             journal.dropped.retain(|name| !over.contains(&name));
             journal.begun.retain(|name| !(over.contains(&name) && is_own(name)));
-            journal.begun.drain(..journal.begun.len().saturating_sub(MOST_ABANDONED));
+            journal.begun.drain(..journal.begun.len().saturating_sub(MAX_ABANDONED));
             journal.dropped.len() + journal.begun.len() < before
         };
         let journal = self.amend(forget).await?;
@@ -130,7 +130,7 @@ impl Writer<'_> {
         }
         journal.epoch = self.epoch;
         journal.runs.push(self.run.into());
-        journal.runs.drain(..journal.runs.len().saturating_sub(MOST_RUNS));
+        journal.runs.drain(..journal.runs.len().saturating_sub(MAX_RUNS));
         // A later one came after this run had looked, and would pass for its own latest.
         for entry in &mut journal.checkpoints {
             entry.imported = entry.snapshot.stamp > self.epoch && entry.snapshot.run.as_deref() != Some(self.run);

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A hand-over that takes longer is stuck.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[test]
 fn new_pods_resume_what_the_old_ones_could_not_store() {
@@ -54,7 +54,7 @@ fn play(seed: u64, counts: BTreeMap<&'static str, u64>) -> BTreeMap<&'static str
 impl Simulation {
     fn round_with_edits(&mut self) {
         let Some(mut script) = self.resume() else { return };
-        self.maybe_afflict_storage();
+        self.maybe_inject_storage_fault();
         let span = self.span(0..=120);
         self.train(&mut script, span);
         drop(script);
@@ -79,9 +79,9 @@ impl Simulation {
         self.world.note(format!("pods {successors:?} replace {:?}, on {}", self.pods, self.world.path));
         self.pods.iter().for_each(|&pod| self.keeper(pod).set_successors(Some(addresses.clone())));
 
-        let is_through = self.hand_over_to_successors();
+        let is_done = self.hand_over_to_successors();
         self.is_replicated = false;
-        if is_through {
+        if is_done {
             self.end_the_old_pods();
             self.pods = successors;
             return;
@@ -91,7 +91,7 @@ impl Simulation {
         self.count_if(true, "edit undone");
         successors.into_iter().for_each(|pod| self.world.remove_pod(pod));
         self.world.path = old_path;
-        self.world.storage.mend_the_abandoned();
+        self.world.storage.repair_abandoned();
         for &pod in &self.pods {
             self.keeper(pod).set_successors(None);
             self.keeper(pod).stay();
@@ -106,7 +106,7 @@ impl Simulation {
             self.count_if(true, "first path");
             self.world.path = PATH;
         } else if !has_none && !self.one_in(3) {
-            let health = if self.one_in(2) { Health::ReadOnly } else { Health::Frozen(2 * PATIENCE) };
+            let health = if self.one_in(2) { Health::ReadOnly } else { Health::Frozen(2 * TIMEOUT) };
             self.world.note(format!("storage stays {health:?} for the old pods"));
             self.count_if(true, "broken storage");
             self.world.storage.abandon(health);
@@ -127,7 +127,7 @@ impl Simulation {
             self.kill_a_pod();
             works.retain(|pod, _| self.pods.contains(pod));
         }
-        let results = self.world.run_for(PATIENCE, pin!(join_all(works.into_values())));
+        let results = self.world.run_for(TIMEOUT, pin!(join_all(works.into_values())));
         self.world.note(format!("they hand over: {results:?}"));
         results.is_some()
     }

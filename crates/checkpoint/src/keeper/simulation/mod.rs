@@ -36,7 +36,7 @@ use super::memory::Memory;
 use crate::{Journal, Keeper, seeds, storage::faulty::Health};
 
 const ROUNDS: usize = 6;
-const MOST_PODS: usize = 4;
+const MAX_PODS: usize = 4;
 
 struct Simulation {
     world: World,
@@ -139,12 +139,12 @@ impl Simulation {
     }
 
     fn round(&mut self) {
-        self.maybe_afflict_storage();
+        self.maybe_inject_storage_fault();
         if self.one_in(6) {
             self.cut_a_start_short();
         }
         let Some(mut script) = self.resume() else { return };
-        self.maybe_afflict_storage();
+        self.maybe_inject_storage_fault();
         let fault = self.world.random.u8(..10);
         if fault == 0 {
             self.let_a_rival_try();
@@ -174,7 +174,7 @@ impl Simulation {
 
     /// Chooses the next round's pods. Some are new, and some sit out.
     fn choose_members(&mut self) {
-        while self.pods.is_empty() || (self.pods.len() < MOST_PODS && !self.one_in(3)) {
+        while self.pods.is_empty() || (self.pods.len() < MAX_PODS && !self.one_in(3)) {
             self.pods.push(self.world.add_pod(&format!("job {}", self.job)));
         }
         if self.one_in(3) {
@@ -210,10 +210,10 @@ impl Simulation {
         let in_storage = self.latest_in_storage();
         let (script, state) = match self.start(&self.members.clone()) {
             Ok(started) => started,
-            Err(error) => return self.excuse(&error, began),
+            Err(error) => return self.expect_outage(&error, began),
         };
         let step = state.map(|state| state.step);
-        let resumed = self.keeper(self.members[0]).news().borrow().resumed.expect("a load is reported");
+        let resumed = self.keeper(self.members[0]).watch_status().borrow().resumed.expect("a load is reported");
         self.world.note(format!("it loads {state:?}, and reports {resumed:?}"));
 
         assert!(state.is_none_or(|state| state.job <= self.job), "job {} has loaded a later one's state", self.job);
@@ -259,7 +259,7 @@ impl Simulation {
             self.is_replicated = self.members.len() > 1 && self.settings["max_memory"].is_null();
         }
         if let Some(Err(error)) = failure {
-            self.excuse::<()>(&error, began);
+            self.expect_outage::<()>(&error, began);
         }
     }
 
@@ -296,7 +296,7 @@ impl Simulation {
         self.count_if(true, "stop");
         self.pods.iter().for_each(|&pod| self.keeper(pod).announce_end());
         self.job += 1;
-        if self.has_been_unheard() || self.one_in(2) {
+        if self.has_had_a_recent_outage() || self.one_in(2) {
             return self.end(&self.pods.clone(), |keeper| keeper.finish(), true);
         }
         for pod in std::mem::take(&mut self.pods) {
@@ -314,7 +314,7 @@ impl Simulation {
         let failure = self.world.run_for(span, work.as_mut());
         let has_failed = failure.is_some();
         self.note_training(&progress, failure, began);
-        if has_failed || self.has_been_unheard() || !self.journal().is_owned_by(&format!("job {}", self.job)) {
+        if has_failed || self.has_had_a_recent_outage() || !self.journal().is_owned_by(&format!("job {}", self.job)) {
             return;
         }
         self.world.note("the job is paused, and another takes its path");
@@ -381,7 +381,7 @@ impl Simulation {
     /// A second job comes for the path of a live one, and must be refused without a change to the journal.
     fn let_a_rival_try(&mut self) {
         self.world.pass(Duration::from_secs(1));
-        if self.has_been_unheard() {
+        if self.has_had_a_recent_outage() {
             return;
         }
         self.world.note("a rival comes");
@@ -394,19 +394,19 @@ impl Simulation {
     }
 
     /// Heartbeats are all that shows that a run is alive, and an outage silences them.
-    fn has_been_unheard(&self) -> bool {
+    fn has_had_a_recent_outage(&self) -> bool {
         self.world.has_had_an_outage(self.world.now.saturating_sub(Duration::from_secs(10)))
     }
 
     /// A script may raise only because of storage that is down.
-    fn excuse<T>(&mut self, error: &str, since: Duration) -> Option<T> {
+    fn expect_outage<T>(&mut self, error: &str, since: Duration) -> Option<T> {
         self.world.note(format!("the script raises: {error}"));
         assert!(self.world.has_had_an_outage(since), "the script has raised with storage sound: {error}");
         self.count_if(true, "raised in an outage");
         None
     }
 
-    fn maybe_afflict_storage(&mut self) {
+    fn maybe_inject_storage_fault(&mut self) {
         let span = if self.one_in(4) { self.span(0..=40_000) } else { self.span(0..=2_000) };
         let health = match self.world.random.u8(..10) {
             0 | 1 => Health::Slow(self.span(2..=100)),
@@ -414,7 +414,7 @@ impl Simulation {
             3 => Health::ReadOnly,
             _ => return,
         };
-        self.world.afflict_storage(health, span);
+        self.world.inject_storage_fault(health, span);
     }
 
     /// The latest step of which the job's live keepers hold every part.

@@ -132,7 +132,7 @@ impl World {
     }
 
     /// Puts storage into `health` for `span`.
-    pub fn afflict_storage(&mut self, health: Health, span: Duration) {
+    pub fn inject_storage_fault(&mut self, health: Health, span: Duration) {
         self.note(format!("storage is {health:?} for {span:?}"));
         self.storage.set(health);
         self.recovers_at = self.now + span;
@@ -191,7 +191,7 @@ impl World {
                 yield_now().await;
                 sleep(tick).await;
             });
-            self.reported_stored = self.reported_stored.max(pod.keeper.news().borrow().stored_step);
+            self.reported_stored = self.reported_stored.max(pod.keeper.watch_status().borrow().stored_step);
         }
     }
 }

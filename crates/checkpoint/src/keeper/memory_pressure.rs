@@ -15,7 +15,7 @@ use crate::Stamp;
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 /// Memory is looked at so often that workers which grow by this many bytes a second are not too fast.
-const GROWTH: f64 = 16e9;
+const MAX_GROWTH_RATE: f64 = 16e9;
 
 /// What goes first is what costs least: mirrors, spare slots, replicas, and then the pod's own snapshots.
 pub async fn watch(keeper: Arc<Shared>) {
@@ -34,7 +34,9 @@ pub async fn watch(keeper: Arc<Shared>) {
             }
         }
         pause = match keeper.memory.is_used().then(memory_limits::cgroup).flatten() {
-            Some(usage) => Duration::from_secs_f64(usage.free() as f64 / GROWTH).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+            Some(usage) => {
+                Duration::from_secs_f64(usage.free() as f64 / MAX_GROWTH_RATE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+            }
             None => LONGEST_PAUSE,
         };
     }

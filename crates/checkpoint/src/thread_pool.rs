@@ -22,7 +22,7 @@ use crate::Error;
 /// How many blocks of one transfer are under way at once, each on a connection of its own.
 pub const STREAMS: usize = 8;
 /// Enough to fill a link of 100 Gbit/s. The other cores are left to training.
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 
 /// The process's runtime for such work. The first call starts it.
 pub fn runtime() -> io::Result<Handle> {
@@ -31,7 +31,8 @@ pub fn runtime() -> io::Result<Handle> {
         return Ok(Handle::current());
     }
     static RUNTIME: OnceLock<io::Result<Runtime>> = OnceLock::new();
-    let start = || Builder::new_multi_thread().worker_threads(count()).thread_name("transfer").enable_all().build();
+    let start =
+        || Builder::new_multi_thread().worker_threads(thread_count()).thread_name("transfer").enable_all().build();
     RUNTIME
         .get_or_init(start)
         .as_ref()
@@ -62,13 +63,13 @@ where
     stream::iter(jobs).map(run).buffer_unordered(STREAMS).try_collect().await
 }
 
-/// The first thing that `look` finds among `items`, with up to `threads` at work. It blocks.
-pub fn find_map<I: Sync, T: Send>(items: &[I], threads: usize, look: impl Fn(&I) -> Option<T> + Sync) -> Option<T> {
+/// The first thing that `check` finds among `items`, with up to `threads` at work. It blocks.
+pub fn find_map<I: Sync, T: Send>(items: &[I], threads: usize, check: impl Fn(&I) -> Option<T> + Sync) -> Option<T> {
     let next = AtomicUsize::new(0);
     let search = || {
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
-            if let Some(found) = look(items.get(index)?) {
+            if let Some(found) = check(items.get(index)?) {
                 return Some((index, found));
             }
         }
@@ -76,16 +77,16 @@ pub fn find_map<I: Sync, T: Send>(items: &[I], threads: usize, look: impl Fn(&I)
     thread::scope(|scope| {
         // This thread does the work of any that cannot be started.
         let start = |_| thread::Builder::new().spawn_scoped(scope, search).ok();
-        let helpers = Vec::from_iter((1..threads.min(count())).filter_map(start));
+        let helpers = Vec::from_iter((1..threads.min(thread_count())).filter_map(start));
         let own = search();
         let theirs = helpers.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         theirs.flatten().chain(own).min_by_key(|(index, _)| *index).map(|(_, found)| found)
     })
 }
 
-fn count() -> usize {
+fn thread_count() -> usize {
     static COUNT: OnceLock<usize> = OnceLock::new();
-    *COUNT.get_or_init(|| thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS))
+    *COUNT.get_or_init(|| thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS))
 }
 
 #[cfg(test)]

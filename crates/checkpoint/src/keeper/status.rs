@@ -47,32 +47,32 @@ pub enum Problem {
 }
 
 #[derive(Debug, Default)]
-pub struct Reporter {
-    news: watch::Sender<KeeperStatus>,
+pub struct StatusReporter {
+    sender: watch::Sender<KeeperStatus>,
     problems: Mutex<BTreeMap<Problem, String>>,
 }
 
-impl Reporter {
+impl StatusReporter {
     pub fn subscribe(&self) -> watch::Receiver<KeeperStatus> {
-        self.news.subscribe()
+        self.sender.subscribe()
     }
 
     pub fn update(&self, change: impl FnOnce(&mut KeeperStatus)) {
-        self.news.send_modify(change);
+        self.sender.send_modify(change);
     }
 
     pub fn note_snapshot(&self, step: u64) {
-        self.news.send_if_modified(|news| {
-            news.snapshot_step = Some(step);
+        self.sender.send_if_modified(|status| {
+            status.snapshot_step = Some(step);
             false
         });
     }
 
     pub fn note_resume(&self, step: Option<u64>, from_storage: bool) {
-        self.update(|news| {
-            let count = news.resumed.map_or(1, |last| last.count + 1);
-            news.resumed = Some(Resumed { step, from_storage, count });
-            news.snapshot_step = step;
+        self.update(|status| {
+            let count = status.resumed.map_or(1, |last| last.count + 1);
+            status.resumed = Some(Resumed { step, from_storage, count });
+            status.snapshot_step = step;
         });
     }
 
@@ -88,7 +88,9 @@ impl Reporter {
             _ => return,
         }
         // Of two problems of one kind, the first is shown.
-        self.update(|news| news.problems = problems.iter().rev().map(|(it, why)| (it.kind(), why.clone())).collect());
+        self.update(|status| {
+            status.problems = problems.iter().rev().map(|(it, why)| (it.reason(), why.clone())).collect()
+        });
     }
 
     /// [`Self::set_problem`], for one whose latest cause is the one that matters.
@@ -98,17 +100,17 @@ impl Reporter {
     }
 
     /// Forgets what was wrong in the last round.
-    pub fn start_over(&self) {
+    pub fn begin_round(&self) {
         lock(&self.problems).clear();
-        self.update(|news| {
-            news.problems.clear();
-            news.unstored_since = None;
+        self.update(|status| {
+            status.problems.clear();
+            status.unstored_since = None;
         });
     }
 }
 
 impl Problem {
-    fn kind(self) -> &'static str {
+    fn reason(self) -> &'static str {
         match self {
             Self::Storage | Self::Heartbeat => "NotPersisted",
             Self::Memory => "OutOfMemory",
