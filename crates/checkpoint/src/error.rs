@@ -13,7 +13,7 @@ pub enum Error {
         /// What the storage said.
         cause: String,
     },
-    /// A file is not what was written.
+    /// A file is missing, or differs from what was written.
     #[error("{file} {flaw}")]
     Damaged {
         /// Its path within the storage.

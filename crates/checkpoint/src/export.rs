@@ -31,12 +31,12 @@ type Shard<'a> = Vec<(String, Pieces<'a>)>;
 
 const MODEL: &str = "model";
 const ADAPTER: &str = "adapter_model";
-/// What the key of a rank's own copy has, of a tensor that differed between ranks.
+/// If a tensor differed between ranks, each rank stores its own copy under a key that contains this.
 const OWN_COPY: &str = "/@=";
 
 /// Writes the tensors under `key` to `folder`, in files of about `shard_bytes`. It holds one tensor at a time.
 ///
-/// `report` is given the bytes of each tensor that has been written, and those of all.
+/// After each tensor, `report` is called with that tensor's size and the total size, in bytes.
 pub async fn export(
     stored: &Stored,
     key: &str,
@@ -97,7 +97,8 @@ pub async fn export(
     Ok(Exported { tensors, files })
 }
 
-/// The tensors under `key`, the widest elements first: the model's, and its adapter's. Tied ones are repeated.
+/// The model's and the adapter's tensors under `key`, the largest element size first. A tied tensor appears under each
+/// of its names.
 fn select<'a>(headers: &'a [Header], key: &str) -> Result<(Shard<'a>, Shard<'a>), Error> {
     let mut all: BTreeMap<&str, Pieces> = BTreeMap::new();
     for (rank, header) in (0..).zip(headers) {
@@ -143,7 +144,7 @@ fn select<'a>(headers: &'a [Header], key: &str) -> Result<(Shard<'a>, Shard<'a>)
     Ok((model, adapter))
 }
 
-/// Refuses an export that would load as another model than the one that was trained.
+/// Refuses an export that would not load as the model that was trained.
 fn check(headers: &[Header], key: &str, tensors: BTreeSet<&str>) -> Result<(), Error> {
     let mut differing = headers.iter().flat_map(|header| &header.export.differing);
     if let Some((name, _)) = differing.find(|(name, is_portable)| !**is_portable && tensors.contains(name.as_str())) {
@@ -171,7 +172,7 @@ fn text_of<'a>(headers: &'a [Header], key: &str, name: &str) -> Option<&'a Strin
     headers.iter().find_map(|header| header.export.files.get(&format!("{key}/{name}")))
 }
 
-/// The model's files, with their names.
+/// Splits the model's tensors into files of about `shard_bytes`, and names the files.
 fn into_shards(tensors: Shard<'_>, shard_bytes: u64) -> Vec<(String, Shard<'_>)> {
     let mut shards: Vec<Shard> = Vec::new();
     let mut size = 0;
@@ -236,7 +237,7 @@ async fn assemble(stored: &Stored, pieces: &Pieces<'_>) -> Result<Vec<u8>, Error
     Ok(whole)
 }
 
-/// Where in the whole tensor the `row`th run along the piece's last axis begins.
+/// The index in the flattened whole tensor at which the piece's `row` begins. A row runs along the last axis.
 fn first_element(piece: &Piece, row: u64) -> u64 {
     let mut rest = row * piece.shape.last().unwrap_or(&1);
     let mut stride = 1;

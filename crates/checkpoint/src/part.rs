@@ -30,21 +30,22 @@ pub struct Export {
     pub layouts: BTreeMap<String, BTreeMap<String, (String, Vec<String>)>>,
     /// For each model that cannot be exported, why.
     pub refusals: BTreeMap<String, String>,
-    /// For each key that differed between ranks, whether the first rank's can stand for all.
+    /// For each key that differed between ranks, whether the first rank's value can be used for all.
     pub differing: BTreeMap<String, bool>,
 }
 
-/// A box of one tensor.
+/// A rectangular block of one tensor.
 #[derive(Debug)]
 pub struct Piece {
     pub placement: Placement,
     pub dtype: String,
     pub shape: Vec<u64>,
-    /// Within the part.
+    /// Where its data is in the part.
     pub bytes: Range<u64>,
 }
 
 #[derive(Debug, Deserialize)]
+/// Where a piece belongs: in the tensor `key` of shape `whole`, at the offset `at`.
 pub struct Placement {
     pub key: String,
     pub whole: Vec<u64>,
@@ -139,7 +140,7 @@ pub fn first_incomplete(headers: &[Header]) -> Option<&str> {
     missing.into_iter().find_map(|(key, count)| (count > 0).then_some(key))
 }
 
-/// The key of a tensor that shows that training has diverged.
+/// The key of the first tensor whose NaN or infinity shows that training has diverged.
 pub fn first_non_finite(part: &[u8]) -> Result<Option<String>, Error> {
     let slice = |range: Range<u64>| {
         part.get(range.start as usize..range.end as usize).ok_or_else(|| Error::damaged("the part", "is cut short"))
@@ -155,7 +156,8 @@ pub fn first_non_finite(part: &[u8]) -> Result<Option<String>, Error> {
 }
 
 fn has_non_finite(dtype: &str, by_infinity: bool, bytes: &[u8]) -> bool {
-    /// Without its sign, a NaN's bits are a greater number than infinity's. With no early exit, this is vectorised.
+    /// Without the sign bit, a NaN is a greater integer than infinity. The fold has no early exit, so that it is
+    /// vectorised.
     macro_rules! exceeds {
         ($integer:ty, $infinity:expr) => {{
             let greatest_sound = $infinity - <$integer>::from(by_infinity);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Those of `FLEXOR_TEST_SEEDS`, such as `0..10000`, or else `few`.
+/// The range in `FLEXOR_TEST_SEEDS`, such as `0..10000`, or else `few`.
 pub fn chosen_or(few: Range<u64>) -> Range<u64> {
     let Ok(seeds) = std::env::var("FLEXOR_TEST_SEEDS") else { return few };
     let (first, end) = seeds.split_once("..").expect("a range, such as 0..100");

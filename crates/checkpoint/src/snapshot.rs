@@ -16,7 +16,7 @@ pub struct Stamp(pub u64);
 /// What all parts of a snapshot have in common.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// Its name, and its place among the others.
+    /// It identifies the snapshot, and orders it among the others.
     pub stamp: Stamp,
     /// The step that the script gave.
     pub step: u64,
@@ -25,15 +25,15 @@ pub struct Snapshot {
     /// The run that took it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
-    /// The `resumeFrom` that it descends from, which must not be obeyed a second time.
+    /// The `resumeFrom` that the job had followed before it took this snapshot. The job must not follow that one again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<Rewind>,
-    /// The strategy that it was taken under. It is kept as it came, so a version that is not known harms nothing.
+    /// The strategy that it was taken under. It is kept as raw JSON, so an unknown version does no harm.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Arc<Value>>,
 }
 
-/// One job's wish to go back to a step.
+/// A job's request to go back to a step, from its `resumeFrom`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rewind {
     /// The job's UID.
@@ -59,12 +59,12 @@ impl Snapshot {
         format!("step-{:08}-{:013x}{successor}", self.step, self.stamp.0)
     }
 
-    /// Whether `folder` has its step and its stamp.
+    /// Whether the name `folder` has this snapshot's step and stamp.
     pub(crate) fn is_named_by(&self, folder: &str) -> bool {
         Self::of_folder(folder).is_some_and(|named| (named.stamp, named.step) == (self.stamp, self.step))
     }
 
-    /// As much as the name of a folder tells. `None` if the folder is not one of ours.
+    /// The step and the stamp in a folder's name. `None` if it is not a name that Flexor gives.
     pub(crate) fn of_folder(name: &str) -> Option<Self> {
         let mut fields = name.strip_prefix("step-")?.split('-');
         let step = fields.next()?.parse().ok()?;

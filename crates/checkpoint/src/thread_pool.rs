@@ -1,6 +1,6 @@
-//! Threads for the work that grows with a part's size: encrypting, hashing, scanning and clearing pages.
+//! A thread pool for the work that grows with a part's size: encrypting, hashing, scanning and zeroing pages.
 //!
-//! A keeper's decisions stay on its one thread, so nothing changes its state between two of its `await`s.
+//! A keeper makes its decisions on its own single thread, so its state changes only across an `await`.
 
 use std::{
     io,
@@ -19,12 +19,12 @@ use tokio::{
 
 use crate::Error;
 
-/// How many blocks of one transfer are under way at once, each on a connection of its own.
+/// How many blocks of one transfer are in flight at once, each on its own connection.
 pub const STREAMS: usize = 8;
 /// Enough to fill a link of 100 Gbit/s. The other cores are left to training.
 const MAX_THREADS: usize = 8;
 
-/// The process's runtime for such work. The first call starts it.
+/// The pool, as a Tokio runtime that the whole process shares. The first call starts it.
 pub fn runtime() -> io::Result<Handle> {
     // A simulated pod has one runtime, with a clock of its own.
     if cfg!(test) {
@@ -40,7 +40,7 @@ pub fn runtime() -> io::Result<Handle> {
         .map_err(|error| io::Error::other(error.to_string()))
 }
 
-/// Runs `work` there. Dropping the future cancels it.
+/// Runs `work` in the pool. Dropping the future cancels it.
 pub async fn run<T: Send + 'static>(work: impl Future<Output = Result<T, Error>> + Send + 'static) -> Result<T, Error> {
     run_on(&runtime().map_err(Error::keeper)?, work).await
 }
@@ -63,7 +63,7 @@ where
     stream::iter(jobs).map(run).buffer_unordered(STREAMS).try_collect().await
 }
 
-/// The first thing that `check` finds among `items`, with up to `threads` at work. It blocks.
+/// The result for the first of `items` for which `check` returns `Some`. It uses up to `threads`, and blocks.
 pub fn find_map<I: Sync, T: Send>(items: &[I], threads: usize, check: impl Fn(&I) -> Option<T> + Sync) -> Option<T> {
     let next = AtomicUsize::new(0);
     let search = || {
@@ -75,7 +75,7 @@ pub fn find_map<I: Sync, T: Send>(items: &[I], threads: usize, check: impl Fn(&I
         }
     };
     thread::scope(|scope| {
-        // This thread does the work of any that cannot be started.
+        // If a thread cannot be started, this one takes over its share.
         let start = |_| thread::Builder::new().spawn_scoped(scope, search).ok();
         let helpers = Vec::from_iter((1..threads.min(thread_count())).filter_map(start));
         let own = search();

@@ -16,12 +16,13 @@ use super::{
 };
 use crate::{Error, Journal, Stamp};
 
-/// The first keeper that lives drives the persists.
+/// The first live keeper of a round drives its persists, so asking this many is very likely to include it.
 const LIKELY_DRIVERS: usize = 3;
 const POLL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(2);
 
-/// Sees to it that a keeper which stays, storage or a successor has each part that a later round could resume from.
+/// Makes sure that each part that a later round could resume from is in a keeper that stays, in storage, or in a
+/// successor.
 pub async fn hand_over(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<(), Error> {
     store.until(|state| state.unfinished.is_empty()).await;
     let parts = store.read(|state| {
@@ -59,7 +60,7 @@ pub async fn hand_over(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result
     Ok(())
 }
 
-/// Has storage take the latest snapshot. If it fails or hangs, or if there is none, the successors get `parts` instead.
+/// Persists the latest snapshot. If storage fails or hangs, or if there is none, the successors get `parts` instead.
 async fn persist_or_give_to_successors(
     keeper: &Arc<Shared>,
     store: &Arc<SnapshotStore>,
@@ -74,7 +75,7 @@ async fn persist_or_give_to_successors(
     } else if give_to_successors_with_retries(keeper, store, parts).await {
         return Ok(());
     } else if keeper.is_signalled() {
-        // A signal ends a job with no storage on purpose, so this loss is no error.
+        // The job has no storage and was stopped on purpose, by a signal. So losing the snapshot is not an error.
         Ok(())
     } else {
         let why = "no pod that stays could take its snapshot, and the job has no storage. Set checkpoint.path";
@@ -86,7 +87,8 @@ async fn persist_or_give_to_successors(
     }
 }
 
-/// Returns once this pod is being replaced, and its storage fails or hangs. Slow storage is still preferred.
+/// Returns once this pod has successors, and its storage has failed, hangs, or has taken longer than
+/// [`persist::late_after`]. Until then storage is preferred, even if it is slow.
 async fn until_storage_is_given_up(keeper: &Shared, store: &SnapshotStore) {
     let late = Instant::now() + persist::late_after(&store.session());
     while successors(keeper).is_none() || (Instant::now() < late && is_storage_healthy(keeper, store).await) {
@@ -109,14 +111,14 @@ async fn is_storage_healthy(keeper: &Shared, store: &SnapshotStore) -> bool {
     if store.read(|state| state.storage_error.is_some()) || (sits_out && store.later_rounds.has_storage_failed()) {
         return false;
     }
-    // While an earlier persist is tried again and again, only the keeper that drives it sees the errors.
+    // While an earlier persist is being retried, only the keeper that drives it sees the errors. So ask that one.
     let drivers = &session.members[..session.members.len().min(LIKELY_DRIVERS)];
     let survey = survey::of_members(&keeper.peers, &store.path, drivers, Stamp::default(), 0);
     let (survey, journal) = tokio::join!(survey, timeout(STORAGE_HANG_TIMEOUT, Journal::read(&session.storage)));
     !survey.has_storage_failed && matches!(journal, Ok(Ok(_)))
 }
 
-/// Tries for as long as this pod is to have successors, and returns whether they have the parts.
+/// Retries for as long as this pod is being replaced. Returns whether the successors have the parts.
 async fn give_to_successors_with_retries(keeper: &Shared, store: &SnapshotStore, parts: &[Arc<Part>]) -> bool {
     while let Some(named) = successors(keeper) {
         let pause = if named.is_empty() { POLL } else { RETRY };
@@ -143,7 +145,7 @@ async fn give_to_successors(
     let Some(successors) = introduce(keeper, store, successors).await? else { return Ok(()) };
     for Part { label, .. } in parts.iter().map(Arc::as_ref) {
         let mut result = Err(Error::Refused("none of them is running. Make room for one".into()));
-        // In the order of the ranks, so that most ranks find their own part in their own pod.
+        // Parts are spread over the successors in rank order, so that most ranks find their part in their own pod.
         let first = label.rank as usize * successors.len() / label.snapshot.parts.max(1) as usize;
         for (successor, path) in successors.iter().cycle().skip(first).take(successors.len()) {
             let request = Request::TakeOver { label: label.clone(), from, old_path: store.path.clone() };
@@ -157,8 +159,8 @@ async fn give_to_successors(
     Ok(())
 }
 
-/// Introduces the store to all successors, since any of them may have to persist it. Returns those in reach, each
-/// with its own path for the store, or `None` if they have a later step.
+/// Describes the store to all successors, since any of them may have to persist it. Returns those that answered, each
+/// with its own path for the store. Returns `None` if their path already has a later step.
 async fn introduce(
     keeper: &Shared,
     store: &SnapshotStore,

@@ -1,6 +1,6 @@
 //! The last persist of a keeper that is about to end.
 //!
-//! A pod that sits out stays for as long as a later round is storing a snapshot from its memory.
+//! A pod that is not in the current round stays for as long as that round is persisting a snapshot from its memory.
 
 use crate::{Error, Journal, Stamp};
 use std::{sync::Arc, time::Duration};
@@ -13,10 +13,11 @@ use super::{
 };
 
 const POLL: Duration = Duration::from_millis(500);
-/// Together they last longer than a persist's pause between two tries, each of which asks what this keeper holds.
+/// The keeper stops waiting after this many polls with no request from the later round. That is longer than the pause
+/// between two tries of a persist, and each try asks this keeper what it holds.
 const QUIET_POLLS: u32 = 24;
 
-/// The last persist, before the keeper ends.
+/// Persists the latest snapshot and gives up the path, before the keeper ends.
 pub async fn finish(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<(), Error> {
     store.until(|state| state.unfinished.is_empty()).await;
     let result = persist_last_snapshot(&keeper, &store).await;
@@ -60,7 +61,8 @@ async fn persist_last_snapshot(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>)
         }
         return Ok(());
     }
-    // An agent waits until it is told to stop. A keeper that its script waits for needs an end of its own.
+    // A keeper in an agent can wait for ever, because the agent is stopped from outside. A keeper that its script waits
+    // for needs a timeout.
     let is_failure_reported = store.read(|state| state.failure_reported_for >= Some(state.latest));
     let max_wait = match (keeper.config.replicates, is_failure_reported) {
         (true, _) => Duration::MAX,
@@ -72,7 +74,7 @@ async fn persist_last_snapshot(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>)
         _ if is_failure_reported => return Ok(()),
         result => result?,
     };
-    // An earlier snapshot stands in for the last only if that was not worth keeping.
+    // If the last snapshot is incomplete, having stored an earlier one is a success only if the last was not finite.
     store.read(|state| match &state.gap {
         Some(gap) if gap.is_not_finite && state.whole > Stamp::default() => Ok(()),
         Some(gap) if gap.stamp >= state.latest && gap.stamp > state.stored.0 => Err(Error::Incomplete(gap.why.clone())),

@@ -1,4 +1,5 @@
-//! What later rounds have asked of a keeper that sits them out.
+//! Records the requests that a keeper gets from later rounds. It *sits out* a round if its pod is alive and is not in
+//! that round.
 
 use std::sync::{
     Arc, Mutex,
@@ -8,10 +9,11 @@ use std::sync::{
 use super::lock;
 use crate::Stamp;
 
-/// What other keepers ask of one store.
+/// The requests that one store has had from such rounds.
 #[derive(Debug, Default)]
 pub struct LaterRounds {
     requests: AtomicU64,
+    /// Each request that is still being answered holds a clone of this.
     open: Arc<()>,
     /// The epochs of the last two rounds that have asked while this keeper sat them out, the later one last.
     missed: Mutex<[Stamp; 2]>,
@@ -19,7 +21,7 @@ pub struct LaterRounds {
 }
 
 impl LaterRounds {
-    /// Counts a request of a persist's, which is open for as long as the result lives.
+    /// Counts a request that belongs to a persist. The request is open until the result is dropped.
     pub fn note_request(&self) -> Arc<()> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         self.open.clone()
@@ -32,7 +34,8 @@ impl LaterRounds {
         }
     }
 
-    /// Two, since the later may be the round that is asking.
+    /// The epochs of the last two rounds that this keeper sat out, the later one last. Two are kept, because the later
+    /// may be the very round that is asking.
     pub fn missed_rounds(&self) -> [Stamp; 2] {
         *lock(&self.missed)
     }
@@ -46,11 +49,13 @@ impl LaterRounds {
         self.has_storage_failed.store(has_failed, Ordering::Relaxed);
     }
 
-    /// Whether storage had failed for the keeper that asked last. This one cannot tell who drives a round it sits out.
+    /// Whether storage had failed for the keeper that asked last. A keeper that sits out a round does not know who
+    /// drives that round's persists, and so cannot ask.
     pub fn has_storage_failed(&self) -> bool {
         self.has_storage_failed.load(Ordering::Relaxed)
     }
 
+    /// Whether a request is open, or has come since the count was `seen`. It updates `seen`.
     pub fn has_had_requests_since(&self, seen: &mut u64) -> bool {
         let requests = self.requests.load(Ordering::Relaxed);
         std::mem::replace(seen, requests) != requests || Arc::strong_count(&self.open) > 1

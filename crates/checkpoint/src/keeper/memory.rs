@@ -1,4 +1,5 @@
-//! Slots: shared memory that the keeper owns and lends out. They are reused, since a fresh page costs several copies.
+//! Slots: shared memory that the keeper owns and leases to workers and transfers. Slots are reused, because allocating
+//! a page takes several times as long as copying into it.
 
 use std::{
     collections::BTreeSet,
@@ -17,7 +18,7 @@ use crate::thread_pool;
 /// What one thread populates at a time.
 const STRIPE: usize = 32 << 20;
 
-/// Who fills a slot. A worker gets its own back where possible, since it has mapped that already.
+/// Who fills a slot. A worker gets the same slot again where possible, since it has already mapped that one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SlotUser {
     Worker(u64),
@@ -27,11 +28,11 @@ pub enum SlotUser {
 #[derive(Debug, Default)]
 pub struct Memory {
     pool: Mutex<Pool>,
-    /// Held while a slot is made, so that two do not both count on the same room.
+    /// Held while a slot is allocated, so that two allocations do not count on the same free memory.
     growing: Mutex<()>,
 }
 
-/// The first bytes of a slot. Dropping it makes the slot spare.
+/// The use of a slot's first `len` bytes. Dropping the lease returns the slot to the spares.
 #[derive(Debug)]
 pub struct Lease {
     slot: Option<Slot>,
@@ -51,14 +52,16 @@ struct Pool {
     spares: Vec<Slot>,
     /// The slots that exist, spare or not.
     alive: BTreeSet<u64>,
-    /// Their size, and that of the claims.
+    /// The bytes of all slots and claims.
     held: u64,
+    /// The last id that was given out.
     made: u64,
     workers: BTreeSet<SlotUser>,
     cap: Option<u64>,
-    /// The most that all else in the cgroup has been seen to use. A step's peak is over by the time of a save.
+    /// The peak usage of everything else in the cgroup. It must be remembered, because a step's peak is over by the
+    /// time of a save.
     peak: u64,
-    /// How many processes the kernel had killed for want of memory when the round began.
+    /// The cgroup's count of OOM kills when the round began.
     kills: u64,
 }
 
@@ -70,7 +73,8 @@ struct Slot {
 }
 
 impl Memory {
-    /// Begins a round, whose workers may need less or more than the last one's, unless those ran out of memory.
+    /// Sets the new round's `cap`, and forgets the peak usage, since the new workers may need less or more. The peak is
+    /// kept if the last round had an OOM kill.
     pub fn begin_round(&self, cap: Option<u64>) {
         let kills = memory_limits::memory_kills();
         let mut pool = lock(&self.pool);
@@ -80,12 +84,12 @@ impl Memory {
         }
     }
 
-    /// The most that all else in the cgroup has been seen to use in this round.
+    /// The peak usage of everything else in the cgroup, in this round.
     pub fn training_bytes(&self) -> u64 {
         lock(&self.pool).peak
     }
 
-    /// Until the next round, counts on all else in the cgroup to use `bytes`.
+    /// Assumes until the next round that everything else in the cgroup needs at least `bytes`.
     pub fn leave_room_for(&self, bytes: u64) {
         let mut pool = lock(&self.pool);
         pool.peak = pool.peak.max(bytes);
@@ -110,19 +114,19 @@ impl Memory {
         tokio::task::spawn_blocking(move || memory.grow(user, bytes, to_spare).map(lease)).await.ok()?
     }
 
-    /// A claim to nothing, which can grow.
+    /// A claim of zero bytes, which can grow.
     pub fn claim(self: &Arc<Self>) -> Claim {
         Claim { bytes: 0, memory: self.clone() }
     }
 
-    /// A number that no slot has.
+    /// An unused id, for a slot or a mirror.
     pub fn new_id(&self) -> u64 {
         let mut pool = lock(&self.pool);
         pool.made += 1;
         pool.made
     }
 
-    /// A little more than `bytes`, so that a part whose plain values grow still fits.
+    /// A little more than `bytes`, so that a part still fits if its non-tensor values grow.
     pub fn capacity_for(bytes: u64) -> u64 {
         (bytes + (64 << 10)).next_multiple_of(4096)
     }
@@ -146,7 +150,7 @@ impl Memory {
         lock(&self.pool).alive.iter().copied().collect()
     }
 
-    /// It blocks while the kernel clears the pages.
+    /// Allocates a slot. It blocks while the kernel zeroes the pages.
     fn grow(&self, user: SlotUser, bytes: u64, to_spare: u64) -> Option<Slot> {
         let _guard = lock(&self.growing);
         let capacity = Self::capacity_for(bytes);
@@ -158,7 +162,7 @@ impl Memory {
             if pool.room() < needed && !(to_spare == 0 && pool.release(|_| true) && pool.room() >= needed) {
                 return None;
             }
-            // Counted from now, or the pages that it has so far would be taken for training's.
+            // Count the slot now. Otherwise the pages that are already populated would be counted as training's.
             pool.held += capacity;
         }
         let id = self.new_id();
@@ -262,7 +266,7 @@ impl Deref for Lease {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: a worker or a transfer writes to a slot only while the keeper holds its lease unread.
+        // SAFETY: a worker or a transfer writes to a slot only before the keeper first reads from the lease.
         unsafe { self.pages().bytes(0..self.len) }
     }
 }

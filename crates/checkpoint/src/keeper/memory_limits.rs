@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// A limit, and what counts against it that the kernel cannot take back.
+/// A memory limit, and the usage under it that the kernel cannot reclaim.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     pub limit: u64,
@@ -17,7 +17,7 @@ impl Usage {
         self.limit.saturating_sub(self.used)
     }
 
-    /// Whether less than the tenth of a cgroup's limit is free that snapshots must leave.
+    /// Whether less than a tenth of the limit is free. Snapshots must leave that much of a cgroup's limit unused.
     pub fn is_near_the_limit(self) -> bool {
         self.free() < self.limit / 10
     }
@@ -34,18 +34,18 @@ pub fn machine() -> Option<Usage> {
     Some(Usage { limit, used: limit.saturating_sub(available) })
 }
 
-/// That of the cgroup with the least room, among this process's and those above it.
+/// The usage of the cgroup with the least free memory, among this process's cgroup and its ancestors.
 pub fn cgroup() -> Option<Usage> {
     tightest(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)
 }
 
-/// The bytes of this process's own cgroup that the kernel cannot take back.
+/// The bytes of this process's own cgroup that the kernel cannot reclaim.
 pub fn memory_in_use() -> Option<u64> {
     let (folders, names) = folders(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)?;
     folders.iter().find_map(|folder| used(folder, names))
 }
 
-/// How many processes of this one's cgroup the kernel has killed for want of memory.
+/// How many processes in this process's cgroup the kernel's OOM killer has killed.
 pub fn memory_kills() -> u64 {
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     kills(Path::new("/sys/fs/cgroup"), &memberships).unwrap_or(0)
@@ -61,7 +61,7 @@ fn tightest(mount: &Path, memberships: &str) -> Option<Usage> {
     folders.iter().filter_map(|folder| usage(folder, names)).min_by_key(|usage| usage.free())
 }
 
-/// Where its own cgroup and those above it may be, and the names of their files.
+/// The folders that may belong to this process's cgroup and its ancestors, and the names of the files in them.
 fn folders(mount: &Path, memberships: &str) -> Option<(Vec<PathBuf>, [&'static str; 4])> {
     let own = |controller| {
         let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
@@ -81,7 +81,8 @@ fn usage(folder: &Path, names @ [limit, ..]: [&str; 4]) -> Option<Usage> {
 }
 
 fn used(folder: &Path, [_, usage, total, _]: [&str; 4]) -> Option<u64> {
-    // The cache may grow or shrink between two reads. A keeper remembers the peak, so it must not be too high.
+    // The page cache may grow or shrink between two reads, so take the lower of the usages before and after. A keeper
+    // remembers the peak, so one reading that is too high would last.
     let before = number(&folder.join(usage))?;
     let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
     let cache: u64 =

@@ -1,4 +1,4 @@
-//! Gives memory back before training, as it grows, runs into the pod's limit.
+//! Frees the keeper's memory when training grows, before the pod reaches its limit.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,10 +14,10 @@ use crate::Stamp;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
-/// Memory is looked at so often that workers which grow by this many bytes a second are not too fast.
+/// In bytes a second. Memory is polled often enough to keep up with workers that grow this fast.
 const MAX_GROWTH_RATE: f64 = 16e9;
 
-/// What goes first is what costs least: mirrors, spare slots, replicas, and then the pod's own snapshots.
+/// Frees what is cheapest to lose first: mirrors, spare slots, replicas, and then the pod's own snapshots.
 pub async fn watch(keeper: Arc<Shared>) {
     let mut pause = LONGEST_PAUSE;
     loop {
@@ -25,7 +25,7 @@ pub async fn watch(keeper: Arc<Shared>) {
         if keeper.memory.is_short() {
             keeper.release_mirrors().await;
         }
-        // A mirror that is being read is about to go, and is no reason to do without replicas for a round.
+        // A mirror that is being read will soon be freed, so it is no reason to drop the replicas for a whole round.
         if keeper.memory.is_short() && !keeper.memory.release_spares() && keeper.mirrors.is_empty() {
             replicate::drop_replicas(&keeper);
             keeper.memory.release_spares();
@@ -42,8 +42,10 @@ pub async fn watch(keeper: Arc<Shared>) {
     }
 }
 
-/// Returns whether there was one. Storage is too slow to take it first, and a kill for want of memory may take the
-/// keeper too, which loses the same snapshot and the workers' state as well.
+/// Frees one snapshot, and returns whether there was one to free.
+///
+/// There is no time to persist it first. And an OOM kill may hit the keeper too, which would lose both this snapshot
+/// and the workers' state.
 fn give_up_a_snapshot(keeper: &Shared) -> bool {
     let found = keeper.stores().into_iter().find_map(|store| Some((store.read(oldest_dispensable)?, store)));
     let Some((stamp, store)) = found else { return false };
@@ -58,7 +60,8 @@ fn give_up_a_snapshot(keeper: &Shared) -> bool {
     true
 }
 
-/// One that storage has, or one whose workers still hold the state and that nobody has asked to have stored.
+/// The oldest snapshot that may be freed: storage has it, or else its workers are alive and nobody has asked to persist
+/// it.
 fn oldest_dispensable(state: &State) -> Option<Stamp> {
     let is_of_live_workers = |stamp| stamp >= state.session.epoch && state.writers.values().any(|it| it.begun >= stamp);
     let is_awaited = |stamp| state.pins.contains(&stamp) || state.awaited.contains(&stamp);

@@ -1,4 +1,5 @@
-//! Mirrors: a pod's copies of the parts that it does not hold, so that all its workers load from one fetch.
+//! Mirrors: temporary copies of the parts that a pod loads from peers or storage, so that all its workers share one
+//! fetch.
 //!
 //! A mirror takes memory only for the blocks that are asked for, and is freed when the load is over.
 
@@ -27,7 +28,7 @@ pub struct Mirrors(Mutex<HashMap<Key, Arc<Mirror>>>);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     pub path: String,
-    /// `None` for what has been fetched ahead, of a snapshot that is yet to be taken.
+    /// `None` for a prefetch, since the snapshot that will be loaded has not been taken yet.
     pub stamp: Option<Stamp>,
     pub rank: u32,
 }
@@ -36,9 +37,11 @@ pub struct Key {
 pub struct Mirror {
     pub id: u64,
     pub pages: Pages,
-    /// One for each [`FETCH_BYTES`]. Whoever holds the lock of one that is not filled may write to its bytes.
+    /// The state of each block of [`FETCH_BYTES`]. Whoever holds the lock of a block that is not filled may write to
+    /// its bytes.
     blocks: Vec<tokio::sync::Mutex<Block>>,
-    /// The blocks that count against the budget. This is dropped after the pages, as they are freed first.
+    /// The blocks that count against the budget. This field comes after `pages`, so that the memory is freed before the
+    /// claim is dropped.
     claimed: Mutex<(BTreeSet<u64>, Claim)>,
 }
 
@@ -46,7 +49,7 @@ pub struct Mirror {
 enum Block {
     #[default]
     Empty,
-    /// It holds the bytes that an earlier snapshot had there.
+    /// It was prefetched, and holds the bytes of an earlier snapshot.
     Stale(Fingerprint),
     Filled,
 }
@@ -54,13 +57,13 @@ enum Block {
 /// Tells whether a block has changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// A checksum of the first bytes, which spares most changed blocks the digest.
+    /// A checksum of the first bytes. It shows most changes, so that SHA-256 need not be computed for those blocks.
     head: u32,
     sha256: String,
 }
 
 impl Mirrors {
-    /// The mirror of a part of `size` bytes. It takes over what has been fetched ahead for the same rank.
+    /// The mirror of a part of `size` bytes. It reuses what has been prefetched for the same rank.
     pub fn open(&self, memory: &Arc<Memory>, key: Key, size: u64) -> Option<Arc<Mirror>> {
         let mut mirrors = lock(&self.0);
         let fits = |mirror: &Arc<Mirror>| size <= mirror.pages.len() as u64;
@@ -70,7 +73,7 @@ impl Mirrors {
         Some(mirror)
     }
 
-    /// Whether `open` would find some of the part's memory in place.
+    /// Whether `open` would reuse an existing mirror.
     pub fn has(&self, key: &Key) -> bool {
         let mirrors = lock(&self.0);
         mirrors.contains_key(key) || mirrors.contains_key(&Key { stamp: None, ..key.clone() })
@@ -80,7 +83,7 @@ impl Mirrors {
         lock(&self.0).is_empty()
     }
 
-    /// Frees those that no worker is reading and no task is filling. It blocks while the kernel takes the pages.
+    /// Frees the mirrors that no worker is reading and no task is filling. It blocks while the kernel frees the pages.
     pub fn release(&self) {
         let unused = Vec::from_iter(lock(&self.0).extract_if(|_, mirror| Arc::strong_count(mirror) == 1));
         drop(unused);
@@ -106,9 +109,9 @@ impl Mirror {
         has_room
     }
 
-    /// Has `fetch` fill `span`, which is a claimed block or its beginning, unless that has been done.
+    /// Calls `fetch` to fill `span`, unless it is filled already. `span` is a claimed block, or the beginning of one.
     ///
-    /// It is given the fingerprint of what is there already, if anything is.
+    /// If the block was prefetched, `fetch` also gets the fingerprint of its present bytes.
     pub async fn fill(
         &self,
         span: Range<u64>,
@@ -121,14 +124,14 @@ impl Mirror {
             Block::Stale(fingerprint) => Some(fingerprint.clone()),
             Block::Empty => self.pages.populate(self.extent(index)).map(|()| None).map_err(Error::keeper)?,
         };
-        *block = Block::Empty; // A fetch that fails leaves a mixture.
+        *block = Block::Empty; // A failed fetch may leave both old and new bytes.
         // SAFETY: the lock is held, and workers read only blocks that are filled.
         fetch(unsafe { self.pages.bytes_mut(span.start as usize..span.end as usize) }, known).await?;
         *block = Block::Filled;
         Ok(())
     }
 
-    /// Has `fetch` put an earlier snapshot's bytes in `span`, if it is empty.
+    /// Calls `fetch` to prefetch an earlier snapshot's bytes into `span`, if that block is empty.
     pub async fn fill_ahead(
         &self,
         span: Range<u64>,

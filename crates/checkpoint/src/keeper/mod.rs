@@ -1,4 +1,4 @@
-//! The keeper: one for each pod, it outlives the workers and keeps their snapshots.
+//! The keeper holds the snapshots of a pod's workers. Each pod has one, and it outlives the workers.
 //!
 //! Workers introduce the keepers of a round to each other, and agree among themselves which snapshots to keep. So no
 //! coordinator is needed, and none of this stops while the operator is away.
@@ -67,22 +67,23 @@ use self::{
 };
 use crate::{Error, Storage, thread_pool};
 
-/// All that a keeper is told.
+/// A keeper's configuration.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The Unix socket to serve workers on.
     pub socket: PathBuf,
     /// The address at which other keepers reach it. It listens once a worker has called, or when it is told to.
     pub address: IpAddr,
-    /// Its machine. Replicas go to another.
+    /// The name of its node. Replicas go to another node.
     pub node: String,
-    /// What the job's keepers prove to each other. With `None`, the workers carry a random one among them.
+    /// The secret with which the job's keepers authenticate each other. With `None`, the workers pass a random one
+    /// among their keepers.
     pub secret: Option<String>,
     /// The job's UID, which names its run. With `None`, the keepers of a round agree on a name.
     pub job: Option<String>,
-    /// The job's `checkpoint.path`, as its pod has it.
+    /// The job's `checkpoint.path`, as it was when this pod was created.
     pub path: Option<String>,
-    /// Whether it outlives its workers by long enough for replicas to be of use.
+    /// Whether it makes replicas. They are useful only if the keeper outlives its workers, as it does in an agent.
     pub replicates: bool,
 }
 
@@ -104,9 +105,9 @@ struct Shared {
     peers: Peers,
     /// One for each checkpoint path.
     stores: Mutex<HashMap<String, Arc<SnapshotStore>>>,
-    /// While it is set, this keeper takes no parts, and none counts on it.
+    /// While it is set, this keeper accepts no parts, and other keepers do not count on its copies.
     leaving: AtomicBool,
-    /// Whether its pod has been told to end, which cannot be called off.
+    /// Whether its pod has had a signal to end. Unlike `leaving`, this cannot be undone.
     is_signalled: AtomicBool,
     /// The keepers of the job's pods that are not in the round.
     outsiders: Mutex<Vec<SocketAddr>>,
@@ -133,7 +134,7 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// Changes whenever a checkpoint is committed, or a problem begins or ends.
+    /// A channel that changes whenever a checkpoint is committed, or a problem begins or ends.
     pub fn watch_status(&self) -> watch::Receiver<KeeperStatus> {
         self.shared.status.subscribe()
     }
@@ -163,23 +164,26 @@ impl Keeper {
         self.shared.peers.address()
     }
 
-    /// Names the keepers of live pods that are not in the round. Their snapshots count as the members' do.
+    /// Sets the keepers of live pods that are not in the round. Their snapshots count like those of the round's
+    /// members.
     pub fn set_peers(&self, outsiders: Vec<SocketAddr>) {
         *lock(&self.shared.outsiders) = outsiders;
     }
 
-    /// Names the keepers of the pods that replace this one, which may be none yet. `None` if no pods will.
+    /// Sets the keepers of the pods that replace this one. The list is empty if none is running yet, and `None` if this
+    /// pod is not being replaced.
     pub fn set_successors(&self, successors: Option<Vec<SocketAddr>>) {
         *lock(&self.shared.successors) = successors;
     }
 
-    /// Takes parts again after a hand-over, because its pod stays after all.
+    /// Cancels a hand-over because the pod stays after all, and accepts parts again.
     pub fn stay(&self) {
         self.shared.stay();
         self.shared.status.set_problem(Problem::HandOver, None);
     }
 
-    /// Where a pod that is about to join may ask for snapshots, and their path. It needs the job's secret for that.
+    /// The address and the path from which a joining pod can prefetch snapshots. `None` if there are none, or if the
+    /// job has no secret with which that pod could connect.
     pub fn donor(&self) -> Option<(SocketAddr, String)> {
         self.shared.config.secret.as_ref()?;
         let stores = self.shared.stores().into_iter().filter(|store| store.read(|state| !state.parts.is_empty()));
@@ -187,13 +191,14 @@ impl Keeper {
         Some((self.shared.peers.address()?, latest.path.clone()))
     }
 
-    /// Fetches what it can for a later load, and returns how many bytes. What it has stays if the future is dropped.
+    /// Prefetches from `donor` for a later load, and returns how many bytes. What has been fetched is kept if the
+    /// future is dropped.
     pub fn prefetch(&self, donor: SocketAddr, path: String) -> impl Future<Output = Result<u64, Error>> + use<> {
         let Self { shared, runtime } = self.clone();
         async move { thread_pool::run_on(&runtime, prefetch::prefetch(shared, donor, path)).await }
     }
 
-    /// Tells a run that comes for the path that this pod is ending, so that it waits for the last checkpoint.
+    /// Marks this pod's heartbeats as ending, so that a new run on the same path waits for the last checkpoint.
     pub fn announce_end(&self) {
         self.shared.is_signalled.store(true, Ordering::SeqCst);
         self.shared.set_ending(true);
@@ -201,7 +206,8 @@ impl Keeper {
 
     /// Persists the latest snapshot, and returns the step that storage then has. Workers may be running.
     ///
-    /// Like the two below, it tries again for as long as storage fails. Dropping the future ends that.
+    /// Like [`Self::hand_over`] and [`Self::finish`], it retries for as long as storage fails. Dropping the future ends
+    /// that.
     pub fn persist(&self) -> impl Future<Output = Result<Option<u64>, Error>> + use<> {
         let results = self.for_each_store(persist::now);
         async { Ok(results.await?.into_iter().flatten().max().map(|stored| stored.step)) }
@@ -282,7 +288,7 @@ impl Shared {
         stores.entry(path.into()).or_insert_with(new).clone()
     }
 
-    /// Calls off a stop.
+    /// Cancels a hand-over or an end.
     fn stay(&self) {
         self.leaving.store(false, Ordering::SeqCst);
         self.set_ending(false);
@@ -306,7 +312,7 @@ impl Shared {
         self.config.job.as_deref()
     }
 
-    /// Does `work`, and raises `problem` for as long as that goes on beyond `limit`.
+    /// Runs `work`, and reports `problem` if it takes longer than `limit`.
     async fn warn_if_slow<T>(
         &self,
         problem: Problem,
@@ -318,7 +324,7 @@ impl Shared {
         loop {
             match timeout(limit, &mut work).await {
                 Ok(result) => return result,
-                // Again and again, since a new round forgets the problems of the last.
+                // This is repeated after each `limit`, because a new round clears the problems of the last.
                 Err(_) => self.status.set_problem(problem, Some(message.clone())),
             }
         }
@@ -333,7 +339,7 @@ impl Shared {
         }
     }
 
-    /// From now on, gives memory back before training, as it grows, runs into the limit.
+    /// Starts the task that frees memory when training needs it, unless that task is running.
     fn watch_memory(self: &Arc<Self>) {
         self.watching.call_once(|| _ = tokio::spawn(memory_pressure::watch(self.clone())));
     }

@@ -1,4 +1,5 @@
-//! Tells from other runs' heartbeats whether they are alive. It watches them change, so no two clocks must agree.
+//! Tells from other runs' heartbeats whether those runs are alive. It watches whether a heartbeat changes, so the
+//! clocks of two machines need not agree.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,28 +8,29 @@ use tokio::time::Instant;
 
 use crate::storage::{Heartbeat, Phase};
 
-/// A run whose heartbeat stands still for this long is taken for dead.
+/// A run whose heartbeat does not change for this long counts as dead.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(15);
-/// The same for one that is writing its last checkpoint, which may crowd its heartbeats out.
+/// The same for a run that is writing its last checkpoint. That write may delay its heartbeats.
 const ENDING_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A heartbeat that is older than this needs no watching: no clock is that far off.
+/// A heartbeat that is older than this is stale at once, since no clock is that far off.
 const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
-/// How long a run that has just been deleted is given to hear of it.
+/// A run that has just been deleted gets this long to notice it, before its heartbeats count as those of a run that
+/// trains.
 const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub struct OtherRuns {
     began: Instant,
-    /// For each file, the time that it had, and since when.
+    /// For each heartbeat file: the time in it, and when that time was first seen here.
     seen: HashMap<String, (Timestamp, Instant)>,
 }
 
-/// Other runs' heartbeats, by what they show.
+/// Other runs' heartbeats, sorted by what they show.
 #[derive(Debug, Default)]
 pub struct HeartbeatReview {
-    /// Those of runs that may be alive.
+    /// The heartbeats of runs that may be alive.
     pub live: Vec<Heartbeat>,
-    /// One that shows that its run trains on.
+    /// A heartbeat that proves that its run is still training.
     pub training: Option<Heartbeat>,
     /// The files that dead runs have left.
     pub stale: Vec<String>,
@@ -69,7 +71,7 @@ impl OtherRuns {
 mod tests {
     use super::*;
 
-    /// After how many seconds a newcomer has its answer, and whether that is a refusal.
+    /// After how many seconds a new run knows whether it gets the path, and whether it is refused.
     fn watch(heartbeat_at: impl Fn(u64) -> (Phase, i64)) -> (u64, bool) {
         let began = Instant::now();
         let first_time = Timestamp::now();

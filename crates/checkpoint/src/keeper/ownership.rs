@@ -1,4 +1,5 @@
-//! A run owns its path: it takes none from a run that is alive, and shows by heartbeats that it is alive itself.
+//! How a run comes to own its checkpoint path. It never takes the path from a run that is alive, and it writes
+//! heartbeats to show that it is alive itself.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,16 +21,16 @@ use crate::{
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
-/// How many of a round's keepers write heartbeats, so that a run that has lost pods still does.
+/// How many of a round's keepers write heartbeats. There are several, so that heartbeats go on if pods are lost.
 const HEARTBEAT_FILES: usize = 3;
 /// How long heartbeats may fail or hang before status says so.
 const HEARTBEAT_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 
-/// Asks for the path for a run that is about to save. [`is_secured`] then has the answer, if there is one yet.
+/// Begins to secure the path for a run that is about to save. [`is_secured`] then has the answer, if there is one yet.
 ///
-/// It waits for as long as another run takes to end, and `max_wait` for storage. After that it goes on in the
-/// background. It returns the error of storage that has kept a new run from ever writing.
+/// It waits for as long as another run takes to end, but only `max_wait` for storage. After that the work goes on in
+/// the background. It returns storage's error if that has kept a run that is new to the path from writing there.
 pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, max_wait: Duration) -> Option<Error> {
     let mut task = secure_in_background(keeper, store, false);
     while !store.session().run.has_begun && timeout(max_wait, &mut task).await.is_err() {
@@ -40,7 +41,7 @@ pub async fn acquire(keeper: &Arc<Shared>, store: &Arc<SnapshotStore>, max_wait:
     None
 }
 
-/// Whether the round is known to have the path, or why it may not.
+/// Whether the current round is known to own the path. The error says why it was refused.
 pub fn is_secured(store: &SnapshotStore) -> Result<bool, Error> {
     store.read(|State { ownership, session, .. }| match &ownership.refusal {
         Some((epoch, refusal)) if *epoch == session.epoch => Err(refusal.clone()),
@@ -48,7 +49,8 @@ pub fn is_secured(store: &SnapshotStore) -> Result<bool, Error> {
     })
 }
 
-/// [`secure`], for as long as the round lasts. Then it shuts out earlier rounds, and with `takes_over` earlier runs.
+/// Retries [`secure`] for as long as the round lasts. Then it claims the journal, which shuts out earlier rounds. If
+/// the journal is another run's, it does that only with `takes_over`.
 pub fn secure_in_background(
     keeper: &Arc<Shared>,
     store: &Arc<SnapshotStore>,
@@ -60,7 +62,7 @@ pub fn secure_in_background(
     tokio::spawn(async move {
         let attempt = || async {
             let guard = store.securing.lock().await;
-            // Another such task may have been refused meanwhile. This one must not take the path behind its back.
+            // Another such task may have been refused while this one waited for the lock. Then this one must fail too.
             if !is_secured(&store)? {
                 secure_with_lock_held(&keeper, &store, &session).await?;
             }
@@ -80,12 +82,13 @@ pub fn writes_heartbeats(keeper: &Shared, session: &Session) -> bool {
     heartbeat_index(keeper, session).is_some()
 }
 
-/// Makes sure, once in a round, that no other run is using the path. Nothing may be written there before.
+/// Makes sure that no other run is using the path. It checks once in a round, and nothing may be written there before.
 pub async fn secure(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
     let _guard = store.securing.lock().await;
     secure_with_lock_held(keeper, store, session).await
 }
 
+/// The caller holds `store.securing`. It does nothing if this round has already secured the path.
 async fn secure_with_lock_held(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Result<(), Error> {
     if !session.storage.is_durable() || store.read(|state| state.ownership.secured_epoch == session.epoch) {
         return Ok(());
@@ -128,7 +131,8 @@ pub async fn wait_for_last_checkpoint(session: &Session) -> Result<(), Error> {
 
 /// Writes heartbeats for as long as the run owns the path.
 pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first_path: bool) {
-    // An agent's job keeps its own path between its rounds, and while it saves to others.
+    // A path is released once it has no workers and its snapshots are stored. But in an agent, the job keeps its first
+    // path between rounds and while it saves elsewhere, and keeps any other path until it has moved on from that.
     let is_done = |state: &State| {
         let is_stored = state.parts.is_empty() || state.stored.0 >= state.latest;
         state.writers.is_empty() && is_stored && (!keeper.config.replicates || (state.is_retired && !is_first_path))
@@ -171,7 +175,7 @@ pub async fn keep_alive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, is_first
     }
 }
 
-/// Stops this keeper's heartbeats and deletes them, so that the next run need not wait for their silence.
+/// Stops this keeper's heartbeats and deletes them, so that the next run need not wait for them to time out.
 pub async fn release(keeper: &Shared, store: &SnapshotStore) {
     let session = store.session();
     let mut was_owner = false;
@@ -187,7 +191,7 @@ pub async fn release(keeper: &Shared, store: &SnapshotStore) {
         if !was_owner {
             return;
         }
-        // Keepers of a larger round may have left theirs.
+        // The first keeper also deletes the files that the keepers of an earlier, larger round may have left.
         for index in (0..HEARTBEAT_FILES).filter(|&index| index == own || (own == 0 && index >= session.members.len()))
         {
             _ = session.storage.remove_heartbeat(&session.run.id, index).await;
@@ -221,7 +225,8 @@ async fn check(keeper: &Shared, store: &SnapshotStore, session: &Session) -> Res
     result
 }
 
-/// Returns once this run has shown itself and then seen no other. Of two that come together, the lesser id stays.
+/// Returns once this run has written a heartbeat, and after that has seen no live heartbeat of another run. If two runs
+/// ask at the same time, the one with the lower id gets the path.
 async fn wait_for_other_runs(
     keeper: &Shared,
     store: &SnapshotStore,
@@ -262,7 +267,8 @@ async fn wait_for_other_runs(
     }
 }
 
-/// A run that `journal` has shut out is no rival, though some of its keepers may not have heard of that.
+/// Reads and reviews the other runs' heartbeats. A run that `journal` has shut out is ignored, though some of its
+/// keepers may not know that yet and still write heartbeats.
 async fn review_heartbeats(
     other_runs: &mut OtherRuns,
     session: &Session,
@@ -292,7 +298,8 @@ async fn write_heartbeat(keeper: &Shared, store: &SnapshotStore) -> Result<(), E
     session.storage.write_heartbeat(index, &Heartbeat::new(&session.run.id, phase, &keeper.config.node)).await
 }
 
-/// Which of the run's heartbeats this keeper writes. Keepers that end with their workers need only one.
+/// Which of the run's heartbeat files this keeper writes, if any. One file is enough if the keepers end with their
+/// workers.
 fn heartbeat_index(keeper: &Shared, session: &Session) -> Option<usize> {
     let files = if keeper.config.replicates { HEARTBEAT_FILES } else { 1 };
     session.members.iter().take(files).position(|member| keeper.peers.is_own(member))

@@ -1,7 +1,8 @@
 //! Shared memory in huge pages, where the kernel has them.
 //!
-//! A worker maps, pins and at its death lets go of every page of a slot. With pages of 4 KiB that takes longer than
-//! the copy does. `MADV_COLLAPSE` gives huge pages even where `shmem_enabled` is `never`, which is the default.
+//! A worker maps and pins every page of a slot, and releases them when it dies. With pages of 4 KiB that takes longer
+//! than copying the snapshot. `MADV_COLLAPSE` gives huge pages even where `shmem_enabled` is `never`, which is the
+//! default.
 
 use std::{
     fs::File,
@@ -32,13 +33,13 @@ const MADV_COLLAPSE: c_int = 25;
 #[derive(Debug)]
 pub struct Pages {
     file: File,
-    /// Addresses for the file and one huge page more, so that the file can begin at a multiple of one.
+    /// Address space for the file plus one huge page, so that the mapping can be aligned to a huge page.
     reserved: NonNull<c_void>,
     len: usize,
     may_be_huge: AtomicBool,
 }
 
-// SAFETY: the mapping belongs to no thread, and the callers of `bytes` and `bytes_mut` answer for races.
+// SAFETY: the mapping belongs to no thread, and the callers of `bytes` and `bytes_mut` must prevent races.
 unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
@@ -69,7 +70,8 @@ impl Pages {
         self.file.as_fd()
     }
 
-    /// Has the kernel find and clear the pages of `range`, which begins at a multiple of a huge page. It blocks.
+    /// Makes the kernel allocate and zero the pages of `range`, which must begin at a multiple of a huge page. It
+    /// blocks.
     pub fn populate(&self, range: Range<usize>) -> io::Result<()> {
         assert!(range.end <= self.len);
         let whole = range.start..range.end / HUGE_PAGE * HUGE_PAGE;

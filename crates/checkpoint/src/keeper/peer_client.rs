@@ -19,7 +19,8 @@ use super::{
 };
 use crate::{Error, storage::BLOCK};
 
-/// A keeper that says nothing for this long is taken for gone. One that is at work says so every second.
+/// A keeper that sends nothing for this long counts as gone. One that is busy with a request sends a keepalive every
+/// second.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// How many keepers are called at once.
@@ -27,13 +28,13 @@ pub const FAN_OUT: usize = 64;
 
 #[derive(Debug)]
 pub struct Peers {
-    /// The secret, and what has been derived from it once that was needed.
+    /// The secret, and the TLS configuration that is derived from it on first use.
     secret: Mutex<(String, Option<Tls>)>,
     idle: Mutex<HashMap<SocketAddr, Vec<Connection>>>,
     pub address: OnceCell<SocketAddr>,
 }
 
-/// A connection on which no step may take longer than [`PEER_TIMEOUT`].
+/// A connection on which no read or write may take longer than [`PEER_TIMEOUT`].
 #[derive(Debug)]
 pub struct Connection(pub tls::Stream);
 
@@ -49,7 +50,7 @@ impl Peers {
         lock(&self.secret).0.clone()
     }
 
-    /// Forgets the connections of the last round, and takes the secret of this one if it has its own.
+    /// Drops the last round's connections, and switches to the new round's `secret` if it has one.
     pub fn begin_round(&self, secret: Option<String>) {
         lock(&self.idle).clear();
         if let Some(secret) = secret.filter(|secret| *secret != self.secret()) {
@@ -66,12 +67,13 @@ impl Peers {
         self.address() == Some(member.address)
     }
 
-    /// Makes a request that no bytes answer.
+    /// Makes a request whose reply is not followed by data.
     pub async fn call(&self, to: SocketAddr, path: &str, request: Request) -> Result<Reply, Error> {
         self.exchange(to, path, request, &mut []).await
     }
 
-    /// Makes a request for the bytes of `target`, and returns whether they had to be sent.
+    /// Makes a request for data, and reads that into `target`. Returns false if the peer says that `target` has it
+    /// already.
     pub async fn fetch(&self, to: SocketAddr, path: &str, request: Request, target: &mut [u8]) -> Result<bool, Error> {
         match self.exchange(to, path, request, target).await? {
             Reply::Data(_) => Ok(true),
@@ -131,7 +133,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Does `work`, and tells the caller meanwhile that it is being done.
+    /// Runs `work`, and meanwhile sends keepalives to the caller.
     pub async fn keep_alive_during<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
         let mut work = pin!(work);
         loop {

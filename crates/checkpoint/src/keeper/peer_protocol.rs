@@ -1,6 +1,7 @@
 //! The messages between keepers.
 //!
-//! Parts are always pulled, a block to a request, so that one part can use several connections and cores.
+//! The receiver always pulls a part, one block for each request, so that one part can use several connections and
+//! cores.
 
 use crate::{Error, Snapshot, Stamp, storage::PartRecord};
 use serde::{Deserialize, Serialize};
@@ -14,9 +15,10 @@ use super::{
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// What do you hold, once your workers of a world of this size are through with this snapshot?
+    /// List your parts. First wait until your workers, of a world of this size, have finished with this snapshot.
     Holdings(Stamp, u32),
-    /// What do you hold? You are not in the round of `epoch`. If it `will_retry`, it asks until its persist has ended.
+    /// List your parts. The caller is in the round of `epoch`, and you are not. With `will_retry`, it keeps asking
+    /// until its persist has ended.
     OutsiderHoldings { epoch: Stamp, will_retry: bool, has_storage_failed: bool },
     /// Fetch this part from the caller, and keep it.
     Keep { label: PartLabel, is_replica: bool, from: SocketAddr },
@@ -24,9 +26,9 @@ pub enum Request {
     Introduce(Box<StoreSummary>),
     /// As its successor, fetch this part from the caller, which has it under `old_path`.
     TakeOver { label: PartLabel, from: SocketAddr, old_path: String },
-    /// Send these bytes, unless they are the ones that the caller has.
+    /// Send these bytes, unless they match the fingerprint of what the caller has.
     Fetch { stamp: Stamp, rank: u32, range: Range<u64>, unless: Option<Fingerprint> },
-    /// What could a pod that is about to join fetch ahead?
+    /// Describe the snapshot that a joining pod could prefetch.
     Latest,
     /// Send these bytes of whichever snapshot is the latest.
     FetchLatest { rank: u32, range: Range<u64> },
@@ -38,6 +40,7 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
+    /// A keepalive: the real reply is still to come.
     Working,
     Holdings(Holdings),
     Latest {
@@ -46,7 +49,7 @@ pub enum Reply {
     },
     /// The successor's path for the store.
     Introduced(String),
-    /// The successor's path has a later step of the job's own.
+    /// The job has already stored a later step at the successor's path.
     Outdated,
     Unchanged,
     /// This many bytes follow.
@@ -86,19 +89,21 @@ pub struct Stored {
     pub step: u64,
 }
 
-/// What to persist. A later snapshot will do in place of either.
+/// What to persist. In both cases a later snapshot may be stored instead.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PersistTarget {
-    /// It stays in memory, and is tried again, for as long as storage fails.
+    /// This snapshot. It stays in memory and is retried for as long as storage fails.
     Exactly(Stamp),
-    /// This one or, if it never became whole, the last that did. It is tried once, since a later one may be better.
+    /// This snapshot or, if it never became whole, the last that did. It is tried only once, since a retry should take
+    /// whichever is then the latest.
     Latest(Stamp),
 }
 
 /// What a successor must know of a store, apart from its parts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoreSummary {
-    /// The rest of the store's path, if that begins with the job's. Such a store follows an edit of the job's path.
+    /// If the store's path begins with the job's `checkpoint.path`, the rest of it. Such a store moves when the job's
+    /// path is edited.
     pub below_the_jobs_path: Option<String>,
     pub is_durable: bool,
     pub successors: Vec<SocketAddr>,
@@ -108,9 +113,9 @@ pub struct StoreSummary {
     pub settings: Settings,
     pub latest: Stamp,
     pub whole: Stamp,
-    /// That of the latest part.
+    /// The step of the latest part.
     pub step: u64,
-    /// What says that storage may have a later snapshot than memory.
+    /// This and `missed` tell a later round whether storage may have a later snapshot than memory.
     pub stored: Stamp,
     pub missed: [Stamp; 2],
     pub seen: Option<Stamp>,

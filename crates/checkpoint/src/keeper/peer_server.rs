@@ -38,7 +38,8 @@ pub async fn listen(keeper: &Arc<Shared>) -> io::Result<SocketAddr> {
     keeper.peers.address.get_or_try_init(start).await.copied()
 }
 
-/// Sends bytes from any thread, and passes all other requests to the keeper's own, which is `keeper_runtime`.
+/// Answers requests for data in the thread pool. All other requests go to the keeper's own thread, through
+/// `keeper_runtime`.
 async fn serve_connection(keeper: Arc<Shared>, keeper_runtime: Handle, stream: std::net::TcpStream) -> io::Result<()> {
     let mut connection = Connection(with_timeout(keeper.peers.tls()?.accept(TcpStream::from_std(stream)?)).await?);
     loop {
@@ -98,7 +99,7 @@ async fn answer(keeper: Arc<Shared>, path: String, request: Request) -> Result<(
         Request::Latest => prefetch::latest(&keeper, &store).await,
         Request::FetchLatest { rank, range } => {
             let data = store.latest_part(rank).and_then(|part| part.bytes(range)).ok_or_else(|| gone(rank))?;
-            // A copy, so that a slow joiner keeps no slot from the next save.
+            // Send a copy. Otherwise a slow joining pod would hold on to a slot that the next save needs.
             return Ok((Reply::Data(data.len() as u64), Bytes::copy_from_slice(&data)));
         }
         Request::Write { stamp, rank, folder } => {

@@ -1,4 +1,5 @@
-//! Takes snapshots from memory to storage. One keeper drives: it has each part written by a holder, and commits.
+//! Writes snapshots from memory to storage. One keeper *drives* a persist: it asks a holder of each part to write that
+//! part, and then commits the checkpoint.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,7 +35,7 @@ use crate::{
 const MIN_LATE_AFTER: Duration = Duration::from_secs(4);
 /// How long a job must be between rounds before its snapshot is persisted for that reason.
 const IDLE: Duration = Duration::from_secs(5);
-/// How long keepers that are out of reach are tried again. The coordinator keeps a silent pod for as long.
+/// How long unreachable keepers are retried. The coordinator remembers a silent pod for the same time.
 const PARTITION_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a keeper's machine has to accept or refuse a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -55,7 +56,7 @@ pub fn start(
     tokio::spawn(drive(keeper.clone(), store.clone(), wanted))
 }
 
-/// Has the first keeper that can be reached drive a persist.
+/// Asks the round's first reachable keeper to drive a persist.
 pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: PersistTarget) -> Result<Option<Stored>, Error> {
     let mut result = Ok(Reply::Done);
     for member in &store.session().members {
@@ -67,9 +68,10 @@ pub async fn ask(keeper: &Shared, store: &SnapshotStore, wanted: PersistTarget) 
     result.map(|reply| if let Reply::Stored(stored) = reply { stored } else { None })
 }
 
-/// Has the latest snapshot persisted, however long storage fails.
+/// Persists the latest snapshot, and retries for as long as storage fails.
 pub async fn now(keeper: Arc<Shared>, store: Arc<SnapshotStore>) -> Result<Option<Stored>, Error> {
-    // A keeper that ends with its workers may well have outlived the others.
+    // Without an agent, keepers end with their workers. So an unreachable one has probably ended, and is not waited
+    // for.
     let max_wait = if keeper.config.replicates { PARTITION_TIMEOUT } else { Duration::ZERO };
     let members = Vec::from_iter(store.session().members.iter().map(|member| member.address));
     let attempt = || retry_through_partition(&members, max_wait, || ask_for_latest(&keeper, &store));
@@ -118,7 +120,8 @@ pub async fn periodically(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
     }
 }
 
-/// Has the latest snapshot persisted when the job waits for a pod. The first keeper may be the one that is away.
+/// Persists the latest snapshot when the job is between rounds, as when it waits for a pod. [`periodically`] is not
+/// enough then, because the round's first keeper may be the one that is gone.
 pub async fn between_rounds(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
     let mut asked = Stamp::default();
     loop {
@@ -129,7 +132,7 @@ pub async fn between_rounds(keeper: Arc<Shared>, store: Arc<SnapshotStore>) {
         }
         asked = store.read(|state| state.latest);
         let session = store.session();
-        // A few are enough, and one that leaves has seen to its parts.
+        // It is enough that a few keepers ask. One that is leaving has already handed its parts over.
         if keeper.config.replicates && ownership::writes_heartbeats(&keeper, &session) && !keeper.is_leaving() {
             store.during(&session, now(keeper.clone(), store.clone())).await;
         }
@@ -159,7 +162,8 @@ pub async fn write(session: &Session, part: &Arc<Part>, folder: &str) -> Result<
     }
 }
 
-/// Makes `attempt` again while it fails for a keeper that is out of reach and may be alive, for `max_wait` at least.
+/// Retries `attempt` while it fails because of a keeper that is unreachable but may be alive. It gives up only after
+/// `max_wait`.
 async fn retry_through_partition<T, F>(
     members: &[SocketAddr],
     max_wait: Duration,
@@ -184,7 +188,8 @@ where
     }
 }
 
-/// Whether the keeper at `address` is gone for certain, and none of `members`, who have its replicas, is cut off.
+/// Whether the keeper at `address` is certainly dead, and the nodes of all `members` can be reached. One that is cut
+/// off might hold the dead keeper's replicas.
 async fn has_died(address: SocketAddr, members: &[SocketAddr]) -> bool {
     let mut answers = stream::iter(members.to_vec()).map(is_listening).buffer_unordered(FAN_OUT);
     while let Some(answer) = answers.next().await {
@@ -220,7 +225,7 @@ async fn drive(keeper: Arc<Shared>, store: Arc<SnapshotStore>, wanted: PersistTa
         tracing::warn!("storage is slower than the saves to persist, so a later one takes the place of some");
     }
 
-    // A new round carries on under its own epoch, with its own keepers.
+    // If a new round begins meanwhile, the attempt starts again with that round's epoch and keepers.
     let once = || async {
         loop {
             let session = store.session();
@@ -273,7 +278,7 @@ async fn attempt(
     if !journal.checkpoints.iter().any(is_wanted) {
         session.writer().check(&journal)?;
     }
-    // What another run has stored is no stand-in for this one's snapshot.
+    // A checkpoint that another run has stored does not count in place of this run's snapshot.
     let is_ours = |entry: &&Entry| {
         is_wanted(entry) || (entry.is_readable() && !entry.imported && journal.is_owned_by(&session.run.id))
     };
@@ -321,7 +326,8 @@ async fn attempt(
     Ok(())
 }
 
-/// The ranks, with every keeper's first part before any keeper's second. Then all pods write, and not a few at a time.
+/// Orders the ranks so that every keeper's first part comes before any keeper's second. Then all pods write at once,
+/// and not a few at a time.
 fn round_robin(parts: &[(u64, Vec<SocketAddr>)]) -> Vec<u32> {
     let mut counts = BTreeMap::new();
     let turn = |(rank, (_, holders)): (u32, &(u64, Vec<SocketAddr>))| {

@@ -1,7 +1,7 @@
 //! What a pod fetches before it joins, while the others still train.
 //!
-//! The snapshot that it will load does not exist yet, so it mirrors the latest. Its memory is then ready, and the
-//! blocks that do not change, such as frozen weights, need not cross the network while the others wait.
+//! The snapshot that it will load does not exist yet, so it mirrors the latest one. Its memory is then already
+//! allocated, and the blocks that do not change, such as frozen weights, need not be fetched while the others wait.
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
@@ -21,7 +21,7 @@ pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> R
     keeper.watch_memory();
     keeper.memory.begin_round(max_memory);
 
-    // The workers are yet to start, and each needs at least this much for itself.
+    // The workers have not started yet, and each will need at least the snapshot's size. That much is left free.
     let total = held.parts.iter().map(|(size, _)| size).sum();
     let mut fetched = 0;
     for (rank, (size, holders)) in (0..).zip(held.parts) {
@@ -47,7 +47,8 @@ pub async fn prefetch(keeper: Arc<Shared>, donor: SocketAddr, path: String) -> R
     Ok(fetched)
 }
 
-/// The donor's answer. Where ranks hold shards, a joiner cannot know which it will get, and is given nothing.
+/// The donor's answer. It offers nothing if the state is sharded, since a joining pod cannot know yet which shards it
+/// will load.
 pub async fn latest(keeper: &Shared, store: &SnapshotStore) -> Reply {
     let session = store.session();
     let survey = survey::of_members(&keeper.peers, &store.path, &session.members, Stamp::default(), 0).await;

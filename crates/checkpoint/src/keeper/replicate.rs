@@ -27,7 +27,7 @@ pub async fn replicate(keeper: &Shared, store: &SnapshotStore, part: &Part) {
     }
 }
 
-/// Takes a part from the keeper at `from`, which has it under `path`.
+/// Fetches and keeps a part from the keeper at `from`, which has it under `path`.
 pub async fn accept(
     keeper: &Arc<Shared>,
     store: &SnapshotStore,
@@ -40,7 +40,8 @@ pub async fn accept(
     if keeper.is_leaving() {
         return Err(leaving());
     }
-    // A replica must leave room for the next snapshot of this pod's own, which is about as large.
+    // Until this round has a whole snapshot, a replica must leave room for this pod's own next one, which is about as
+    // large.
     let to_spare = if is_replica && store.read(|state| state.whole < state.session.epoch) { label.bytes } else { 0 };
     let lease = match is_replica && store.read(|state| state.is_short_of_memory) {
         true => None,
@@ -50,7 +51,7 @@ pub async fn accept(
         return Err(Error::Refused("the pod that was to keep it is short of memory; raise its limit".into()));
     };
     let lease = pull(keeper, from, path, &label, lease).await?;
-    // It may have begun its own hand-over meanwhile, without this part.
+    // This keeper may have begun its own hand-over meanwhile, which would not include this part.
     if keeper.is_leaving() {
         return Err(leaving());
     }
@@ -58,7 +59,8 @@ pub async fn accept(
     Ok(())
 }
 
-/// Drops the replicas of the running round, and takes no more in it. Those of an earlier one may be the only copies.
+/// Drops the replicas of the running round, and accepts no more in it. Replicas from an earlier round are kept, since
+/// they may be the only copies.
 pub fn drop_replicas(keeper: &Shared) {
     for store in keeper.stores() {
         store.update(|state| {
@@ -104,7 +106,8 @@ async fn pull(
     Arc::into_inner(lease).ok_or_else(|| Error::keeper("a transfer has outlived its end"))
 }
 
-/// Who keeps the replicas of `members[own]`: a keeper on another node if there is one, and each as few as can be.
+/// The keeper that gets the replicas of `members[own]`. It is on another node if there is one, and the replicas are
+/// spread as evenly as possible.
 fn partner(members: &[Member], own: usize) -> Option<&Member> {
     let mut nodes: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
     for (index, member) in members.iter().enumerate() {
@@ -114,7 +117,8 @@ fn partner(members: &[Member], own: usize) -> Option<&Member> {
     let ring: Vec<usize> = nodes.into_values().flatten().collect();
     let position = ring.iter().position(|&index| index == own)?;
 
-    // In a ring that is sorted by node, going on by the largest node's size leaves any node that has at most half.
+    // The ring is sorted by node. So moving on by the largest number of members on one node reaches another node,
+    // unless this node has more than half of all members.
     let across =
         &members[ring[(position + if most_on_a_node == ring.len() { 1 } else { most_on_a_node }) % ring.len()]];
     let elsewhere: Vec<_> = members.iter().filter(|member| member.node != members[own].node).collect();

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{Error, Journal, Rewind, Snapshot, Stamp, Stored, storage::BLOCK, thread_pool};
 
-/// How long a round that could go on without storage waits for it.
+/// How long to wait for storage if the round could go on without it.
 pub const OPTIONAL_STORAGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A snapshot that can be loaded, and from where.
@@ -47,7 +47,7 @@ pub struct SnapshotReader {
     stored: OnceCell<Stored>,
     /// The holders that have failed a fetch. They are asked last, since each try may take seconds.
     failed: Mutex<BTreeSet<SocketAddr>>,
-    /// The bytes that had been fetched ahead, and did not have to be fetched again.
+    /// The bytes that had been prefetched, and did not have to be fetched again.
     unchanged: AtomicU64,
 }
 
@@ -58,7 +58,7 @@ pub struct FetchRange {
     pub wanted: Vec<Range<u64>>,
 }
 
-/// What could be loaded, the best first. With `step`, only that.
+/// The snapshots that could be loaded, the latest first. With `step`, only those of that step.
 pub async fn find(
     keeper: &Shared,
     store: &SnapshotStore,
@@ -70,9 +70,9 @@ pub async fn find(
     if let Some(peer_error) = survey.peer_error {
         return Err(peer_error);
     }
-    // A snapshot that went straight to storage may have been committed with no keeper the wiser.
+    // A snapshot that was streamed straight to storage may have been committed without any of these keepers knowing.
     let streamed = survey.snapshots.iter().rfind(|(_, held)| !held.is_in_memory && held.is_whole());
-    // So may any of a round that the holders sat out.
+    // The same holds for any snapshot of a round that the holders sat out.
     let missed = survey.missed.range(..session.epoch).next_back();
     let stored = streamed.map(|(stamp, _)| stamp).into_iter().chain(missed).copied().fold(survey.stored, Stamp::max);
     let in_memory = survey.snapshots.into_iter().filter(|(_, held)| held.is_in_memory && held.is_whole());
@@ -101,7 +101,8 @@ pub async fn find(
             keeper.status.set_problem(Problem::Damage, Some(message));
         }
         let run = &session.run.id;
-        // A run that has trained without getting the path has no part in what was stored there meanwhile.
+        // If this run has trained without owning the path, what was stored there meanwhile is another run's, and is not
+        // resumed.
         let has_trained = origins.values().any(|origin| origin.snapshot.run.as_ref() == Some(run));
         let has_diverged = has_trained && step.is_none() && rewind.is_none() && !journal.is_owned_by(run);
         if !has_diverged {
@@ -138,7 +139,7 @@ pub async fn find(
     }
 }
 
-/// A job goes back once: after that, what it has saved since is what it resumes from.
+/// A job obeys `resumeFrom` only once. After that it resumes from the snapshots that it has taken since.
 fn is_eligible(snapshot: &Snapshot, step: Option<u64>, rewind: Option<&Rewind>) -> bool {
     match (step, rewind) {
         (Some(step), _) => snapshot.step == step,
@@ -178,7 +179,8 @@ impl SnapshotReader {
         Ok(bytes.into())
     }
 
-    /// This pod's mirror of a part, once it has `ranges`. `None` if they are too scattered, or there is no room.
+    /// This pod's mirror of a part, with `ranges` filled. `None` if they are too scattered, or there is not enough
+    /// memory.
     pub async fn mirror(
         self: &Arc<Self>,
         rank: u32,
@@ -221,7 +223,7 @@ impl SnapshotReader {
         Ok(Some(mirror))
     }
 
-    /// The size of a part that has all of `ranges`.
+    /// The size of a part. It is an error if any of `ranges` goes beyond that.
     async fn checked_size(&self, rank: u32, ranges: &[Range<u64>]) -> Result<u64, Error> {
         let size = match &self.origin.held {
             Some(held) => held.parts.get(rank as usize).map_or(0, |(size, _)| *size),
@@ -258,7 +260,7 @@ impl SnapshotReader {
         Ok(())
     }
 
-    /// Whom to ask for a block, in order. A part's holders take turns to be first.
+    /// The keepers to ask for a block, in order. Each block begins with another holder, which spreads the load.
     fn holders(&self, rank: u32, block: u64) -> Vec<SocketAddr> {
         let part = self.origin.held.as_ref().and_then(|held| held.parts.get(rank as usize));
         let mut holders = part.map(|(_, holders)| holders.clone()).unwrap_or_default();

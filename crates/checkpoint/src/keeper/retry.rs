@@ -6,11 +6,11 @@ use tokio::time::sleep;
 
 use super::{Problem, Shared, snapshot_store::SnapshotStore};
 
-/// How soon storage that has failed is tried again. The pause doubles up to the second.
+/// The pause before the first retry. It doubles each time, up to [`MAX_RETRY_DELAY`].
 pub const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 pub const MAX_RETRY_DELAY: Duration = Duration::from_secs(8);
 
-/// Makes `attempt` until it ends in something else than a failure of storage. Status shows the failures meanwhile.
+/// Repeats `attempt` for as long as it fails with [`Error::Storage`]. Status shows the failures meanwhile.
 pub async fn retrying<T, F>(keeper: &Shared, store: &SnapshotStore, attempt: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
@@ -33,7 +33,7 @@ where
     }
 }
 
-/// Has status show `error`, if it is one that keeps snapshots from storage.
+/// Shows `error` in status, if it is one that keeps snapshots from reaching storage.
 pub fn note_failure(keeper: &Shared, store: &SnapshotStore, error: &Error) {
     if !matches!(error, Error::Incomplete(_) | Error::Peer(..) | Error::Superseded) {
         store.update(|state| state.storage_error = Some(error.clone()));

@@ -1,4 +1,4 @@
-//! One rank's part, from the request for room until it is checked and replicated.
+//! Saves one rank's part: finds memory for it, and then checks and replicates it.
 
 use std::{io, sync::Arc};
 
@@ -45,7 +45,8 @@ pub struct PendingPart {
 }
 
 impl PendingPart {
-    /// Finds room for a part: a slot, if need be at the cost of replicas, or else storage. `None` skips the snapshot.
+    /// Finds room for a part. That is a slot, for which replicas are dropped if need be, or else storage. `None` means
+    /// that the snapshot is skipped.
     pub async fn begin(
         keeper: &Arc<Shared>,
         store: &Arc<SnapshotStore>,
@@ -79,7 +80,8 @@ impl PendingPart {
             pending_part.note_gap(why.into(), false);
             return None;
         }
-        // A slot is free again once storage has caught up, and slow storage is no place to send more.
+        // A slot will be free once storage has caught up. Streaming to storage that is already behind would only slow
+        // it further.
         let waits_for_storage = store.read(|state| pins.iter().any(|pin| *pin < state.whole));
         if pending_part.lease.is_none() && waits_for_storage && !persist {
             let why = "no memory is free until storage has caught up. A save with `persist` is never skipped";
@@ -154,7 +156,8 @@ impl PendingPart {
         }
     }
 
-    /// Leaves the snapshot without this part, so that it displaces nothing. Returns false.
+    /// Drops this part because `key` is not finite, so that the snapshot replaces no earlier one. Returns false: the
+    /// part is not kept.
     pub fn reject(self, key: &str) -> bool {
         let why = format!("at step {}, {key} is not finite", self.label.snapshot.step);
         self.keeper
@@ -163,7 +166,7 @@ impl PendingPart {
         self.note_gap(why, true)
     }
 
-    /// Leaves the snapshot without this part. Returns false.
+    /// Records that the snapshot lacks this part, and why. Returns false: the part is not kept.
     pub fn note_gap(self, why: String, is_not_finite: bool) -> bool {
         self.store
             .update(|state| state.gap = Some(MissingPart { stamp: self.label.snapshot.stamp, why, is_not_finite }));

@@ -1,4 +1,4 @@
-//! What one keeper holds for one checkpoint path, and which of it may go.
+//! What one keeper holds for one checkpoint path, and which of it may be freed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,14 +21,14 @@ use crate::{
     storage::{self, PartRecord},
 };
 
-/// The most snapshots that wait in memory for storage. `checkpointer.py` has the same number.
+/// The most snapshots that wait in memory for storage. `python/flexor/checkpoint/settling.py` has the same number.
 const MAX_PINS: usize = 4;
 
 #[derive(Debug)]
 pub struct SnapshotStore {
     pub path: String,
     state: watch::Sender<State>,
-    /// Held while this keeper drives a persist. It is fair, so they happen in the order of their requests.
+    /// Held while this keeper drives a persist. The lock is fair, so persists run in the order of their requests.
     pub persist_lock: tokio::sync::Mutex<()>,
     /// Held while it makes sure that the path is its run's.
     pub securing: tokio::sync::Mutex<()>,
@@ -45,37 +45,39 @@ pub struct State {
     pub parts: BTreeMap<(Stamp, u32), Arc<Part>>,
     /// The latest snapshot that was begun or loaded.
     pub latest: Stamp,
-    /// The latest that is known to be whole and replicated. Its slots are not reused.
+    /// The latest snapshot that is known to be whole and replicated. Its slots are not reused.
     pub whole: Stamp,
-    /// The latest that is known to be in storage, and when that became known.
+    /// The latest snapshot that is known to be in storage, and when that became known.
     pub stored: (Stamp, Instant),
-    /// Its step.
+    /// The step of `stored`.
     pub stored_step: Option<u64>,
     /// Why the last attempt at storage failed, until one succeeds.
     pub storage_error: Option<Error>,
     pub ownership: Ownership,
-    /// Those that this keeper has been asked to persist.
+    /// The snapshots that this keeper has been asked to persist. They stay in memory until then.
     pub pins: BTreeSet<Stamp>,
-    /// Those that waited for storage at the last save, as all of the round's keepers have been told.
+    /// The snapshots that were waiting for storage at the last save. Unlike `pins`, all of the round's keepers know
+    /// these.
     pub awaited: Vec<Stamp>,
     /// The workers that are connected.
     pub writers: BTreeMap<SlotUser, Writer>,
     /// The parts that are being written or checked.
     pub unfinished: Vec<Stamp>,
-    /// The last snapshot that a worker here has no part in.
+    /// The last snapshot for which the part of a worker in this pod was not kept.
     pub gap: Option<MissingPart>,
     /// Whether memory has run short in this session, so that it takes no replicas.
     pub is_short_of_memory: bool,
-    /// The latest snapshot when the script was told that a persist had failed. That loss is the script's to handle.
+    /// Which snapshot was the latest when the script was told that a persist had failed. The script must handle that
+    /// failure, so the keeper does not report it again when it ends.
     pub failure_reported_for: Option<Stamp>,
-    /// Whether its workers have moved on to another path, so that its parts go once they are stored.
+    /// Whether its workers have moved on to another path, so that its parts are freed once they are stored.
     pub is_retired: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Writer {
     pub rank: u32,
-    /// The size of its world, which tells a job's workers from a process that one has started to evaluate.
+    /// Its world size. That tells a job's workers from a process that one of them has started for evaluation.
     pub parts: u32,
     /// The last snapshot that it began.
     pub begun: Stamp,
@@ -85,7 +87,7 @@ pub struct Writer {
 pub struct MissingPart {
     pub stamp: Stamp,
     pub why: String,
-    /// Whether the part was not worth keeping.
+    /// Whether the part was dropped because it is not finite.
     pub is_not_finite: bool,
 }
 
@@ -93,7 +95,7 @@ pub struct MissingPart {
 #[derive(Debug)]
 pub struct Session {
     pub storage: Storage,
-    /// As it was when the round began.
+    /// The run, as it was when the round began.
     pub run: Run,
     pub epoch: Stamp,
     /// The round's keepers, in the order of their ranks. The first that can be reached drives the persists.
@@ -106,7 +108,7 @@ pub struct Session {
 pub struct Member {
     pub address: SocketAddr,
     pub node: String,
-    /// The run that it would have the round belong to.
+    /// The run that this keeper belonged to before the round. The round takes the run of one of its members.
     pub run: Run,
 }
 
@@ -124,7 +126,7 @@ pub struct Settings {
 pub struct Part {
     pub label: PartLabel,
     pub body: Body,
-    /// Whether its writer's keeper has it too.
+    /// Whether this is a second copy, of a part that its writer's keeper also has.
     pub is_replica: bool,
 }
 
@@ -144,7 +146,7 @@ pub enum Body {
     Written(String, PartRecord),
 }
 
-/// Marks a part as unfinished for as long as it lives.
+/// Marks a part as unfinished until this is dropped.
 #[derive(Debug)]
 pub struct Unfinished(Arc<SnapshotStore>, Stamp);
 
@@ -198,7 +200,7 @@ impl SnapshotStore {
         self.read(|state| state.session.clone())
     }
 
-    /// Does `work`, unless `session` ends first.
+    /// Runs `work`. Returns `None` if `session` ends first.
     pub async fn during<T>(&self, session: &Session, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
@@ -266,7 +268,7 @@ impl State {
         self.latest.max(self.session.epoch).max(self.stored.0).max(held.unwrap_or_default())
     }
 
-    /// Whether the workers here, of a world of `parts`, have done all that they will for the snapshot `stamp`.
+    /// Whether this pod's workers, of a world size of `parts`, have nothing more to do for the snapshot `stamp`.
     pub fn has_finished(&self, stamp: Stamp, parts: u32) -> bool {
         let writers = || self.writers.values().filter(|writer| writer.parts == parts);
         let has_begun = |rank| writers().any(|writer| writer.rank == rank && writer.begun >= stamp);
@@ -274,7 +276,8 @@ impl State {
             && (stamp < self.session.epoch || writers().all(|writer| has_begun(writer.rank)))
     }
 
-    /// Keeps `stamp` in memory. When too many wait for storage, the one after next gives way.
+    /// Keeps `stamp` in memory until it is stored. If too many snapshots wait for storage, the second oldest is
+    /// unpinned.
     pub fn pin(&mut self, stamp: Stamp) {
         if self.session.storage.is_durable()
             && stamp > self.stored.0
@@ -295,7 +298,7 @@ impl Part {
         }
     }
 
-    /// Some of its bytes, which keep its slot from being reused.
+    /// A range of its bytes. The slot is not reused while the result lives.
     pub fn bytes(self: &Arc<Self>, range: Range<u64>) -> Option<Bytes> {
         struct Owner(Arc<Part>);
         impl AsRef<[u8]> for Owner {

@@ -14,24 +14,25 @@ pub struct KeeperStatus {
     pub stored_step: Option<u64>,
     /// When this keeper last committed one.
     pub stored_at: Option<Timestamp>,
-    /// Since when a snapshot has been in memory alone. Only the keeper that drives the persists says.
+    /// Since when a snapshot has been only in memory. Only the keeper that drives the persists sets this.
     pub unstored_since: Option<Timestamp>,
-    /// The step of the latest snapshot that is known to be whole. A change of this alone wakes nobody.
+    /// The step of the latest snapshot that is known to be whole. A change of only this field does not wake
+    /// subscribers.
     pub snapshot_step: Option<u64>,
-    /// What the latest round began from. Only the keeper of its rank 0 says.
+    /// What the latest round resumed from. Only the keeper of its rank 0 sets this.
     pub resumed: Option<Resumed>,
-    /// What is wrong, by a word for its kind.
+    /// A message for each current problem, by the reason that the job's condition gives for it.
     pub problems: BTreeMap<&'static str, String>,
 }
 
 /// What a round's workers have loaded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Resumed {
-    /// `None` if they looked, and there was nothing.
+    /// `None` if they looked for a snapshot and found none.
     pub step: Option<u64>,
-    /// Whether no keeper had it.
+    /// Whether it came from storage, because no keeper had it in memory.
     pub from_storage: bool,
-    /// It rises with each.
+    /// It rises with each resume, so that a new one can be told from the last.
     pub count: u64,
 }
 
@@ -76,7 +77,7 @@ impl StatusReporter {
         });
     }
 
-    /// Logs a problem when it begins, and has status show it until it ends.
+    /// `Some` begins a problem, which is logged once and shown in status. `None` ends it. The first message is kept.
     pub fn set_problem(&self, problem: Problem, message: Option<String>) {
         let mut problems = lock(&self.problems);
         match message {
@@ -87,19 +88,19 @@ impl StatusReporter {
             None if problems.remove(&problem).is_some() => {}
             _ => return,
         }
-        // Of two problems of one kind, the first is shown.
+        // If two problems have the same reason, the one that comes first in [`Problem`] is shown.
         self.update(|status| {
             status.problems = problems.iter().rev().map(|(it, why)| (it.reason(), why.clone())).collect()
         });
     }
 
-    /// [`Self::set_problem`], for one whose latest cause is the one that matters.
+    /// Like [`Self::set_problem`], but a new message replaces the earlier one.
     pub fn replace_problem(&self, problem: Problem, message: Option<String>) {
         lock(&self.problems).retain(|it, shown| *it != problem || message.as_ref().is_none_or(|new| new == shown));
         self.set_problem(problem, message);
     }
 
-    /// Forgets what was wrong in the last round.
+    /// Clears the problems of the last round.
     pub fn begin_round(&self) {
         lock(&self.problems).clear();
         self.update(|status| {

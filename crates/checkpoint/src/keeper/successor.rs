@@ -1,7 +1,7 @@
 //! The receiving side of a hand-over. A *successor* is a new pod that replaces an old one. It may have run no worker.
 //!
-//! It becomes a keeper of the old round, with storage as its own variables describe it. So it can store what it is
-//! given, or pass it on, even if its script never starts.
+//! It joins the old round as a keeper, with the storage settings of its own environment. So it can store what it is
+//! given, or hand it over again, even if its script never starts.
 
 use crate::{
     Error, Journal, Storage,
@@ -25,11 +25,11 @@ use super::{
     snapshot_store::{Member, PartLabel, Session, SnapshotStore, State},
 };
 
-/// Where a loop keeps its snapshots in a job with no path. `loop/_runs.py` has the same name.
+/// Where a loop keeps its snapshots in a job with no path. `python/flexor/runtime/runs/run.py` has the same name.
 const NO_PATH: &str = "memory://loop";
-/// Storage that takes longer to list its journal is taken to hang.
+/// Storage that takes longer than this to read its journal counts as hung.
 pub const STORAGE_HANG_TIMEOUT: Duration = Duration::from_secs(10);
-/// The place of a heartbeat that only tries the storage. No keeper of a round has it.
+/// The index of a heartbeat file that only tests whether storage is writable. No keeper of a round uses it.
 const TRIAL_HEARTBEAT: usize = 99;
 
 /// Makes this keeper a successor for the caller's store at `old_path`, and returns its own store for that.
@@ -50,7 +50,8 @@ pub async fn open_store(
             return Ok(None);
         }
     } else if is_new && summary.is_durable && summary.below_the_jobs_path.is_none() {
-        // The edited script may never open this path, and the job could not end before it is written.
+        // Test the storage now. The edited script may never open this path, and the job cannot end until the snapshot
+        // is written there.
         with_timeout(&storage, try_to_write(keeper, summary, &storage)).await.map_err(|why| {
             Error::Refused(format!("the script names its path, and they cannot write there either ({why})"))
         })?;
@@ -85,19 +86,19 @@ pub async fn receive(
     // A part and its replica are offered at the same time, and there may be no room for both.
     let _guard = store.receiving.lock().await;
     let stamp = label.snapshot.stamp;
-    // A pod that has sat out offers what a later snapshot has replaced.
+    // A pod that has sat out a round may offer a part that a later snapshot has replaced.
     if stamp < store.read(|state| state.whole) {
         return Ok(());
     }
     if keeper.is_leaving() || store.part(stamp, label.rank).is_none() {
-        // What was fetched ahead only saves time.
+        // Prefetched data only saves time, so it makes room for the part.
         keeper.release_mirrors().await;
         replicate::accept(keeper, store, label, false, from, old_path).await?;
     }
     Ok(())
 }
 
-/// The job's path, as `resolved_path` in `checkpointer.py` gives it to a keeper.
+/// The job's path, normalized as `resolved_path` in `python/flexor/checkpoint/paths.py` does.
 pub fn jobs_path(keeper: &Shared) -> String {
     let path = keeper.config.path.as_deref().unwrap_or(NO_PATH);
     if path.contains("://") {
@@ -115,19 +116,21 @@ pub fn jobs_path(keeper: &Shared) -> String {
     plain.to_string_lossy().into()
 }
 
-/// A snapshot moves only to where it displaces no other run's work. Returns the journal that is there.
+/// Checks that moving the snapshot to `storage` would displace no other run's work. Returns the journal that is there.
 async fn check_the_move(keeper: &Shared, summary: &StoreSummary, storage: &Storage) -> Result<Journal, Error> {
     if summary.is_durable && !storage.is_durable() {
         return Err(Error::Refused("they have no checkpoint.path. Give the job one that works".into()));
     }
-    // The script's later runs are below the job's path, which its first run will open.
+    // A script's later Loops or Trainers save below the job's path. The first will open that path itself, so it must be
+    // free too.
     if summary.below_the_jobs_path.as_ref().is_some_and(|rest| !rest.is_empty()) {
         journal_if_free(&keeper.other_runs, &summary.run.id, &Storage::from_environment(&jobs_path(keeper))?).await?;
     }
     journal_if_free(&keeper.other_runs, &summary.run.id, storage).await
 }
 
-/// A run that has stored nothing yet shows only by its heartbeats. Those of a dead one fall silent between two calls.
+/// The journal, unless the path belongs to another run. A run that has stored nothing yet is seen only by its
+/// heartbeats. `other_runs` remembers those between calls, so that a dead run's can time out.
 async fn journal_if_free(other_runs: &Mutex<OtherRuns>, run: &str, storage: &Storage) -> Result<Journal, Error> {
     let journal = Journal::read_with_imports(storage).await?;
     let heartbeats = storage.heartbeats().await?.into_iter();
@@ -151,7 +154,7 @@ async fn with_timeout<T>(storage: &Storage, work: impl Future<Output = Result<T,
     timeout(STORAGE_HANG_TIMEOUT, work).await.unwrap_or_else(timed_out)
 }
 
-/// A keeper that has been in a later round stays in that.
+/// Makes the store a member of the round in `summary`, unless it is already in a later round.
 fn join_the_round(state: &mut State, summary: &StoreSummary, storage: Storage) {
     let session = &state.session;
     let (storage, mut members) = match session.epoch.cmp(&summary.epoch) {

@@ -26,17 +26,18 @@ pub struct Survey {
     pub stored: Stamp,
     /// The epochs of rounds that some of them sat out.
     pub missed: BTreeSet<Stamp>,
-    /// Why snapshots lack a part: the latest case at each keeper.
+    /// Why snapshots lack a part. Each keeper reports only its latest case.
     pub gaps: BTreeMap<Stamp, String>,
     /// The keepers that answered, and are not leaving.
     pub staying_keepers: Vec<SocketAddr>,
     /// Whether the last attempt at storage has failed for any of them.
     pub has_storage_failed: bool,
-    /// Why the first that did not answer did not.
+    /// The error of the first member that did not answer.
     pub peer_error: Option<Error>,
 }
 
-/// Asks `members` what they hold, once their workers of a world of `parts` are through with the snapshot `after`.
+/// Asks `members` what they hold. Each answers once its workers, of a world size of `parts`, have finished with the
+/// snapshot `after`.
 pub async fn of_members(peers: &Peers, path: &str, members: &[Member], after: Stamp, parts: u32) -> Survey {
     let addresses: Vec<_> = members.iter().map(|member| member.address).collect();
     let ask = |to| async move { (to, peers.call(to, path, Request::Holdings(after, parts)).await) };
@@ -99,7 +100,7 @@ impl Survey {
                 holders.push(address);
             }
             if rank == 0 {
-                held.snapshot = snapshot; // Its settings are the job's.
+                held.snapshot = snapshot; // Rank 0's settings count for the whole job.
             }
         }
     }

@@ -19,7 +19,7 @@ const PROTOCOL: &[u8] = b"flexor-keeper/2";
 /// What comes before the 32 bytes of an Ed25519 key in PKCS #8 (RFC 8410).
 const KEY_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
-/// rustls reads 4 KiB at a time and writes 64, which would cost more in system calls than in encryption.
+/// By default rustls reads 4 KiB and writes 64 KiB at a time, which costs more in system calls than in encryption.
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub type Stream = TlsStream<BufReader<TcpStream>>;
@@ -40,7 +40,8 @@ impl Tls {
         roots.add(certificate.clone())?;
 
         let roots = Arc::new(roots);
-        // ring would choose P-384, which takes longer than all the rest of a handshake. Every round makes many.
+        // ring would choose P-384, which takes longer than all the rest of a handshake. Every round has many
+        // handshakes.
         let provider = Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..crate::crypto_provider() });
         let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
         let mut server = ServerConfig::builder_with_provider(provider.clone())

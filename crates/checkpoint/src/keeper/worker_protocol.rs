@@ -33,9 +33,10 @@ pub enum Request {
         settings: Settings,
         will_save: bool,
     },
-    /// From rank 0, before each save until the answer is `Done`. It fails if the path may not be had.
+    /// Secures the path. Rank 0 sends it before each save, until the answer is `Done`. It fails if this run is refused
+    /// the path.
     Own {
-        /// Whether the script has yet to train, so that a refusal costs nothing.
+        /// Whether the script has not trained yet, so that a refusal loses no work.
         is_at_start: bool,
     },
 
@@ -45,12 +46,12 @@ pub enum Request {
     Select {
         origin: Origin,
     },
-    /// Gives memory that has these ranges of a part of the selected snapshot, if there can be any. It has them until
-    /// the worker asks for another part.
+    /// Asks for shared memory with these ranges of a part of the selected snapshot. The answer is `Done` if there can
+    /// be none. The memory stays valid until the worker asks for another part.
     Map {
         rank: u32,
         ranges: Vec<(u64, u64)>,
-        /// Whether a new mirror is worth its fresh pages.
+        /// Whether a new mirror is worth the cost of allocating its pages.
         wants_mirror: bool,
     },
     Read {
@@ -60,22 +61,23 @@ pub enum Request {
     /// Every rank has loaded the selected snapshot.
     Resumed,
 
-    /// Gives the slot that the next `Reserve` will, for the worker to map ahead of time.
+    /// Asks for the slot that the next `Reserve` will get, so that the worker can map it ahead of time.
     Prepare {
         bytes: u64,
     },
+    /// Waits up to `patience_ms` until the worker's last part is checked and replicated.
     Settle {
         patience_ms: u64,
     },
     Reserve(Reservation),
     /// The reserved slot is filled.
     Seal,
-    /// With no slot: the part follows.
+    /// After [`Reply::Direct`]: the part's bytes follow.
     Stream {
         /// Whether the worker will send it again if storage fails.
         may_retry: bool,
     },
-    /// With no slot: this tensor is not finite.
+    /// After [`Reply::Direct`]: the part is not sent, because this tensor is not finite.
     Poisoned {
         key: String,
     },
@@ -84,7 +86,7 @@ pub enum Request {
     Wait {
         patience_ms: u64,
     },
-    /// The script has been told that `Wait` failed.
+    /// The script has been told that `Wait` failed, so the keeper need not report that failure again.
     Forgive,
 }
 

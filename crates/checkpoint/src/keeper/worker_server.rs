@@ -42,14 +42,14 @@ struct Worker {
     keeper: Arc<Shared>,
     store: Arc<SnapshotStore>,
     storage: Storage,
-    /// Its own, once it has joined. Until it saves, the store's may be another's.
+    /// The session that it has joined. Until it saves, the store's active session may be that of other workers.
     session: Arc<Session>,
     socket: UnixStream,
     user: SlotUser,
     rank: u32,
     has_asked_for_path: bool,
     has_saved: bool,
-    /// What it has loaded last. Reading more of that snapshot is no second resume.
+    /// The snapshot that it loaded last. Reading more of the same one does not count as a second resume.
     resumed: Option<Stamp>,
     reader: Option<Arc<SnapshotReader>>,
     /// The mirror that it is reading, and of which part.
@@ -63,7 +63,7 @@ struct Worker {
     failure: Option<Error>,
 }
 
-/// An error for the worker, or with `Err` the end of the connection.
+/// The inner error is sent to the worker. The outer one ends the connection.
 type Answer = io::Result<Result<(), Error>>;
 
 pub async fn serve(keeper: Arc<Shared>, listener: std::os::unix::net::UnixListener) -> io::Result<()> {
@@ -120,10 +120,10 @@ async fn serve_connection(keeper: Arc<Shared>, mut socket: UnixStream, user: Slo
     }
 }
 
-/// So that a request which waits for storage or a peer does not outlast its worker.
+/// Returns when the worker closes its connection. That cancels a request that is waiting for storage or a peer.
 async fn hung_up(connection: &UnixStream) -> io::Result<()> {
     while !connection.ready(Interest::READABLE).await?.is_read_closed() {
-        // What has come is for the other handle on this socket to read.
+        // Clear the readiness without reading. The data is for the other handle on this socket.
         _ = connection.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
     }
     Ok(())
@@ -162,7 +162,8 @@ impl Worker {
         let reply = match (request, self.pending_part.take()) {
             (Request::Join { members, secret, epoch, parts, settings, will_save }, _) => {
                 let runs = || members.iter().map(|member| &member.run);
-                // Names begin with a time, and of two runs that meet, the later has taken the path.
+                // If the members belong to different runs, the latest has taken the path. Ids begin with a time, so
+                // that is the greatest.
                 let run = runs()
                     .filter(|run| run.has_begun)
                     .max_by_key(|run| &run.id)
@@ -185,7 +186,7 @@ impl Worker {
                 Ok(Reply::Done)
             }
             (Request::Prepare { .. }, _) if !self.is_session_active() => Ok(Reply::Done),
-            // Training has not yet shown how much memory it takes, so as much again must be left.
+            // Training has not yet shown how much memory it needs, so leave as much free as the slot takes.
             (Request::Prepare { bytes }, _) => {
                 keeper.release_mirrors().await;
                 return self.share_slot(keeper.memory.lease(self.user, bytes, bytes).await.as_ref()).await;
@@ -251,7 +252,7 @@ impl Worker {
         });
     }
 
-    /// Makes this worker's session the store's, unless a later one is.
+    /// Makes this worker's session the store's active one, unless that is as late or later.
     fn activate_session(&self) {
         if self.store.session().epoch < self.session.epoch {
             self.keeper.stay();
@@ -270,12 +271,14 @@ impl Worker {
         self.store.session().epoch == self.session.epoch
     }
 
-    /// Leads, if its session is later than the store's. It is an error if another world is using the store.
+    /// Activates this worker's session, if it is later than the store's. It is an error if another group of workers is
+    /// using the store.
     fn activate_session_to_save(&self) -> Result<(), Error> {
         let current = self.store.session();
         let addresses = |session: &Session| Vec::from_iter(session.members.iter().map(|member| member.address));
         if current.epoch < self.session.epoch {
-            // It could not note what it resumed from, so every earlier snapshot stays until one of its own is whole.
+            // This session was not active when it loaded, so what it resumed from is not recorded. Keep every earlier
+            // snapshot until one of its own is whole.
             self.store.update(|state| state.whole = Stamp::default());
             self.activate_session();
         } else if current.parts != self.session.parts
@@ -290,7 +293,8 @@ impl Worker {
         self.activate_session_to_save()?;
         if !std::mem::replace(&mut self.has_asked_for_path, true) {
             let max_wait = if is_at_start { START_TIMEOUT } else { OPTIONAL_STORAGE_TIMEOUT };
-            // Work that has been done is kept in memory until storage is back.
+            // Only a script that is just starting fails here. Once it has trained, its snapshots stay in memory until
+            // storage is back.
             if let Some(error) = ownership::acquire(&self.keeper, &self.store, max_wait).await.filter(|_| is_at_start) {
                 return Err(error);
             }
@@ -362,7 +366,8 @@ impl Worker {
         let Some(reader) = self.stop_reading().filter(|_| self.is_session_active()) else { return };
         let Origin { snapshot, folder, held } = &reader.origin;
         let stamp = snapshot.stamp;
-        // Going back within a round, as to a best step, drops nothing.
+        // Only a load before the round's first save drops other snapshots. A later one, as of the best step, drops
+        // nothing.
         if self.store.read(|state| state.latest < state.session.epoch) {
             self.store.update(|state| {
                 state.latest = stamp;
@@ -381,7 +386,8 @@ impl Worker {
                 status.stored_step = Some(snapshot.step);
                 status.unstored_since = None;
             }),
-            // A fault may have taken one of its two copies, and a persist that was under way.
+            // It is only in memory. The fault may have destroyed one of its two copies and interrupted its persist, so
+            // persist it now.
             None if self.rank == 0 && stamp < self.store.session().epoch => {
                 drop(persist::start(&self.keeper, &self.store, PersistTarget::Exactly(stamp)))
             }
@@ -389,7 +395,7 @@ impl Worker {
         }
     }
 
-    /// Lets go of the selected snapshot. The last worker to do so frees the pod's mirrors.
+    /// Closes the selected snapshot. The last worker to do so frees the pod's mirrors.
     fn stop_reading(&mut self) -> Option<Arc<SnapshotReader>> {
         self.mirror = None;
         let keeper = self.keeper.clone();
@@ -448,7 +454,7 @@ impl Worker {
         self.failure.take().map_or(Ok(Reply::Done), Err)
     }
 
-    /// Forgets the persists that have ended, but for the first failure among them.
+    /// Forgets the persists that have ended, and keeps the first failure among them.
     async fn collect_persists(&mut self) {
         for persist in Vec::from_iter(self.persists.extract_if(.., |persist| persist.is_finished())) {
             self.failure = self.failure.take().or(joined(persist.await).err());

@@ -1,4 +1,5 @@
-//! The storage back ends, chosen by a path's scheme. One must list folders, read ranges, and create a file if absent.
+//! The storage back ends, chosen by a path's scheme. A back end must be able to list folders, read ranges, and create a
+//! file only if it is absent.
 
 use std::{error::Error, path::PathBuf, sync::Arc, time::Duration};
 
@@ -36,7 +37,7 @@ pub fn open(path: &str, variables: impl IntoIterator<Item = (String, String)>) -
 }
 
 fn folder(path: &str) -> Result<Backend, Box<dyn Error>> {
-    // Only `..` is resolved by the file system, since a mount that hangs would hang the caller.
+    // Ask the file system only if the path has `..` in it, since a mount that hangs would hang the caller.
     let climbs = path.split('/').any(|name| name == "..");
     let folder = if climbs { std::fs::canonicalize(path) } else { std::path::absolute(path) }?;
     let store = PrefixStore::new(LocalFileSystem::new().with_fsync(true), Path::from_absolute_path(&folder)?);
@@ -48,7 +49,7 @@ fn s3(bucket: &str, variables: impl IntoIterator<Item = (String, String)>) -> Am
 
     let retry = RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
     let client = AmazonS3ConfigKey::Client;
-    // The default of 30 s is for a whole request, and too short for a block of a part on a crowded link.
+    // The default of 30 s covers a whole request, which is too short for a block of a part on a congested link.
     let mut builder = AmazonS3Builder::new().with_retry(retry).with_config(client(ClientConfigKey::Timeout), "5m");
     for (name, value) in variables.into_iter().filter(|(name, _)| name.starts_with("AWS_")) {
         if name.starts_with("AWS_ENDPOINT") && value.starts_with("http://") {

@@ -1,4 +1,4 @@
-//! Finds a backup that was copied one folder too deep, beside which a run would start from zero.
+//! Finds a backup that was copied one folder too deep. A run would not see it, and would start from zero.
 
 use std::time::Duration;
 
@@ -26,7 +26,8 @@ struct NestedBackup<'a> {
 impl Storage {
     /// An error if the one subfolder that has checkpoints is clearly a copy that was meant for the path itself.
     ///
-    /// Users keep other runs in subfolders. But every run has a journal, and none is named like the folder above it.
+    /// Users also keep other runs in subfolders. But a run has a journal, and is not named like the folder above it. So
+    /// a subfolder counts as a copy only if it has no journal or has that name.
     pub(crate) async fn refuse_nested_backup(&self) -> Result<(), Error> {
         let listed = self.list("").await?.common_prefixes;
         let names = listed.iter().filter_map(Path::filename).filter(|name| !is_a_later_run(name));
@@ -44,7 +45,7 @@ impl Storage {
         )))
     }
 
-    /// `None` also if the folder cannot be read, as `lost+found` cannot.
+    /// `None` if the folder has no checkpoint, or cannot be read, like `lost+found`.
     async fn find_nested_backup<'a>(&self, name: &'a str) -> Option<NestedBackup<'a>> {
         let listed = self.list(name).await.ok()?.common_prefixes;
         let folders = || listed.iter().filter_map(Path::filename);

@@ -44,7 +44,8 @@ impl Faulty {
         Self::over(InMemory::new())
     }
 
-    /// Leaves those who have opened it with `health`. Whoever opens it from now on has the same files, in order.
+    /// Sets `health` for those who have already opened the storage. Whoever opens it from now on gets the same files,
+    /// with no fault.
     pub fn abandon(&mut self, health: Health) {
         self.set(health);
         let old = std::mem::replace(self, Self::over(self.files.clone()));

@@ -16,7 +16,7 @@ use crate::Error;
 
 const PREFIX: &str = "run-";
 
-/// What one of a run's keepers last said.
+/// The contents of one keeper's heartbeat file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heartbeat {
     version: u32,
@@ -28,32 +28,33 @@ pub struct Heartbeat {
     process: Option<Process>,
 }
 
-/// How far a run is with a path.
+/// The stage of a run's use of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// It has yet to see whether another has come at the same moment.
+    /// It wants the path, and is checking whether another run has asked at the same moment.
     Asking,
     Running,
-    /// Its training is over, and its last snapshot is on its way.
+    /// Its training is over, and its last snapshot is being written.
     Ending,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Process {
-    /// The kernel's boot and the PID namespace, within which `pid` means something.
+    /// The kernel's boot id and the PID namespace. `pid` is valid only within those.
     scope: String,
     pid: i32,
 }
 
 impl Heartbeat {
-    /// This process's, now.
+    /// A heartbeat of this process, with the present time.
     pub fn new(run: &str, phase: Phase, node: &str) -> Self {
         let process = pid_scope().map(|scope| Process { scope, pid: Pid::this().as_raw() });
         Self { version: VERSION, run: run.into(), phase, time: Timestamp::now(), node: node.into(), process }
     }
 
-    /// Whether its writer ran beside this process and has ended, so that nobody need wait for its silence.
+    /// Whether its writer ran in this process's PID namespace and has ended, so that there is no need to wait for a
+    /// timeout.
     pub fn is_of_a_dead_process(&self) -> bool {
         self.process.as_ref().is_some_and(|process| {
             pid_scope().as_ref() == Some(&process.scope) && kill(Pid::from_raw(process.pid), None) == Err(Errno::ESRCH)
@@ -62,7 +63,7 @@ impl Heartbeat {
 }
 
 impl Storage {
-    /// Writes the heartbeat of the keeper that has `index` in its round.
+    /// Writes the heartbeat of the keeper at `index` in its round.
     pub(crate) async fn write_heartbeat(&self, index: usize, heartbeat: &Heartbeat) -> Result<(), Error> {
         self.put_json(&heartbeat_file(&heartbeat.run, index), heartbeat, PutMode::Overwrite).await.map(drop)
     }

@@ -1,7 +1,7 @@
 //! The journal, which says what is committed, who may write, and what may be deleted.
 //!
-//! It is a row of numbered files, of which the last counts. Each is made by create-if-absent, so a claim and a commit
-//! that race for one number cannot both succeed: that is the fence.
+//! It is a sequence of numbered files, of which only the last counts. Each is written with create-if-absent, so a claim
+//! and a commit that race for one number cannot both succeed. That is what fences off earlier writers.
 
 use jiff::Timestamp;
 use object_store::PutMode;
@@ -11,7 +11,7 @@ use super::{Storage, Stored, VERSION, stored::MANIFEST};
 use crate::{Error, Snapshot, Stamp};
 
 pub(super) const FOLDER: &str = "journal";
-/// How many files are kept before the last, for readers that have just listed them.
+/// How many files before the last are kept, for readers that have just listed them.
 const HISTORY: u64 = 4;
 
 /// What a storage holds.
@@ -28,7 +28,7 @@ pub struct Journal {
     /// The folders that writers have begun and not committed, in that order.
     #[serde(default)]
     pub(super) begun: Vec<String>,
-    /// The folders of checkpoints that were given up. None but these and the begun ones may be deleted.
+    /// The folders of checkpoints that are no longer kept. Only these and the `begun` ones may be deleted.
     #[serde(default)]
     pub(super) dropped: Vec<String>,
     /// What was wrong with the journal, if it had to be rebuilt from the checkpoints' folders.
@@ -43,7 +43,7 @@ pub struct Journal {
 pub struct Entry {
     /// Where its files are.
     pub folder: String,
-    /// What it is of.
+    /// The snapshot that it holds.
     #[serde(flatten)]
     pub snapshot: Snapshot,
     /// The size of its parts.
@@ -53,20 +53,21 @@ pub struct Entry {
     /// Whether it is never deleted, and does not count against `keep`.
     #[serde(default)]
     pub pinned: bool,
-    /// Whether it was put here after the last run had taken the path. That run does not resume from it unasked.
+    /// Whether it was copied here after the current owner had taken the path. That run resumes from it only if it is
+    /// asked to.
     #[serde(default)]
     pub imported: bool,
 }
 
 impl Entry {
-    /// False for a folder that was found with no sound manifest. It is listed so that a load reports the damage.
+    /// False for a folder that was found with no valid manifest. It is listed so that a load reports the damage.
     pub(crate) fn is_readable(&self) -> bool {
         self.snapshot.parts > 0
     }
 }
 
 impl Journal {
-    /// Reads the journal. One that is missing or damaged is rebuilt, so that no job starts from zero for want of it.
+    /// Reads the journal. One that is missing or damaged is rebuilt, so that its loss makes no job start from zero.
     pub async fn read(storage: &Storage) -> Result<Self, Error> {
         let mut vanished = None;
         loop {
@@ -84,7 +85,8 @@ impl Journal {
 
     /// [`Self::read`], with the checkpoints whose folders somebody has copied in.
     pub async fn read_with_imports(storage: &Storage) -> Result<Self, Error> {
-        // A writer lists its folder before it makes it, so in this order none of its own is taken for a copy.
+        // List the folders first. A writer adds a folder to the journal before it creates it, so in this order a
+        // writer's folder is never mistaken for a copy.
         let folders = storage.folders().await?;
         let mut journal = Self::read(storage).await?;
         journal.add_imports(storage, folders).await?;
@@ -119,14 +121,16 @@ impl Journal {
         !self.is_owned_by(run) && self.runs.iter().any(|it| it == run)
     }
 
-    /// Whether `run` may go on from `entry` without being asked to. A run that is new here inherits all there is.
+    /// Whether `run` may resume from `entry` without being asked to. A run that is new to the path inherits all
+    /// checkpoints.
     pub(crate) fn is_resumable(&self, entry: &Entry, run: &str) -> bool {
         let is_own = entry.snapshot.run.as_deref() == Some(run);
         let came_later = self.has_replaced(run) || (entry.imported && self.is_owned_by(run));
         is_own || !came_later
     }
 
-    /// Appends the journal as `change` leaves it, unless that returns false. It is called again after a lost race.
+    /// Applies `change` to the journal and writes the next file, unless `change` returns false. If another writer wins
+    /// the race, this reads the journal and calls `change` again.
     pub(super) async fn amend(
         storage: &Storage,
         with_imports: bool,
@@ -146,7 +150,8 @@ impl Journal {
             if raced.replace(next.number) == Some(next.number) {
                 return Err(Error::storage(format!("write {storage}/{}", file(next.number)), "it is not listed"));
             }
-            // The number is free again if it has been swept, so success counts only while this file is the last.
+            // Old files are deleted, so creating one can succeed although later ones exist. It counts only if this file
+            // is the last.
             if storage.put_json(&file(next.number), &next, PutMode::Create).await?
                 && last_number(storage).await? == Some(next.number)
             {
@@ -155,7 +160,7 @@ impl Journal {
         }
     }
 
-    /// Deletes the journal's files from long before this one.
+    /// Deletes the journal's files that are more than [`HISTORY`] before this one.
     pub(super) async fn remove_history(&self, storage: &Storage) -> Result<(), Error> {
         for number in numbers(storage).await?.filter(|number| number + HISTORY < self.number) {
             storage.remove(&file(number)).await?;
@@ -167,7 +172,7 @@ impl Journal {
         self.checkpoints.iter().any(|entry| entry.folder == folder)
     }
 
-    /// Whether `folder` is a checkpoint's, or is to become one or to be deleted.
+    /// Whether `folder` is in any list: of checkpoints, of begun folders, or of dropped ones.
     pub(super) fn knows(&self, folder: &str) -> bool {
         self.lists(folder) || self.begun.iter().chain(&self.dropped).any(|it| it == folder)
     }
@@ -188,7 +193,7 @@ impl Journal {
 
     async fn add_imports(&mut self, storage: &Storage, folders: Vec<(String, Snapshot)>) -> Result<(), Error> {
         for (folder, snapshot) in folders {
-            // One with no manifest is being copied, has just been deleted, or is a write that failed.
+            // A folder with no manifest is being copied, has just been deleted, or is left from a write that failed.
             if !self.knows(&folder) && storage.files(&folder).await?.contains_key(MANIFEST) {
                 self.insert(Entry { imported: true, ..found_in(storage, folder, snapshot).await? });
             }
@@ -205,7 +210,7 @@ impl Journal {
     }
 }
 
-/// The entry for a folder that no journal lists. Nothing says that we wrote it, so it is pinned.
+/// The entry for a folder that no journal lists. It may be the user's own copy, so it is pinned.
 async fn found_in(storage: &Storage, folder: String, snapshot: Snapshot) -> Result<Entry, Error> {
     let entry = match Stored::open(storage, &folder).await {
         Ok(stored) => stored.entry(),

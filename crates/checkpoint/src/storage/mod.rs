@@ -40,7 +40,7 @@ pub struct Storage {
     store: Arc<dyn ObjectStore>,
     /// Where it is, if it is a folder.
     folder: Option<PathBuf>,
-    /// How many more changes may be made, for tests in which the writer dies.
+    /// How many more writes and deletions succeed, for tests in which the writer dies.
     #[cfg(test)]
     changes_left: Arc<std::sync::atomic::AtomicI64>,
 }
@@ -73,7 +73,7 @@ impl Storage {
         })
     }
 
-    /// Whether anything can be stored in it.
+    /// False for the `memory://` path of a job with no storage.
     pub(crate) fn is_durable(&self) -> bool {
         self.name.split_once("://").is_none_or(|(scheme, _)| scheme != NO_STORAGE)
     }
@@ -156,7 +156,7 @@ impl Storage {
         }
     }
 
-    /// The simulation lets others go first here.
+    /// In tests this yields, so that the simulation can run other writers before each operation.
     async fn store(&self) -> &Arc<dyn ObjectStore> {
         #[cfg(test)]
         tokio::task::yield_now().await;
@@ -182,7 +182,7 @@ impl fmt::Display for Storage {
     }
 }
 
-/// A writer that died has left files such as `manifest.json#1`, which the store does not list.
+/// Also deletes the temporary files of a writer that died, such as `manifest.json#1`, which the store does not list.
 fn remove_with_staged_files(folder: &std::path::Path) -> io::Result<()> {
     for file in std::fs::read_dir(folder)? {
         let file = file?;

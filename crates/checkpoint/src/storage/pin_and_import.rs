@@ -1,4 +1,4 @@
-//! What a user may do to a path, also while a job runs on it: pin checkpoints, and bring one in.
+//! Pins and imports checkpoints. A user may do both while a job runs on the path.
 
 use futures::{StreamExt, stream};
 
@@ -6,7 +6,7 @@ use super::{BLOCK, Entry, Journal, Storage, Stored};
 use crate::Error;
 
 impl Storage {
-    /// Keeps the checkpoint in `folder` from being deleted, or with `pinned` false lets it go in its turn.
+    /// Keeps the checkpoint in `folder` from being deleted. With `pinned` false, `keep` applies to it again.
     pub async fn pin(&self, folder: &str, pinned: bool) -> Result<(), Error> {
         let pin = |journal: &mut Journal| {
             let entry = journal.checkpoints.iter_mut().find(|entry| entry.folder == folder);
@@ -17,7 +17,8 @@ impl Storage {
         Journal::amend(self, true, pin).await.map(drop)
     }
 
-    /// Copies `source` here, checking every byte, and lists it as pinned. `report` is told of the bytes as they pass.
+    /// Copies `source` here, checking every byte, and lists it as pinned. `report` is called with the size of each
+    /// block.
     pub async fn import(&self, source: &Stored, report: impl Fn(u64)) -> Result<Entry, Error> {
         let Entry { folder, snapshot, .. } = source.entry();
         // A copy that is damaged, or was cut short, is written anew.

@@ -1,5 +1,5 @@
-//! Rounds of several runs, and a user, on one path. A seed decides whose operation on storage comes next, and who
-//! hangs, fails or dies. `FLEXOR_TEST_SEEDS=0..10000` chooses the seeds.
+//! Simulates the rounds of several runs, and a user, on one path. A seed decides whose operation on storage comes next,
+//! and who hangs, fails or dies. `FLEXOR_TEST_SEEDS=0..10000` chooses the seeds.
 
 use std::{
     cell::RefCell,
@@ -21,7 +21,7 @@ const TURNS: u64 = 1500;
 /// The stamps of a round lie between its epoch and the next multiple of this.
 const STAMPS: u64 = 100;
 
-/// What the actors have been told.
+/// What the actors have been told has succeeded, and so must stay true.
 #[derive(Default)]
 struct Promises {
     /// The latest snapshot whose commit has succeeded.
@@ -163,7 +163,7 @@ async fn check(storage: &Storage, promises: &RefCell<Promises>, seed: u64) {
     }
 }
 
-/// Runs `work` to its end, with nobody else in between.
+/// Runs `work` to its end, without letting another actor run.
 fn at_once<T>(work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     loop {

@@ -21,7 +21,7 @@ pub const BLOCK: u64 = 1 << 20;
 pub(super) const MANIFEST: &str = "manifest.json";
 /// S3 takes an object in at most 10,000 uploads.
 const MAX_UPLOADS: u64 = 9_000;
-/// How many folders that are not ours are looked into before a run starts from zero.
+/// How many folders with other names are searched for misplaced checkpoints, before a run starts from zero.
 pub(super) const MAX_FOREIGN_FOLDERS: usize = 32;
 
 /// A checkpoint that is open for reading.
@@ -99,7 +99,7 @@ impl Stored {
         Ok(headers)
     }
 
-    /// What a journal would say of it.
+    /// Its entry for a journal.
     pub fn entry(&self) -> Entry {
         self.manifest.entry(&self.folder)
     }
@@ -116,7 +116,7 @@ impl Stored {
         format!("{}/{}", self.folder, part_name(rank))
     }
 
-    /// Some bytes of a part, checked.
+    /// Reads a range of a part, and verifies its checksums.
     pub(crate) async fn read(&self, rank: u32, range: Range<u64>) -> Result<Bytes, Error> {
         let file = self.file(rank);
         let size = self.size(rank);
@@ -157,7 +157,7 @@ impl Storage {
         Ok(())
     }
 
-    /// Writes a part of `bytes` bytes, which come in whole [`BLOCK`]s but for the last.
+    /// Writes a part of `bytes` bytes. Each of `blocks` but the last must be a whole [`BLOCK`].
     pub(crate) async fn write_part(
         &self,
         folder: &str,
@@ -188,7 +188,7 @@ impl Storage {
         Ok(PartRecord { bytes, crc32 })
     }
 
-    /// Describes the parts that have been written to `folder`. That commits nothing.
+    /// Writes the manifest for the parts in `folder`. That does not commit the checkpoint: only the journal does.
     pub(crate) async fn write_manifest(
         &self,
         folder: &str,

@@ -12,7 +12,7 @@ fn open(folder: &TempDir) -> Storage {
     Storage::open(folder.path().to_str().unwrap(), []).unwrap()
 }
 
-/// Bytes, and a count of them, that follow from the stamp and the rank.
+/// Random bytes of a random length, seeded by the stamp and the rank.
 fn content(stamp: Stamp, rank: u32) -> Bytes {
     let mut random = fastrand::Rng::with_seed(stamp.0 * 8 + u64::from(rank));
     let mut bytes = vec![0; random.usize(1..5 * BLOCK as usize / 2)];
@@ -87,7 +87,7 @@ async fn a_writer_that_dies_at_any_stage_leaves_the_old_checkpoints_or_the_new_a
 
 #[tokio::test]
 async fn a_writer_that_is_overtaken_while_it_writes_neither_commits_nor_deletes() {
-    // With many commits, the number that it would take has been swept, and is free again.
+    // After many commits, the journal file that it would create has been deleted, so its number is free again.
     for commits in [0, 9] {
         let folder = TempDir::new().unwrap();
         let storage = open(&folder);

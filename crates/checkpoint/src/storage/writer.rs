@@ -5,10 +5,10 @@ use crate::{Error, Snapshot, Stamp};
 
 /// How many of a path's owners the journal remembers.
 const MAX_RUNS: usize = 256;
-/// How many folders it remembers that earlier rounds began and never committed.
+/// How many folders the journal remembers that earlier rounds began and never committed.
 const MAX_ABANDONED: usize = 32;
 
-/// One round of one run.
+/// Writes to a path on behalf of one round of one run.
 #[derive(Clone, Copy, Debug)]
 pub struct Writer<'a> {
     pub storage: &'a Storage,
@@ -22,7 +22,7 @@ impl Writer<'_> {
         self.amend(|_| false).await.map(drop)
     }
 
-    /// Lists the folder of `snapshot` as ours, which must come before any write to it.
+    /// Adds the folder of `snapshot` to the journal's `begun`. This must come before any write to that folder.
     pub async fn begin(self, snapshot: &Snapshot) -> Result<(), Error> {
         let folder = snapshot.folder(self.epoch);
         let list = |journal: &mut Journal| {
@@ -33,14 +33,16 @@ impl Writer<'_> {
         self.amend(list).await.map(drop)
     }
 
-    /// Makes `snapshot`, whose files `write` writes, a checkpoint, and deletes all but the last `keep`.
+    /// Runs `write`, which writes the files of `snapshot`, and commits them. Then it deletes all checkpoints but the
+    /// last `keep`.
     pub async fn commit(
         self,
         snapshot: &Snapshot,
         keep: usize,
         write: impl Future<Output = Result<Entry, Error>>,
     ) -> Result<(), Error> {
-        // What failed writes have left may be what fills the disk. A deletion that fails is tried again below.
+        // Clean up first, since the leftovers of failed writes may be what fills the disk. A deletion that fails is
+        // tried again below.
         _ = self.sweep(snapshot.stamp).await;
         self.begin(snapshot).await?;
         self.add(&write.await?, keep).await?;
@@ -62,7 +64,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Adds a checkpoint whose files are all written, unless a later one is there, and gives up all but `keep`.
+    /// Adds a checkpoint whose files are all written, unless there is a later one. Drops all but the last `keep`.
     async fn add(self, entry: &Entry, keep: usize) -> Result<(), Error> {
         let add = |journal: &mut Journal| {
             if journal.latest() >= entry.snapshot.stamp {
@@ -77,9 +79,10 @@ impl Writer<'_> {
         self.amend(add).await.map(drop)
     }
 
-    /// Deletes the checkpoints that were given up, and what was begun before `stamp` and never committed.
+    /// Deletes the dropped checkpoints, and the folders that were begun before `stamp` and never committed.
     pub(super) async fn sweep(self, stamp: Stamp) -> Result<(), Error> {
-        // No later round writes to a folder in these lists, however long this writer then sleeps.
+        // No later round writes to a folder in these lists. So deleting them is safe, however long this writer is
+        // paused first.
         let journal = self.amend(|_| false).await?;
         let is_over = |name: &&String| Snapshot::of_folder(name).is_some_and(|snapshot| snapshot.stamp < stamp);
         let over = Vec::from_iter(journal.dropped.iter().chain(journal.begun.iter().filter(is_over)));
@@ -90,7 +93,8 @@ impl Writer<'_> {
             self.storage.remove_checkpoint(name).await?;
         }
 
-        // From here on, a folder of such a name is somebody's copy. But an earlier round may yet wake and write on.
+        // Forget the deleted folders, so that a new one of the same name counts as a user's copy. But remember those
+        // that earlier rounds began, since such a round may wake up and write more.
         let is_own = |name: &str| Snapshot::of_folder(name).is_some_and(|snapshot| snapshot.folder(self.epoch) == name);
         let forget = |journal: &mut Journal| {
             let before = journal.dropped.len() + journal.begun.len();
@@ -103,7 +107,8 @@ impl Writer<'_> {
         journal.remove_history(self.storage).await
     }
 
-    /// Appends a journal under this writer's name, unless the last is under it already and `change` returns false.
+    /// Changes the journal as this run and epoch, and takes the path over first if need be. Nothing is written if the
+    /// journal already has this run and epoch, and `change` returns false.
     async fn amend(self, change: impl Fn(&mut Journal) -> bool) -> Result<Journal, Error> {
         let as_owner = |journal: &mut Journal| {
             self.check(journal)?;
@@ -122,7 +127,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Makes this run the owner, and the successor to all that is there.
+    /// Makes this run the owner. It inherits the checkpoints that are there.
     fn take_over(self, journal: &mut Journal) -> Result<bool, Error> {
         self.check(journal)?;
         if journal.is_owned_by(self.run) {
@@ -131,7 +136,8 @@ impl Writer<'_> {
         journal.epoch = self.epoch;
         journal.runs.push(self.run.into());
         journal.runs.drain(..journal.runs.len().saturating_sub(MAX_RUNS));
-        // A later one came after this run had looked, and would pass for its own latest.
+        // Another run's checkpoint that is later than this epoch arrived after this run looked for one. It is marked as
+        // imported, or it would be mistaken for this run's latest.
         for entry in &mut journal.checkpoints {
             entry.imported = entry.snapshot.stamp > self.epoch && entry.snapshot.run.as_deref() != Some(self.run);
         }

@@ -113,7 +113,7 @@ impl Simulation {
         }
     }
 
-    /// Returns whether all old pods that live are through.
+    /// Returns whether all old pods that are alive have finished their hand-over.
     fn hand_over_to_successors(&mut self) -> bool {
         let hand_over = |&pod: &PodId| {
             let work = self.keeper(pod).hand_over();
@@ -132,7 +132,7 @@ impl Simulation {
         results.is_some()
     }
 
-    /// Each tries its own storage once more, for as long as its grace period lasts.
+    /// Each old pod tries its own storage once more, for as long as its grace period lasts.
     fn end_the_old_pods(&mut self) {
         let ends = join_all(self.pods.iter().map(|&pod| self.keeper(pod).finish()));
         let grace = if self.one_in(8) { self.span(0..=8_000) } else { self.span(0..=100) };

@@ -1,13 +1,14 @@
-//! Jobs on one path, with real keepers, through dead workers and pods, resizes, stops, rivals and failing storage.
+//! Simulates jobs with real keepers on one path, through dead workers and pods, resizes, stops, competing jobs and
+//! failing storage.
 //!
-//! After each of those a round begins, and what it loads is held against four invariants:
+//! After each of those a round begins, and what it loads is checked against four invariants:
 //!
 //! 1. It is one save, whole, of this job or of one that had the path before it.
 //! 2. It is no older than any step of which every part survives somewhere.
 //! 3. It is no older than what was reported as stored, as handed over, or as replicated before one pod died.
 //! 4. It is the step that the keeper reports, from which status counts the loss.
 //!
-//! `edits.rs` holds jobs whose pods are all replaced against the same.
+//! `edits.rs` checks the same invariants for jobs whose pods are all replaced.
 //!
 //! A seed decides the faults, but not the order of a pod's tasks that wake at one instant.
 
@@ -47,13 +48,13 @@ struct Simulation {
     pods: Vec<PodId>,
     /// The pods of the last round, in the order of their ranks.
     members: Vec<PodId>,
-    /// The last step that was saved. No step is used twice, so a step names its save.
+    /// The last step that was saved. No step is used twice, so a step identifies its save.
     step: u64,
     /// The step that the next round must resume at least.
     promised: Option<u64>,
     /// The same if memory is lost.
     stored: Option<u64>,
-    /// Whether the promise outlasts the death of any one pod.
+    /// Whether `promised` still holds if any one pod dies.
     is_replicated: bool,
     /// How often each thing has happened.
     counts: BTreeMap<&'static str, u64>,
@@ -273,7 +274,7 @@ impl Simulation {
         }
     }
 
-    /// Some pods hand over at once, and each ends when it is through. They may be all that there are.
+    /// Some pods, possibly all, hand over at the same time. Each ends when it has finished.
     fn shrink(&mut self) {
         self.world.random.shuffle(&mut self.pods);
         let leavers = self.pods[..self.world.random.usize(1..=self.pods.len().min(2))].to_vec();
@@ -283,14 +284,15 @@ impl Simulation {
         self.end(&leavers, |keeper| keeper.hand_over(), true);
     }
 
-    /// No pod ends before all are through.
+    /// Suspends the job. No pod ends before all have finished.
     fn suspend(&mut self) {
         self.world.note("the job is suspended");
         self.count_if(true, "stop");
         self.end(&self.pods.clone(), |keeper| keeper.finish(), false);
     }
 
-    /// Each pod ends when it is through. The next job comes after that or, unless storage is down, at once.
+    /// Deletes the job. Each pod ends when it has finished. The next job comes after that or, unless storage is down,
+    /// at once.
     fn delete_and_apply(&mut self) {
         self.world.note("the job is deleted");
         self.count_if(true, "stop");
@@ -378,7 +380,7 @@ impl Simulation {
         pods.iter().for_each(|&pod| self.remove(pod));
     }
 
-    /// A second job comes for the path of a live one, and must be refused without a change to the journal.
+    /// A second job asks for the path of a live one, and must be refused without a change to the journal.
     fn let_a_rival_try(&mut self) {
         self.world.pass(Duration::from_secs(1));
         if self.has_had_a_recent_outage() {
@@ -393,7 +395,7 @@ impl Simulation {
         self.count_if(true, "rival refused");
     }
 
-    /// Heartbeats are all that shows that a run is alive, and an outage silences them.
+    /// Only heartbeats show that a run is alive, and a storage outage stops them.
     fn has_had_a_recent_outage(&self) -> bool {
         self.world.has_had_an_outage(self.world.now.saturating_sub(Duration::from_secs(10)))
     }

@@ -35,7 +35,7 @@ use crate::{
 /// A message takes about a tick. Ticks grow while a wait goes on, so that long ones cost little.
 const SHORTEST_TICK: Duration = Duration::from_millis(2);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
-/// What has not ended after this long never will.
+/// Work that takes longer than this is stuck.
 const FOREVER: Duration = Duration::from_secs(1200);
 
 pub const NO_STORAGE: &str = "memory://loop";
@@ -47,14 +47,14 @@ pub struct World {
     pub now: Duration,
     pub pods: BTreeMap<PodId, Pod>,
     pub storage: Faulty,
-    /// That of new pods and their scripts.
+    /// The checkpoint path of new pods and their scripts.
     pub path: &'static str,
     /// When storage was last, or will last be, frozen or read-only.
     pub outage_ends: Option<Duration>,
     /// The latest step that any keeper has reported as stored.
     pub reported_stored: Option<u64>,
     seed: u64,
-    /// Tells it from the other worlds of this process, some of which have the same seed.
+    /// Distinguishes it from the other worlds of this process, some of which have the same seed.
     number: u16,
     made: PodId,
     recovers_at: Duration,
@@ -172,7 +172,7 @@ impl World {
         None
     }
 
-    /// For the account that is printed if the seed fails.
+    /// Adds to the log that is printed if the seed fails.
     pub fn note(&mut self, event: impl AsRef<str>) {
         self.log.push(format!("{:8.3} {}", self.now.as_secs_f64(), event.as_ref()));
     }
