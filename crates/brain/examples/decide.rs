@@ -30,7 +30,7 @@ fn main() {
             steps_left: Some(f64::from(100 * number)),
             service: Duration::ZERO,
             resize_cost: Duration::from_secs(2),
-            settled: Duration::from_secs(600),
+            time_at_size: Duration::from_secs(600),
         }));
         let began = Instant::now();
         let decisions = allocate(&cluster, &jobs);
@@ -47,7 +47,7 @@ fn main() {
     }
 }
 
-/// Of a workload that has been timed at every size up to 64, which is as much as a profile holds.
+/// The profile of a workload that has been timed at every size up to 64, which is as many sizes as a profile holds.
 fn profile(job: u32) -> Profile {
     let mut profile = Profile::default();
     let serial = f64::from(job % 17 + 1) / 400.0;

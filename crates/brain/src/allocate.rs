@@ -33,11 +33,11 @@ pub fn allocate(cluster: &Cluster, jobs: &[Job<'_>]) -> Vec<Decision> {
     };
     let (mut placements, mut plan) = make(&|_| 0);
     if jobs.iter().zip(&placements).any(|(job, nodes)| nodes.len() < job.held.len()) {
-        let (gentle_placements, gentle_plan) =
+        let (no_shrink_placements, no_shrink_plan) =
             make(&|index| curves[index].largest_worthwhile(jobs[index].held.len() as u32));
-        if gentle_plan.net_value() >= plan.net_value() {
-            placements = gentle_placements;
-            plan = gentle_plan;
+        if no_shrink_plan.net_value() >= plan.net_value() {
+            placements = no_shrink_placements;
+            plan = no_shrink_plan;
         }
     }
     let decide = |(index, nodes): (usize, Vec<usize>)| {

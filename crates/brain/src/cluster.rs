@@ -40,7 +40,8 @@ impl Cluster {
 /// What is free in a cluster while pods are being placed.
 pub(crate) struct FreeCapacity {
     free: Cluster,
-    /// Whether more pods are there than fit, as when a node has shrunk. Taking one out may then free nothing.
+    /// Whether some node or quota has more pods than fit, as when a node has shrunk. Removing a pod may then free
+    /// nothing.
     is_overfull: bool,
     /// For each job, by its position: how many of its first nodes are full.
     full: HashMap<usize, usize>,
@@ -51,7 +52,7 @@ impl FreeCapacity {
         Self { free: cluster.clone(), is_overfull: false, full: HashMap::new() }
     }
 
-    /// The same, with the pods of `job` on `nodes` taken out.
+    /// A copy in which the pods of `job` on `nodes` are removed.
     pub fn without(&self, job: &Job<'_>, nodes: &[usize]) -> Self {
         let mut room = Self { is_overfull: self.is_overfull, ..Self::new(&self.free) };
         for &node in nodes.iter().filter(|_| !self.is_overfull) {
@@ -153,7 +154,7 @@ impl FreeCapacity {
     }
 }
 
-/// Each of `nodes` once, with how often it is listed, the most often first.
+/// Given the node of each pod, returns each node with its number of pods, the largest number first.
 pub(crate) fn pods_by_node(nodes: &[usize]) -> Vec<(usize, u32)> {
     let mut sorted = nodes.to_vec();
     sorted.sort_unstable();

@@ -1,4 +1,4 @@
-//! All that is remembered of a workload from run to run, and its stored form.
+//! What is remembered of a workload from one run to the next, and its stored form.
 
 use std::time::Duration;
 
@@ -9,11 +9,12 @@ use crate::profile::{Profile, Size};
 /// What a resize is taken to cost until one has been timed.
 const DEFAULT_RESIZE_COST: Duration = Duration::from_secs(2);
 
-/// One workload on one type of device. A version may only gain fields that have a default.
+/// The history of one workload on one type of device. Within a version of the stored form, new fields must have a
+/// default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct History {
-    /// The time of a step, as if each had `batch` samples.
+    /// The step times, scaled to a global batch of `batch` samples.
     pub profile: Profile,
     /// The global batch of the first size that was timed, if it could be seen.
     batch: Option<u64>,

@@ -17,20 +17,20 @@ pub struct Job<'a> {
     pub quota: Option<usize>,
     /// The numbers of pods that it may have, in rising order.
     pub sizes: &'a [u32],
-    /// The size to try first, for as long as nothing is known of it.
+    /// The size to try first, while nothing has been measured of its workload.
     pub initial_size: u32,
     /// The node of each pod that it has.
     pub held: &'a [usize],
-    /// Whether those may be moved to other nodes.
+    /// Whether its pods may be moved to other nodes.
     pub may_move: bool,
     /// The step times of its workload.
     pub profile: &'a Profile,
-    /// The steps that it has left, if anything says so.
+    /// The steps that it has left, if that is known.
     pub steps_left: Option<f64>,
     /// The training time of all its pods so far. Without `steps_left`, it is the estimate of the work that is left.
     pub service: Duration,
     /// How long a resize stops it for.
     pub resize_cost: Duration,
-    /// How long it has had its present size, or has been waiting for a first.
-    pub settled: Duration,
+    /// How long it has had its present size, or has been waiting to start.
+    pub time_at_size: Duration,
 }

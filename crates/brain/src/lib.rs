@@ -1,4 +1,5 @@
-//! Sizes jobs from what they measure. It has no cluster and no clock.
+//! Chooses the sizes of jobs from their measured step times. It reads neither a cluster nor a clock: both are
+//! arguments.
 //!
 //! A [`Profile`] learns how long a workload's steps take. [`allocate`] divides a [`Cluster`] among [`Job`]s by their
 //! profiles, and [`simulate`] replays a workload through it.

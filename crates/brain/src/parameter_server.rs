@@ -34,7 +34,7 @@ pub struct Load<'a> {
     /// How many workers it has.
     pub workers: u32,
     /// How many it may have.
-    pub most_workers: u32,
+    pub max_workers: u32,
     /// The CPU that its limits leave for enlarging a server.
     pub spare_millicores: u64,
     /// The workers that it had before it last grew, and the millicores that all servers used then.
@@ -69,7 +69,7 @@ pub fn initial_counts(limits: Resources, others: u32) -> (u32, u32) {
     (servers, pods.saturating_sub(servers.saturating_add(others)).max(2))
 }
 
-/// What each of so many `pods` asks for at first, where its template says nothing.
+/// The initial requests of each of a job's `pods`, for the resources that its template leaves out.
 pub fn initial_requests(limits: Resources, pods: u32) -> Resources {
     let share = |limit: u64, (default, most): (u64, u64), granularity: u64| match limit {
         u64::MAX => default,
@@ -83,7 +83,7 @@ pub fn initial_requests(limits: Resources, pods: u32) -> Resources {
 }
 
 /// A hot server is doubled, as far as there is room. Workers are added while all servers have time to spare.
-pub fn recommend(Load { servers, workers, most_workers, spare_millicores, before }: Load<'_>) -> Recommendation {
+pub fn recommend(Load { servers, workers, max_workers, spare_millicores, before }: Load<'_>) -> Recommendation {
     let loads = servers.iter().map(|server| server.used as f64 / server.allotted.max(1) as f64).enumerate();
     let Some((server, load)) = loads.max_by(|one, other| one.1.total_cmp(&other.1)).filter(|it| it.1 >= IDLE) else {
         return Recommendation::Idle;
@@ -102,8 +102,8 @@ pub fn recommend(Load { servers, workers, most_workers, spare_millicores, before
         }
         _ if load >= GROW_BELOW || more <= workers => Recommendation::ServersAreBusy { busy },
         _ if had_no_effect => Recommendation::NoGain,
-        _ if most_workers <= workers => Recommendation::NoRoom { busy },
-        _ => Recommendation::Grow { workers: more.min(most_workers), busy },
+        _ if max_workers <= workers => Recommendation::NoRoom { busy },
+        _ => Recommendation::Grow { workers: more.min(max_workers), busy },
     }
 }
 
@@ -130,14 +130,14 @@ mod tests {
         Resources { accelerators: u64::MAX, millicores: u64::MAX, memory_bytes: u64::MAX, pods: u64::MAX };
 
     /// Follows the recommendations for a job whose first `useful` workers each load its one server with 100m.
-    fn settle(useful: u32, most_workers: u32, mut spare_millicores: u64) -> (u32, u64, Recommendation) {
+    fn settle(useful: u32, max_workers: u32, mut spare_millicores: u64) -> (u32, u64, Recommendation) {
         let mut workers = 2;
         let mut allotted = 1000;
         let mut before = None;
         loop {
             let used = allotted.min(100 * u64::from(useful.min(workers)));
             let servers = &[Server { used: 0, allotted }, Server { used, allotted }];
-            match recommend(Load { servers, workers, most_workers, spare_millicores, before }) {
+            match recommend(Load { servers, workers, max_workers, spare_millicores, before }) {
                 Grow { workers: more, .. } => {
                     before = Some((workers, used));
                     workers = more;
@@ -163,7 +163,7 @@ mod tests {
     fn the_hot_server_is_enlarged_as_far_as_the_limits_allow() {
         let servers = &[Server { used: 300, allotted: 1000 }, Server { used: 1900, allotted: 2000 }];
         let with =
-            |spare_millicores| recommend(Load { servers, workers: 4, most_workers: 9, spare_millicores, before: None });
+            |spare_millicores| recommend(Load { servers, workers: 4, max_workers: 9, spare_millicores, before: None });
         let enlarged = |millicores| Enlarge { server: 1, millicores, busy: 95 };
         assert_eq!([9000, 600, 400].map(with), [enlarged(4000), enlarged(2600), ServersAreBusy { busy: 95 }]);
     }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Plan<'_> {
-    /// The node of each pod of each job. Sizes that do not fit are cut.
+    /// The node of each pod of each job. A job whose size does not fit gets a smaller one.
     pub(crate) fn place(&mut self) -> Vec<Vec<usize>> {
         self.repack().unwrap_or_else(|| self.place_without_moving())
     }

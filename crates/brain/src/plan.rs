@@ -12,7 +12,7 @@ use crate::{
     scaling_curve::ScalingCurve,
 };
 
-/// No job starts ahead of one that has waited this long, or a stream of small ones could keep a large one out for ever.
+/// No job starts ahead of one that has waited this long. Otherwise a stream of small jobs could starve a large one.
 const LONG_WAIT: Duration = Duration::from_secs(900);
 
 pub(crate) struct Plan<'a> {
@@ -81,7 +81,7 @@ impl Plan<'_> {
             self.points[index] = Err(Some(free.left_for(job)));
             // A job that waits for its quota, or that could never fit, must not block others.
             let on_nodes = Job { quota: None, ..job.clone() };
-            if job.settled >= LONG_WAIT
+            if job.time_at_size >= LONG_WAIT
                 && free.left_for(&on_nodes) < min_pods
                 && FreeCapacity::new(self.cluster).left_for(job) >= min_pods
             {

@@ -34,7 +34,7 @@ pub struct Size {
 pub struct Estimate {
     /// The likeliest time.
     pub seconds: f64,
-    /// How far off that may well be, as a share of it.
+    /// Its likely error, as a share of that time.
     pub uncertainty: f64,
 }
 
@@ -48,7 +48,7 @@ pub struct Profile {
     /// The one that was measured longest ago is first.
     points: Vec<Point>,
     coefficients: [f64; 3],
-    /// For each measured size, in order: the logarithm of its time over the curve's.
+    /// For each measured size, in order: the logarithm of the ratio of its time to the curve's.
     residuals: Vec<(Size, f64)>,
 }
 
@@ -117,7 +117,7 @@ impl Profile {
         self.residuals.last().map(|(size, _)| size.pods)
     }
 
-    /// Whether a step has been timed on so many pods.
+    /// Whether a step has been timed on this many pods.
     pub fn has_measured(&self, pods: u32) -> bool {
         self.residuals.binary_search_by_key(&pods, |(size, _)| size.pods).is_ok()
     }

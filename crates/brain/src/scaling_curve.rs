@@ -9,9 +9,8 @@ use crate::{
     reason::Reason,
 };
 
-/// A job's speed is weighted by its remaining work to the power of minus this. That favours short jobs without
-/// starving long ones.
-const SHORT_FIRST: f64 = 0.4;
+/// A job's speed is weighted by `remaining_work ^ -SHORT_JOB_BIAS`. That favours short jobs without starving long ones.
+const SHORT_JOB_BIAS: f64 = 0.4;
 /// The least work in pod-seconds that a job is assumed to have left, if its length is unknown.
 const UNKNOWN_WORK_S: f64 = 600.0;
 /// Until a workload has been timed, its speed is taken to be its pods to this power.
@@ -20,7 +19,7 @@ const UNKNOWN_SCALING: f64 = 0.8;
 const MIN_MARGINAL_GAIN: f64 = 0.1;
 /// A resize must gain this much beyond its cost, so that noise and near ties move nothing.
 const MARGIN: f64 = 0.05;
-/// How long a size is expected to last, which is what the cost of reaching it is spread over.
+/// How long a job is expected to keep a size. The cost of a resize is spread over this time.
 const HORIZON_S: f64 = 1200.0;
 /// How long a job trains at one size before it may grow again.
 const MIN_TIME_AT_SIZE: Duration = Duration::from_secs(10);
@@ -87,7 +86,7 @@ impl ScalingCurve {
         };
 
         let is_settled =
-            job.settled >= MIN_TIME_AT_SIZE.saturating_add(job.resize_cost) && job.profile.has_measured(held.pods);
+            job.time_at_size >= MIN_TIME_AT_SIZE.saturating_add(job.resize_cost) && job.profile.has_measured(held.pods);
         let is_measuring = held.pods > 0 && !is_settled;
         let most = if is_measuring { held.pods } else { largest_trusted.unwrap_or(0).max(job.initial_size) };
         let packing_gain = job.profile.estimate(held).filter(|_| is_settled && job.may_move).and_then(|present| {
@@ -96,7 +95,7 @@ impl ScalingCurve {
             (after_a_resize(then) > now).then_some(then / now)
         });
         let points = worth_trying(job, most, is_settled).into_iter().map(point).collect();
-        Self { points, per_node, packing_gain, weight: work.max(1.0).powf(-SHORT_FIRST), pod_share, is_measuring }
+        Self { points, per_node, packing_gain, weight: work.max(1.0).powf(-SHORT_JOB_BIAS), pod_share, is_measuring }
     }
 
     /// The point above `from`, with at most `most` pods, that gains most speed per added pod, if that is worthwhile.
@@ -153,7 +152,8 @@ impl ScalingCurve {
     }
 }
 
-/// The job's smallest size and those up to `most`. If it `is_settled`, its next size is included however large it is.
+/// The sizes to consider: the job's smallest, and those up to `most`. If it `is_settled`, its next size is included
+/// however large it is.
 fn worth_trying(job: &Job<'_>, most: u32, is_settled: bool) -> Vec<u32> {
     let held = job.held.len() as u32;
     let mut sizes = Vec::<u32>::new();

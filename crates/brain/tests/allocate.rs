@@ -21,7 +21,7 @@ struct TestJob {
     profile: Profile,
     steps_left: Option<f64>,
     resize_cost: Duration,
-    settled: Duration,
+    time_at_size: Duration,
 }
 
 fn gpus(accelerators: u64) -> Resources {
@@ -45,7 +45,7 @@ fn job(sizes: impl IntoIterator<Item = u32>) -> TestJob {
         profile: Profile::default(),
         steps_left: Some(1e6),
         resize_cost: Duration::from_secs(2),
-        settled: Duration::ZERO,
+        time_at_size: Duration::ZERO,
     }
 }
 
@@ -63,7 +63,7 @@ fn decide(cluster: &Cluster, jobs: &[TestJob]) -> Vec<Decision> {
         steps_left: it.steps_left,
         service: Duration::ZERO,
         resize_cost: it.resize_cost,
-        settled: it.settled,
+        time_at_size: it.time_at_size,
     }));
     allocate(cluster, &jobs)
 }
@@ -79,7 +79,7 @@ fn follow(jobs: &mut [TestJob], decisions: &[Decision]) -> bool {
         if let pods @ 1.. = job.held.len() as u32 {
             let size = Size { pods, nodes: nodes.len() as u32 };
             (0..3).for_each(|_| job.profile.record(size, job.serial + 1.0 / f64::from(pods)));
-            job.settled = LONG;
+            job.time_at_size = LONG;
         }
     }
     has_changed
@@ -129,7 +129,7 @@ fn a_job_whose_next_size_is_far_off_still_tries_it() {
 
 #[test]
 fn nothing_grows_on_no_measurement_or_for_less_than_the_resize_costs() {
-    let mut unmeasured = TestJob { held: vec![0], settled: LONG, ..job(1..=8) };
+    let mut unmeasured = TestJob { held: vec![0], time_at_size: LONG, ..job(1..=8) };
     [f64::NAN, 0.0].into_iter().for_each(|seconds| unmeasured.profile.record(Size { pods: 1, nodes: 1 }, seconds));
     assert_eq!(decide(&cluster(2), &[unmeasured])[0].reason, Reason::Measuring { pods: 1 });
 
@@ -154,8 +154,8 @@ fn of_two_jobs_that_each_need_most_of_the_cluster_one_runs_whole() {
 #[test]
 fn small_jobs_pass_a_large_one_until_it_has_waited_long() {
     let running = TestJob { held: vec![0; 4], ..job([4]) };
-    let small_starts = |settled, needs| {
-        let jobs = [running.clone(), TestJob { settled, ..job([needs]) }, job([1])];
+    let small_starts = |time_at_size, needs| {
+        let jobs = [running.clone(), TestJob { time_at_size, ..job([needs]) }, job([1])];
         !decide(&cluster(2), &jobs)[2].nodes.is_empty()
     };
     assert!(small_starts(Duration::ZERO, 8) && !small_starts(LONG, 8));

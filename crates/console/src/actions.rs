@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{Cluster, Error, JobEvent};
 
 impl Cluster {
-    /// Sizes the `pool` of `job`, by default its only one or `worker`.
+    /// Resizes a `pool` of `job`. The default is its only pool, or else `worker`.
     pub async fn scale(&self, job: &ElasticJob, pool: Option<&str>, replicas: u32) -> Result<String, Error> {
         let name = job.name_any();
         let pools = &job.spec.replica_specs;

@@ -81,9 +81,9 @@ impl Cluster {
         match self.api().get(name).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => {
                 let others = Vec::from_iter(self.jobs().await?.iter().take(10).map(ResourceExt::name_any)).join(", ");
-                let cure =
+                let advice =
                     if others.is_empty() { "`flexor list -A` shows all".into() } else { format!("it has {others}") };
-                Err(Error::Refused(format!("the namespace {} has no job {name}: {cure}", self.namespace)))
+                Err(Error::Refused(format!("the namespace {} has no job {name}: {advice}", self.namespace)))
             }
             result => result.map(without_managed_fields).map_err(Error::api(format!("read the job {name}"))),
         }
@@ -159,7 +159,7 @@ fn parsed(job: DeserializeGuard<ElasticJob>) -> Option<ElasticJob> {
     job.0.inspect_err(|error| tracing::warn!("the job {name} cannot be read: {error}")).ok().map(without_managed_fields)
 }
 
-/// kubectl hides them too.
+/// Removes `managedFields`, which kubectl hides too.
 fn without_managed_fields(mut job: ElasticJob) -> ElasticJob {
     job.metadata.managed_fields = None;
     job

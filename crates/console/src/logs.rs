@@ -95,7 +95,7 @@ impl Cluster {
         let mut latest = HashMap::new();
         let mut open = HashSet::new();
         let mut lines = SelectAll::new();
-        // `tail` is for the pods that are there at first, until they have shown a line.
+        // `tail` applies only to the pods that exist at the start, and only until they have shown a line.
         let mut tail = filter.tail;
         let mut tails = HashMap::new();
         loop {
@@ -103,7 +103,7 @@ impl Cluster {
             for pod in self.chosen_pods(job, filter).await? {
                 let name = pod.name_any();
                 let last = latest.get(&name).copied();
-                // On a dead node a pod seems to run for ever, and only the end of its grace period says otherwise.
+                // On a dead node a pod appears to run for ever. Only its expired grace period shows that it has ended.
                 let is_ending =
                     has_ended || pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| end.0 < Timestamp::now());
                 let is_running = main_state(&pod).is_some_and(|state| state.running.is_some()) && !is_ending;
@@ -114,7 +114,8 @@ impl Cluster {
                         tail: tails.entry(name.clone()).or_insert(tail).filter(|_| last.is_none()),
                         since: last.or(filter.since),
                     };
-                    // It is opened while the others are read, so that a node that does not answer delays none.
+                    // The log is opened while the others are read, so that a node that does not answer delays no other
+                    // log.
                     let log = Box::pin(async move {
                         let _permit = openings.acquire().await;
                         let log = self.lines_of(job, &pod, &rest, true).await?;
@@ -143,7 +144,7 @@ impl Cluster {
         }
     }
 
-    /// What the pod where `incident` began wrote just before it, from its log or else from status.
+    /// The last lines that the incident's pod wrote before it. They come from the pod's log, or else from status.
     pub async fn logs_before(&self, job: &ElasticJob, incident: &Incident, tail: usize) -> Result<Vec<LogLine>, Error> {
         let time = incident.time.0;
         let mut lines = VecDeque::new();

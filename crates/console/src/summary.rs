@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Serialize;
 
-/// The conditions that are bad news when they are true.
+/// The conditions that report a problem when they are true.
 const WARNINGS: [ConditionType; 7] = [
     ConditionType::Storing,
     ConditionType::Stalled,

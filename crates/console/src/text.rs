@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::{Stack, Summary};
 
-/// So that a status fits on one screen.
+/// These two limits make a status fit on one screen.
 const MAX_SHOWN_INCIDENTS: usize = 5;
 const MAX_MESSAGE_LINES: usize = 14;
 const LABEL_WIDTH: usize = 12;

@@ -22,7 +22,7 @@ use crate::{manifest_file::ManifestFile, pod::Pod, ports::Ports};
 
 /// How often the manifest is read for changes.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
-/// Why the brain does nothing here. Processes have no resources for it to choose.
+/// The reason that status gives for having no brain. Local processes have no resources that it could allocate.
 const NO_BRAIN: &str = "flexor local has none";
 
 /// Runs the job in `manifest` to its end, following edits of the file. Its status is kept in `status_file`.

@@ -48,7 +48,8 @@ impl FailureCounts {
         self.by_range.get(&(shard.start, shard.stop))
     }
 
-    /// Whether its next attempt should wait until another shard has shown that the job works at all.
+    /// Whether the next attempt at `shard` should wait until another shard has succeeded, which shows that the job
+    /// works at all.
     pub fn defers(&self, shard: Shard, attempts: u32) -> bool {
         let waits = |failed: &ShardFailures| failed.successes_before == self.successes && failed.count < attempts;
         self.failures_in_a_row < MAX_IN_A_ROW && self.of(shard).is_some_and(waits)

@@ -1,4 +1,5 @@
-//! How a data set is cut into shards and ordered, and how far the queue has come. None of it grows with the data.
+//! How a data set is cut into shards and ordered, and how far the queue has come. This state does not grow with the
+//! data.
 
 use serde::{Deserialize, Serialize};
 

@@ -69,8 +69,8 @@ impl Queue {
         Ok(())
     }
 
-    /// If a shard has failed before, a client that `reads_ahead` gets no other beside it. So the next failure shows
-    /// whether that shard is the cause.
+    /// Gives `client` a shard. If a shard has failed before, a client that `reads_ahead` holds it alone, so that the
+    /// next failure shows whether that shard is the cause.
     pub fn take(&mut self, client: ClientId, reads_ahead: bool) -> Result<Taken, Error> {
         let own = self.held.get(&client).map_or(&[][..], Vec::as_slice);
         Error::unless(own.len() < MAX_HELD_BY_CLIENT && self.held_count < MAX_HELD_BY_JOB, || {
@@ -167,7 +167,8 @@ impl Queue {
         position
     }
 
-    /// Goes back to `position`. Every rank of a job may make the same `load`, and only the first is followed.
+    /// Goes back to `position`. Every rank may send the same position with the same `load` number, and only the first
+    /// takes effect.
     pub fn restore(&mut self, position: Position, load: u32) -> Result<(), Error> {
         Error::unless(self.first_config.growing || position.size <= self.config.size, || {
             let was = position.size;
@@ -212,7 +213,7 @@ impl Queue {
         };
         let summary = self.failures.of(shard).map(summary).unwrap_or_default();
         let poisoned = || self.failures.poisoned(self.config.attempts);
-        let cure = match self.config.skip_poisoned {
+        let advice = match self.config.skip_poisoned {
             false => "Mend them, or give Shards `skip_poisoned=True` to train without them".into(),
             true if poisoned().fold(0, u64::saturating_add) >= self.config.size && !self.config.growing => {
                 "Every other shard is skipped already: mend the data".into()
@@ -227,7 +228,7 @@ impl Queue {
             }
         };
         self.position.unfinished.push(shard);
-        Err(Error::Poisoned(format!("{summary}. {cure}")))
+        Err(Error::Poisoned(format!("{summary}. {advice}")))
     }
 
     fn take_back(&mut self, client: ClientId, shard: Shard) -> bool {

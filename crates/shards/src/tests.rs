@@ -147,7 +147,7 @@ fn a_position_of_version_one_resumes_with_the_same_shards() {
 }
 
 #[test]
-fn a_position_that_cannot_be_right_is_refused_with_the_cure() {
+fn a_position_that_cannot_be_right_is_refused_with_advice() {
     let sound = json!(open(CONFIG).position());
     let cases = [
         ("/version", json!(2), "upgrade"),
@@ -157,10 +157,10 @@ fn a_position_that_cannot_be_right_is_refused_with_the_cure() {
         ("/unfinished", json!(null), "state_dict()"),
         ("/size", json!(11), "use the same data"),
     ];
-    for (field, value, cure) in cases {
+    for (field, value, advice) in cases {
         let mut stored = sound.clone();
         *stored.pointer_mut(field).unwrap() = value;
         let refusal = Position::read(stored).and_then(|position| open(CONFIG).restore(position, 1)).unwrap_err();
-        assert!(refusal.to_string().contains(cure), "{field}: {refusal}");
+        assert!(refusal.to_string().contains(advice), "{field}: {refusal}");
     }
 }

@@ -57,7 +57,8 @@ pub enum Request {
         is_final: bool,
     },
     Position,
-    /// `load` counts the client's loads.
+    /// Goes back to `position`. `load` counts this client's restores, to tell a new one from another rank's copy of the
+    /// last.
     Restore {
         position: Value,
         load: u32,

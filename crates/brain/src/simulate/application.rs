@@ -9,14 +9,14 @@ use super::{
 
 /// The benchmark runs YOLOv3 with at most 8 samples on a GPU, though it has measured more.
 const MAX_MICRO_BATCH: [(&str, u32); 1] = [("yolov3", 8)];
-/// Nor does it let any policy grow NCF.
+/// The benchmark lets no policy grow NCF.
 const NEVER_GROWN: [&str; 1] = ["ncf"];
 /// Up to this many nodes, each placement has been measured.
 const MAX_LISTED_NODES: usize = 4;
 
 /// The seconds of a step, and how many of those are spent exchanging gradients.
 type Times = [f64; 2];
-/// Measured values by a whole number. Values in between are interpolated linearly.
+/// Measured values, keyed by a whole number. Values in between are interpolated linearly.
 type Series<T> = BTreeMap<u32, T>;
 
 #[derive(Debug)]

@@ -16,7 +16,7 @@ use super::{
 pub struct Table<const N: usize> {
     file: File,
     columns: [Column; N],
-    /// Each with its line.
+    /// Each row, with its line number.
     rows: Vec<(u64, [String; N])>,
 }
 
@@ -39,7 +39,7 @@ pub struct Cell<'a> {
 struct File {
     path: PathBuf,
     separator: u8,
-    /// What its numbers show, where they show anything.
+    /// The decimal mark that its numbers use, if any of them is unambiguous.
     decimal_mark: Option<DecimalMark>,
 }
 
@@ -130,9 +130,9 @@ impl Cell<'_> {
         }
     }
 
-    pub fn refuse(&self, cure: impl Display) -> Error {
+    pub fn refuse(&self, advice: impl Display) -> Error {
         let content = if self.text.is_empty() { "empty".into() } else { format!("`{:.40}`", self.text) };
-        Error::in_file(&self.file.path, format!("on line {}, {} is {content}: {cure}", self.line, self.column.name()))
+        Error::in_file(&self.file.path, format!("on line {}, {} is {content}: {advice}", self.line, self.column.name()))
     }
 }
 

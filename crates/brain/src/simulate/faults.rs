@@ -39,9 +39,9 @@ impl Faults {
     /// Reads a trace in InfiniteHBD's format. The workload begins on its day `from`.
     pub fn read(path: &Path, from: f64) -> Result<Self, Error> {
         let text = text::read(path).map_err(|error| Error::in_file(path, error))?;
-        let cure = "write a JSON list of objects with node_id, event_time in days, and event_type";
+        let advice = "write a JSON list of objects with node_id, event_time in days, and event_type";
         let mut events: Vec<Event> =
-            serde_json::from_str(&text).map_err(|error| Error::in_file(path, format!("{error}: {cure}")))?;
+            serde_json::from_str(&text).map_err(|error| Error::in_file(path, format!("{error}: {advice}")))?;
         events.sort_by(|one, other| one.event_time.total_cmp(&other.event_time));
 
         let mut nodes = std::collections::HashMap::new();

@@ -34,7 +34,7 @@ pub struct Setup {
 /// The same as on the nodes where the profiles were measured.
 pub const GPUS_PER_NODE: u32 = 4;
 
-/// What is wrong with a simulation's input, and the cure.
+/// What is wrong with a simulation's input, and how to fix it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);

@@ -13,7 +13,7 @@ pub enum Reading {
     NotANumber,
     Certain {
         value: f64,
-        /// The decimal mark that it shows its file to use, if any.
+        /// The decimal mark that this text proves its file to use, if any.
         mark: Option<DecimalMark>,
     },
     /// A text such as `1.200`, whose one mark may begin a fraction or separate thousands.

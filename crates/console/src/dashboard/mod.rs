@@ -94,8 +94,8 @@ impl JobSource {
             Self::StatusFile(path) => path,
         };
         let job = std::fs::read(path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-        let cure = "give the --status-file of a `flexor local`";
-        Ok(vec![job.map_err(|error| Error::Refused(format!("cannot read {}: {error}: {cure}", path.display())))?])
+        let advice = "give the --status-file of a `flexor local`";
+        Ok(vec![job.map_err(|error| Error::Refused(format!("cannot read {}: {error}: {advice}", path.display())))?])
     }
 
     async fn job(&self, namespace: &str, name: &str) -> Result<ElasticJob, Error> {

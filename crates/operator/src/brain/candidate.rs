@@ -106,7 +106,7 @@ impl<'a> Candidate<'a> {
             steps_left,
             service: self.elasticity.map_or(Duration::ZERO, |elasticity| elasticity.service),
             resize_cost: self.history.resize_cost(),
-            settled: self.request.settled,
+            time_at_size: self.request.time_at_size,
         }
     }
 

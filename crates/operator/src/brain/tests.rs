@@ -53,7 +53,7 @@ fn rigid(min_pods: u32, nodes: &[u32]) -> AllocationRequest {
         created: Default::default(),
         has_started: false,
         is_stuck: true,
-        settled: Duration::ZERO,
+        time_at_size: Duration::ZERO,
         pools: vec![pool],
         elasticity: None,
     }
@@ -78,7 +78,7 @@ fn elastic(nodes: &[u32]) -> AllocationRequest {
     let mut request = AllocationRequest {
         has_started: !nodes.is_empty(),
         is_stuck: false,
-        settled: LONG,
+        time_at_size: LONG,
         elasticity: Some(elasticity),
         ..rigid(1, nodes)
     };
@@ -172,7 +172,7 @@ fn a_growth_moves_no_pod_for_nothing_and_stands_while_its_pods_are_on_their_way(
     let [allocation] = scenario.allocate([&job]);
     assert_eq!((allocation.replicas, allocation.leaving, allocation.nodes), (Some(2), vec![], vec!["n0".into()]));
     job.pools[0].replicas = 2;
-    job.settled = Duration::ZERO;
+    job.time_at_size = Duration::ZERO;
     assert_eq!(scenario.size(&job), 2);
 }
 
@@ -224,7 +224,7 @@ fn pods_that_the_scheduler_turns_away_are_given_up_and_tried_again_later() {
     let mut job = elastic(&[0, 1, 2]);
     job.pools[0].replicas = 6;
     job.is_stuck = true;
-    job.settled = Duration::ZERO;
+    job.time_at_size = Duration::ZERO;
     let mut size_after = |seconds, job: &AllocationRequest| {
         scenario.now += Duration::from_secs(seconds);
         scenario.size(job)
@@ -258,7 +258,7 @@ fn a_job_that_never_gets_its_pods_makes_others_shrink_ever_more_rarely() {
     let mut scenario = Scenario::new();
     let full = elastic(&[0, 0, 1, 1, 2, 2]);
     let refused = rigid(2, &[]);
-    let shrunk = AllocationRequest { settled: Duration::ZERO, ..elastic(&[0, 0, 1, 1]) };
+    let shrunk = AllocationRequest { time_at_size: Duration::ZERO, ..elastic(&[0, 0, 1, 1]) };
     let mut tries = Vec::new();
     let mut is_shrunk = false;
     for minute in 0..80 {

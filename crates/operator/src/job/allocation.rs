@@ -21,7 +21,7 @@ pub(crate) struct AllocationRequest {
     /// Whether the scheduler or the API server has refused one of its pods.
     pub is_stuck: bool,
     /// How long it has trained at its current size, or has waited to start.
-    pub settled: Duration,
+    pub time_at_size: Duration,
     pub pools: Vec<PoolRequest>,
     /// Present if the brain sizes the job's only pool, or advises on it.
     pub elasticity: Option<Elasticity>,

@@ -164,7 +164,7 @@ impl Autoscaler {
             created: job.metadata.creation_timestamp.as_ref().map_or(now.wall, |time| time.0),
             has_started,
             is_stuck: lacks_room || pod_set.is_unschedulable() || problem == Some(ProblemKind::PodRefused),
-            settled: match has_started {
+            time_at_size: match has_started {
                 true => inputs.step_timer.time_at_size(pools[0].replicas, now.instant),
                 false => waited.unwrap_or_default(),
             },

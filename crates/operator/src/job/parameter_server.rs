@@ -122,7 +122,7 @@ impl ServerAutoscaler {
         let recommendation = parameter_server::recommend(Load {
             servers: &servers,
             workers,
-            most_workers: if may_grow { most.min(pool.max_replicas.unwrap_or(workers)) } else { workers },
+            max_workers: if may_grow { most.min(pool.max_replicas.unwrap_or(workers)) } else { workers },
             spare_millicores: if may_enlarge { headroom.millicores } else { 0 },
             before: self.before_growth,
         });

@@ -21,7 +21,7 @@ const GPU: Resources = Resources { accelerators: 1, millicores: 0, memory_bytes:
 pub struct Flexor {
     resize: Duration,
     knows_steps: bool,
-    /// By application and batch. There are none at first.
+    /// The profiles, by application and global batch. There are none at first.
     profiles: HashMap<(String, u32), Profile>,
 }
 
@@ -67,7 +67,7 @@ impl Scheduler for Flexor {
                 steps_left: self.knows_steps.then_some(run.steps_left),
                 service: Duration::from_secs_f64(run.gpu_seconds),
                 resize_cost: self.resize,
-                settled: Duration::from_secs_f64(now - run.since),
+                time_at_size: Duration::from_secs_f64(now - run.since),
             }
         }));
         allocate(&Cluster { nodes, quotas: Vec::new() }, &jobs).into_iter().map(|decision| decision.nodes).collect()
