@@ -63,7 +63,9 @@ def apply(
         _divide(unit, styles, experts, grid, sharder)
         sharder.shard(unit)
     _divide(model, styles, experts, grid, sharder)
-    _compile_and_checkpoint(model, [layer for layer in layers.values() if layer in held], strategy, is_cut=stage is not None)
+    _compile_and_checkpoint(
+        model, [layer for layer in layers.values() if layer in held], strategy, is_cut=stage is not None
+    )
     _precision.apply_autocast(model, strategy.precision, device)
     model = sharder.finish(model, find_unused_parameters)
 

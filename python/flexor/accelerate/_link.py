@@ -48,7 +48,9 @@ class Link:
         self._headers: list[tuple[Any, Tensor]] = []
         # Gloo, which is used between devices of different vendors, can only send from the CPU.
         backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
-        self._transfer_device = torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
+        self._transfer_device = (
+            torch.device("cpu") if backends.get(self._device.type, "gloo") == "gloo" else self._device
+        )
         # NCCL initialises a group at its first use, and all its ranks must take part in that.
         dist.all_reduce(torch.zeros(1, device=self._transfer_device), group=self.group)
         self._connect_neighbours()

@@ -58,7 +58,9 @@ def load(optimizer: Optimizer, settings: dict[str, Any], states: dict[int, Any])
     """The keys of `states` are positions among this rank's parameters."""
     inner = local_optimizer(optimizer)
     with without_stray_state(inner):
-        layouts = [{it: group[it] for it in PARAMETER_KEYS if it in group} for group in inner.state_dict()["param_groups"]]
+        layouts = [
+            {it: group[it] for it in PARAMETER_KEYS if it in group} for group in inner.state_dict()["param_groups"]
+        ]
     groups = [{**group, **layout} for group, layout in zip(settings["param_groups"], layouts, strict=True)]
     # If a parameter's dtype has changed, cast its state too. Newer PyTorch warns unless that is requested explicitly.
     preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)

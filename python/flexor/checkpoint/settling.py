@@ -64,7 +64,9 @@ class LastSnapshot:
             self._poison = why if poisoned == self.stamp else None
             flags = [not mine["settled"], not mine["ok"], time.monotonic() > deadline, is_changed, bool(self._poison)]
             proposal = [mine["stamp"], *mine["pins"]] if self._ranks.rank == 0 else []
-            numbers = self._ranks.greatest([*map(int, flags), step, -step, *proposal, *[0] * (1 + _MAX_PINS - len(proposal))])
+            numbers = self._ranks.greatest(
+                [*map(int, flags), step, -step, *proposal, *[0] * (1 + _MAX_PINS - len(proposal))]
+            )
             is_busy, has_failed, is_late, needs_plan, is_poisoned, highest, lowest, stamp, *pins = numbers
             if highest != -lowest:
                 raise CheckpointError(f"one rank is at step {-lowest} and one at {highest}: all must save together")

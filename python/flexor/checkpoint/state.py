@@ -180,7 +180,9 @@ class Flat:
         for parameter, state in strays.items():
             if state and id(parameter) not in names and (stray := self._names.get(identity(parameter))):
                 self._add(f"{key}/state/{stray}", state, "trained")
-        groups = [{name: it for name, it in group.items() if name not in PARAMETER_KEYS} for group in optimizer.param_groups]
+        groups = [
+            {name: it for name, it in group.items() if name not in PARAMETER_KEYS} for group in optimizer.param_groups
+        ]
         others = {name: it for name, it in saved.items() if name not in ("state", "param_groups")}
         self._add(f"{key}/settings", {"param_groups": groups, **others, **({"state": states} if states else {})})
 

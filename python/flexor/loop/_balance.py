@@ -19,7 +19,7 @@ MEMORY_WINDOWS = 200
 
 
 class Balance:
-    """One window of steps proposes an assignment and the next tests it, so the same noise cannot do both."""
+    """One window of steps proposes an assignment and the next tests it, so one burst of noise cannot change it."""
 
     def __init__(self, micro_batches: int, size: int, least: int = 0, pools: Sequence[range] = ()) -> None:
         """`micro_batches` are those of a whole step. `least` is the share below which no rank is pushed.
@@ -81,7 +81,7 @@ class Balance:
         return medians
 
     def _typical_costs(self) -> Costs:
-        """A rank of which nothing is known is taken to be as fast as any, so that it gets its chance."""
+        """A rank with no recent measurement is assumed to be as fast as the fastest, so that it is given work."""
         for rank, column in enumerate(zip(*self._window, strict=True)):
             if measured := [cost for cost in column if cost]:
                 self._known[rank] = statistics.median(measured), self._windows

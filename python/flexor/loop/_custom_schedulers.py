@@ -10,7 +10,7 @@ from ..runtime.script import function_of
 _GROUPS = "param_groups"
 #: Calls that report something, or that set a rate.
 _HARMLESS_CALL = re.compile(r"print|log|warn|write|(?<![a-z])(lrs?|rates?)(?![a-z])")
-#: A class that is defined in a function may keep a model alive.
+#: The keys are weak, because a class that is defined in a function may keep a model alive.
 _known: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -22,7 +22,7 @@ def attributes_behind_rates(item: object) -> frozenset[str]:
 
 
 def set_up_flags(item: object) -> set[str]:
-    """The flags that it sets together with something that no snapshot holds. That must run again after a restart."""
+    """The flags that guard set-up code whose effects no snapshot holds. That code must run again after a restart."""
     numbers = {name for name, value in vars(item).items() if isinstance(value, int | float)}
     all_flags = {name for name, value in vars(item).items() if isinstance(value, bool)}
     functions = filter(None, map(function_of, _methods_of(type(item)).values()))
@@ -31,7 +31,7 @@ def set_up_flags(item: object) -> set[str]:
     for block in (getattr(node, part, []) for node in nodes for part in ("body", "orelse")):
         parts = [part for statement in block for part in ast.walk(statement)]
         writes_rates = any(isinstance(part, ast.Attribute) and part.attr == _GROUPS for part in parts)
-        # Such a number comes back, and would be changed a second time.
+        # A number that the block writes is restored, so running the block again would change it twice.
         stores = [part for part in parts if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store)]
         writes_numbers = any(part.attr in numbers - all_flags for part in stores)
         if not (writes_rates or writes_numbers) and any(_has_other_effect(part, numbers) for part in parts):

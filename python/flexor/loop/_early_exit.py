@@ -36,8 +36,8 @@ def is_deliberate(frame: FrameType | None) -> bool:
 def check_at_exit(steps: "weakref.ref[Generator[Any, None, None]]", run: Run) -> None:
     """Log an error at exit if the script succeeds although its last loop never finished.
 
-    Nothing is saved then. `islice` drops a loop alike at its end and on an error, a variable that holds the iterator
-    hides a `break`, and the script may have changed the model since.
+    Nothing is saved in that case, because it would not be safe. `islice` drops a loop in the same way at its end and on
+    an error. A variable that holds the iterator hides a `break`. And the script may have changed the model since.
     """
     if (script := inspect.currentframe()) is None:
         return

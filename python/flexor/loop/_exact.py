@@ -44,7 +44,7 @@ def one_thread() -> Iterator[None]:
 
 @contextlib.contextmanager
 def repeatable_kernels() -> Iterator[None]:
-    """PyTorch then refuses by name an operation that cannot repeat to the bit, unless the script has it only warn."""
+    """Use deterministic kernels. PyTorch raises for an operation that has none, unless the script set `warn_only`."""
     from .. import kernels  # Only a loop on a GPU pays for the import.
 
     was_deterministic = torch.are_deterministic_algorithms_enabled()

@@ -33,8 +33,8 @@ class Gradients:
         self._buffers: FirstUpdate | None = None
         #: The wrappers that have nothing to train, and would wait for gradients in vain.
         self._idle: list[DistributedDataParallel] = []
-        #: The wrappers that have yet to be seen reducing, and the count of collectives when the step began.
-        self._unproven = [
+        #: The DDP wrappers that have not been seen to reduce yet, and the count of collectives when the step began.
+        self._unverified = [
             ddp for ddp in layout.ddp if layout.size > 1 and collectives.count_in(ddp.process_group, layout.device)
         ]
         self._collectives = 0
@@ -48,7 +48,7 @@ class Gradients:
             self._unused.close()
             self._unused = UnusedParameters(layout.fsdp)
             self._idle = [ddp for ddp in layout.ddp if not any(each.requires_grad for each in reduced_by(ddp))]
-        if self._unproven:
+        if self._unverified:
             self._collectives = collectives.count()
         if self._exact:
             self._ordered = OrderedSum(layout.parameters, assignment, layout.rank)
@@ -94,7 +94,7 @@ class Gradients:
         if self._buffers:
             self._buffers.finish()
         for unit in self._layout.fsdp:
-            unit.reshard()  # One that no backward pass has reached would go on showing its gathered parameters.
+            unit.reshard()  # A unit that no backward pass reached would still expose its gathered parameters.
         if partition := self._layout.partition:
             used = [used[partition.indices[each]] for each in self._layout.parameters]
         averaged: list[Tensor] = []
@@ -122,8 +122,8 @@ class Gradients:
         """DDP would say so only in the next step, after a snapshot of ranks that have drifted apart."""
         if hasattr(ddp, "reducer"):
             ddp.reducer._check_reducer_finalized()
-        if ddp in self._unproven and any(each.grad is not None for each in reduced_by(ddp)):
-            self._unproven.remove(ddp)
+        if ddp in self._unverified and any(each.grad is not None for each in reduced_by(ddp)):
+            self._unverified.remove(ddp)
             if collectives.count() == self._collectives:
                 raise RuntimeError(
                     "the loss came from no call of the DDP wrapper, so each rank would train alone: "

@@ -27,7 +27,7 @@ _COLLECTIVES = (
 
 
 class CollectiveGuard:
-    """A collective in every micro-batch cannot be matched by a rank that has fewer of them."""
+    """Refuses a collective in every micro-batch when ranks have different numbers of them, which would hang."""
 
     def __init__(self) -> None:
         #: The current micro-batch's index among this rank's, or None while no code of the script's is working on one.

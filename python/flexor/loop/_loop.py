@@ -187,7 +187,7 @@ class Loop:
     def _set_up_steps(self, cleanup: contextlib.ExitStack) -> StepContext:
         layout = self._layout
         cleanup.enter_context(self._optimizer.register_step_pre_hook(self._before_update))
-        cleanup.enter_context(self._optimizer.register_step_post_hook(self._note_update))
+        cleanup.enter_context(self._optimizer.register_step_post_hook(self._record_update))
         guard = _guards.CollectiveGuard()
         if layout.size > 1 and not (layout.is_lockstep or layout.partition):
             cleanup.enter_context(guard.watching())
@@ -218,7 +218,7 @@ class Loop:
         guard = OptimizerGuard(self._layout.parameters, self._state.current, self._layout.size)
         if self._session.can_save:
             cleanup.enter_context(register_optimizer_step_post_hook(guard))
-            cleanup.enter_context(_guards.preceded(Optimizer, "__init__", guard.note_new))
+            cleanup.enter_context(_guards.preceded(Optimizer, "__init__", guard.record_new))
         self._optimizers = guard
         return guard
 
@@ -285,7 +285,7 @@ class Loop:
             self._step._result_for("`optimizer.step` was called")
             self._session.before_update()
 
-    def _note_update(self, *_: object) -> None:
+    def _record_update(self, *_: object) -> None:
         self._has_updated = True
 
     def _is_over(self) -> bool:

@@ -19,7 +19,7 @@ class Modes:
         self._seen: list[bool] = []
         #: The modes that training has changed, on all ranks that have the module.
         self._changed: dict[str, bool] = {}
-        #: The same, as the latest step found them.
+        #: `_changed` as it was when the latest step began.
         self._before_step: dict[str, bool] = {}
 
     def resume(self, record: Mapping[str, bool]) -> None:
@@ -51,7 +51,7 @@ class Modes:
         self._changed = {name: now for name, (now, initial) in agreed.items() if now != initial}
 
     def record(self, is_final: bool) -> dict[str, bool]:
-        """The last step may end in an evaluation, whose mode must not reach a run that trains on."""
+        """The last step may end in an evaluation. A run that continues from it must not start in that mode."""
         return self._before_step if is_final else self._changed
 
     def _current(self) -> list[bool]:

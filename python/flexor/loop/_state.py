@@ -125,7 +125,8 @@ class LoopState:
         self._has_plain_scheduler = bool(plain)
         restored = self._session.track_attributes(self._layout.model, plain)
         if self._loaded:
-            # One that was there at the load has reset no rate since, and the script may have set one on purpose.
+            # A scheduler that existed at the load has not reset the rates since, and the script may have set a rate on
+            # purpose.
             early = {key: item for key, item in self.current().items() if key in self._loaded.keys}
             if any(name in restored and not _unsaved.is_held_by(early, item) for name, item, _ in plain):
                 self._restore_settings(self._loaded)

@@ -63,7 +63,7 @@ class Step:
         self._totals = StepTotals(context.plan.micro_batches(index), context.layout.device)
         self._has_begun = False
         self._current: MicroBatch | None = None
-        self._owes_backward = False
+        self._needs_backward = False
         self._result: StepResult | None = None
 
     @property
@@ -98,14 +98,14 @@ class Step:
             ):
                 batch = self._load(micro_batch)
                 self._current = micro_batch
-                self._owes_backward = True
+                self._needs_backward = True
                 context.guard.position = position
                 try:
                     yield batch
                 finally:
                     context.guard.position = None
                 self._current = None
-                if self._owes_backward:
+                if self._needs_backward:
                     raise RuntimeError(
                         f"a micro-batch of step {self.index} got no `step.backward(loss)`: call it once for each, "
                         "in place of `loss.backward()`, and with `count=0` for one that is not to count"
@@ -116,9 +116,10 @@ class Step:
     def backward(self, loss: Tensor, count: Count | None = None) -> None:
         """Add the gradient of the current micro-batch, given its mean `loss`.
 
-        `count` is what that is the mean of, such as tokens, and by default the samples. If it is 0, `loss` may be NaN.
+        `count` is how many items the loss is the mean of, such as tokens. The default is the number of samples. If it
+        is 0, `loss` may be NaN.
         """
-        if self._current is None or not self._owes_backward:
+        if self._current is None or not self._needs_backward:
             raise RuntimeError(
                 "`step.backward` has no micro-batch to apply to: call it once for each batch, inside "
                 "`for batch in step.batches()`, with the sum of that batch's losses"
@@ -128,7 +129,7 @@ class Step:
         guard.position = None  # DDP's communication hooks run collectives of their own.
         self._weigh(self._current, loss, count)()
         guard.position = position
-        self._owes_backward = False
+        self._needs_backward = False
 
     def run(self, loss_of: LossOf) -> float:
         """Do all micro-batches and return `self.loss`. `loss_of(model, batch)` gives a loss, or it and its count."""
@@ -166,7 +167,7 @@ class Step:
             self._current = None
 
     def _weigh(self, micro_batch: MicroBatch, loss: Tensor, count: Count | None) -> Backward:
-        """Count the loss, and return the backward pass of its part in the step's."""
+        """Record the loss, and return a function that runs its backward pass, weighted by its share of the step."""
         context = self._context
         partition = self._context.layout.partition
         _check_loss(loss)

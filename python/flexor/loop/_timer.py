@@ -13,7 +13,7 @@ from ._layout import Layout
 
 
 class MicroBatchTimer:
-    """On an accelerator it puts events in the stream, and reads them only once the step has waited for it anyway."""
+    """On an accelerator it records events in the stream, and reads them only after the step has synchronised."""
 
     def __init__(self, layout: Layout, is_on: bool) -> None:
         self._device = layout.device

@@ -26,7 +26,8 @@ def holders_of_optimizers(state: Mapping[str, Any]) -> list[Any]:
     held = _held_by(state)
     targets = [each for each in held.values() if isinstance(each, Optimizer)]
     referrers = [*gc.get_referrers(*targets), *(each for each in held.values() if not isinstance(each, Optimizer))]
-    # An object may refer to it by way of its `__dict__`. Each search walks the whole heap, so spare the second.
+    # An object may refer to an optimizer through its `__dict__`, which takes a second search. Each search walks the
+    # whole heap, so skip that one where possible.
     known = {id(getattr(each, "__dict__", each)) for each in held.values()}
     attributes = [each for each in referrers if type(each) is dict and id(each) not in known and "__name__" not in each]
     if attributes:
@@ -52,7 +53,7 @@ def schedulers(state: Mapping[str, Any], holders: list[Any]) -> dict[str, Any]:
 
 
 def plain_schedulers(state: Mapping[str, Any], holders: list[Any]) -> list[PlainScheduler]:
-    """The objects that steer an optimizer by attributes which no snapshot has, each with a name and with those."""
+    """The schedulers whose state is in attributes that no snapshot has, as (name, scheduler, attribute names)."""
     held = _held_by(state)
     positions = {id(each): position for position, each in enumerate(optimizers(state))}
     found: list[PlainScheduler] = []
@@ -92,14 +93,17 @@ class OptimizerGuard:
         #: The loop's current step.
         self.step = 0
         self._first_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._cleared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._made_in_training: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-    def note_new(self, optimizer: Optimizer, *_: object, **__: object) -> None:
+    def record_new(self, optimizer: Optimizer, *_: object, **__: object) -> None:
         self._made_in_training.add(optimizer)
 
     def review_step(self, has_own_stepped: bool) -> bool:
-        """Whether the next step may refuse an optimizer. A restart from a snapshot in between would never make it."""
+        """Whether there is a new optimizer that the next step may refuse.
+
+        A restart from a snapshot that is taken before that step would never create the optimizer.
+        """
         new = [each for each in self._made_in_training if self._first_seen.get(each) == self.step]
         held = _held_by(self._state()) if new else {}
         unsaved = [each for each in new if id(each) not in held]
@@ -112,7 +116,7 @@ class OptimizerGuard:
         return bool(unsaved)
 
     def __call__(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or optimizer in self._cleared:
+        if torch.compiler.is_compiling() or optimizer in self._accepted:
             return
         if self._first_seen.setdefault(optimizer, self.step) == self.step:
             return
@@ -132,7 +136,7 @@ class OptimizerGuard:
                 f"{second} trains the model and would lose its state at a restart: "
                 'pass it to Loop, as in `state={"second": optimizer}`'
             )
-        self._cleared.add(optimizer)
+        self._accepted.add(optimizer)
 
 
 def _unsaved_attributes(holder: Any, is_held: bool) -> Set[str]:

@@ -10,9 +10,10 @@ from ..runtime.attributes.mutation import MUTABLE, filled
 
 
 class UserState:
-    """A container that training changes in place may be a variable of the script's too, and is filled in place.
+    """A load fills a container in place if training has changed it, since the script may also hold it in a variable.
 
-    One that training leaves alone is not: it may be the script's settings, which a checkpoint must not overwrite.
+    A container that training has not changed is not filled. It may hold the script's settings, which a checkpoint must
+    not overwrite.
     """
 
     def __init__(self, extras: dict[str, Any]) -> None:

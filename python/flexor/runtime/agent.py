@@ -10,7 +10,7 @@ from typing import Any
 
 from .worker_channel import ADDRESS_VARIABLE, AgentMessage, Connection, connect
 
-#: That of the running loop, if there is one and it has an agent.
+#: The running loop's channel, if a loop is running under an agent.
 loop_channel: "LoopChannel | None" = None
 
 

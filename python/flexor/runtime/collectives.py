@@ -23,7 +23,7 @@ def size(group: dist.ProcessGroup | None = None) -> int:
 def count() -> int:
     """How many collectives this rank has begun, in all backends that count them.
 
-    A group's own count is that of its main backend, and beside NCCL, objects go by gloo.
+    A group's own count covers only its main backend. In an NCCL group, Python objects are sent through gloo.
     """
     groups = dist.distributed_c10d._world.pg_map
     return sum(count_in(group, device) or 0 for group in groups for device in group._device_types)

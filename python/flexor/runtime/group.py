@@ -112,8 +112,9 @@ def destroy(group: dist.ProcessGroup) -> None:
 
 def _join(backend: str, timeout: timedelta | None, **options: Any) -> None:
     has_nccl = backend.endswith(":nccl")
-    # With torchrun's 1, the watchdog aborts a failed collective before it ends the process. That collective returns
-    # no error, and the script has half a second to apply and save its garbage. PyTorch's own 3 only ends the process.
+    # torchrun sets this to 1, with which the watchdog aborts a failed collective before it ends the process. The
+    # collective then returns no error, and the script has half a second to apply and save a wrong result. With
+    # PyTorch's default of 3, the watchdog only ends the process.
     if has_nccl and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
     if not has_nccl:
@@ -143,10 +144,12 @@ def _make_group_of_one(backend: str, timeout: timedelta | None) -> None:
 
 @functools.cache
 def _keep_until_exit(group: dist.ProcessGroup) -> None:
-    """Gloo's threads need the GIL to let go of a finished collective, and freeing a group joins them.
+    """Keep the group alive until exit, to avoid a deadlock.
 
-    A DDP model that outlives `destroy_process_group` would do that with the GIL held, and hang. So the cache keeps the
-    group, and the threads get a moment with the GIL while the interpreter still hands it out.
+    Gloo's threads need the GIL to release a finished collective, and freeing a group joins those threads.
+
+    A DDP model that outlives `destroy_process_group` would free the group with the GIL held, and hang. So this
+    function's cache keeps the group. At exit, a short sleep lets the threads take the GIL while they still can.
     """
     atexit.register(time.sleep, 0.02)
 

@@ -13,7 +13,7 @@ from .group import signal_group, signal_timeout
 
 T = TypeVar("T")
 
-#: Gloo's all-reduce goes round a ring, so its time grows with the ranks. Beyond so many, they talk in pairs.
+#: Gloo's all-reduce goes round a ring, so its time grows with the ranks. Above this many, ranks exchange in pairs.
 RING_RANKS = 8
 
 
@@ -48,10 +48,10 @@ def poll(mine: Signal, timeout: timedelta | None = None) -> Signal:
 
 def gather(mine: T) -> list[T]:
     """Each rank's object, by way of the host whatever the default group's backend is."""
-    everyones = [mine] * collectives.size()
-    if len(everyones) > 1:
-        dist.all_gather_object(everyones, mine, signal_group())
-    return everyones
+    gathered = [mine] * collectives.size()
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, mine, signal_group())
+    return gathered
 
 
 def from_rank_0(mine: T) -> T:
@@ -69,10 +69,10 @@ def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:
         group.allreduce(known, dist.ReduceOp.BOR).wait()
         return Signal(int(known))
     group.barrier().wait()  # The agent sees a wait for a late rank only if it is in a collective.
-    heard = torch.empty_like(known)
+    received = torch.empty_like(known)
     for level in range((size - 1).bit_length()):
         sent = group.send([known], (rank + 2**level) % size, level)
-        group.recv([heard], (rank - 2**level) % size, level).wait()
+        group.recv([received], (rank - 2**level) % size, level).wait()
         sent.wait()
-        known |= heard
+        known |= received
     return Signal(int(known))

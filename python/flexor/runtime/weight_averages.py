@@ -18,15 +18,16 @@ from torch.optim import Optimizer
 
 from ..checkpoint.boxes import local
 
-#: A search walks the whole heap, so all ranks make theirs in the same steps. The first is late, to spare a recovery.
+#: A search walks the whole heap, so all ranks search in the same steps. The first waits a few steps, so that it does
+#: not slow a recovery.
 _FIRST_SEARCH = 4
 _SEARCH_EVERY = 1000
 #: The steps for which tensors are watched after a search. Some averages move only in every tenth.
 _WATCH = 32
 #: An average that gets a new tensor at each update takes a search each time. This many may follow the first.
-_MOST_REPEATED_SEARCHES = 4
-#: Of the tensors that are gone by then, those nearest to the weights are followed.
-_MOST_FOLLOWED = 4
+_MAX_REPEATED_SEARCHES = 4
+#: Of the watched tensors that have been freed, this many are followed: those nearest to the weights.
+_MAX_FOLLOWED = 4
 #: How many elements are compared.
 _SAMPLE = 256
 
@@ -87,13 +88,13 @@ class AverageGuard:
     def _follow_replacements(self, weights: Tensor) -> None:
         """If a candidate has been freed, the new tensor that is nearest to it may have replaced it."""
         gone = [(each, each.sample) for each in self._candidates if each.sample is not None and each.tensor() is None]
-        if not gone or self._repeated_searches == _MOST_REPEATED_SEARCHES:
+        if not gone or self._repeated_searches == _MAX_REPEATED_SEARCHES:
             return
         self._repeated_searches += 1
         watched = {id(each.tensor()) for each in self._candidates}
         new = [(each, _sample(each)) for each in self._tensors_of_its_shape() if id(each) not in watched]
         gone.sort(key=lambda it: _distance(it[1], weights))
-        for candidate, before in gone[:_MOST_FOLLOWED] if new else ():
+        for candidate, before in gone[:_MAX_FOLLOWED] if new else ():
             nearest, _ = min(new, key=lambda it: _distance(it[1], before))
             candidate.tensor = weakref.ref(nearest)
 
@@ -130,7 +131,10 @@ def _is_averaging(before: Tensor, after: Tensor, history: list[Tensor]) -> bool:
 
 
 def _lies_between(before: Tensor, after: Tensor, weights: Tensor) -> bool:
-    """Whether all elements have gone the same small share of the way, but for rounding, which the move far exceeds."""
+    """Whether all elements have moved the same small fraction of the way from `before` to `weights`.
+
+    Rounding errors are allowed, as long as they are much smaller than the move.
+    """
     move = after.double() - before.double()
     gap = weights.double() - before.double()
     share = (move @ gap) / (gap @ gap)

@@ -22,7 +22,7 @@ from ..runtime.attributes.mutation import MUTABLE, filled, is_plain_tensor, vers
 from ._record import named_callbacks
 
 #: The most numbers in an attribute that is kept, unless it is a plain list.
-_MOST_NUMBERS = 4096
+_MAX_NUMBERS = 4096
 _CONTAINERS = (list, tuple, set, collections.deque)
 _DICTS = (dict, collections.defaultdict, collections.Counter)
 
@@ -64,7 +64,8 @@ class CallbackState:
         for name, attributes in self._callbacks():
             uses = collections.Counter(map(id, attributes.values()))
             for key, value in self._saved.get(name, {}).items():
-                is_shared = uses[id(attributes.get(key))] > 1  # It could take only one's contents.
+                # A container that several attributes share cannot be filled in place for each.
+                is_shared = uses[id(attributes.get(key))] > 1
                 attributes[key] = filled(None if is_shared else attributes.get(key), self._decoded(value))
 
     def to_json(self) -> str:
@@ -145,14 +146,14 @@ def _is_kept(item: object) -> bool:
     if _is_list_of_numbers(item):
         return True
     pending = [item]
-    room = _MOST_NUMBERS
+    room = _MAX_NUMBERS
     while pending and room >= 0:
         each: Any = pending.pop()
         if is_plain_tensor(each):
             room -= each.numel() - 1
         elif type(each) in _CONTAINERS or _is_plain_dict(each):
             room -= len(each)
-            pending += itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_NUMBERS)
+            pending += itertools.islice(each.values() if isinstance(each, dict) else each, _MAX_NUMBERS)
         elif isinstance(each, bool) or not isinstance(each, int | float | numpy.integer | numpy.floating):
             return False
     return room >= 0

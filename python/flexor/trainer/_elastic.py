@@ -248,7 +248,8 @@ class Elastic(Trainer):
         control.should_epoch_stop = Signal.END_EPOCH in signals
 
     def _finalize_training(self, *given: Any) -> Any:
-        self._flexor.progress.finish()  # Before `load_best_model_at_end` parts the weights from the optimizer.
+        # Save before `load_best_model_at_end` loads weights that no longer match the optimizer's state.
+        self._flexor.progress.finish()
         return super()._finalize_training(*given)  # type: ignore[no-untyped-call]
 
     def _weight_of(self, micro_batch: MicroBatch, num_items_in_batch: Any) -> float:

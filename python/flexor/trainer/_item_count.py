@@ -1,4 +1,4 @@
-"""Finds out whether a loss uses `num_items_in_batch`. The Trainer takes any `**kwargs` for a promise that it does."""
+"""Finds out whether a loss uses `num_items_in_batch`. The Trainer assumes so for any model with `**kwargs`."""
 
 import contextlib
 import inspect
@@ -12,7 +12,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 #: What wrappers do to every argument of a model. None of it reads the number.
 _MOVES = {"to", "cpu", "cuda", "detach", "clone", "contiguous"}
-_LOOKS = {
+_METADATA_READS = {
     "__get__",
     "__repr__",
     "__format__",
@@ -74,6 +74,6 @@ class WatchedCount(Tensor):
             result = function(*args, **(kwargs or {}))
             if name in _MOVES and isinstance(args[0], WatchedCount):
                 return WatchedCount.of(result, uses)
-        if name not in _LOOKS:
+        if name not in _METADATA_READS:
             uses.append(name)
         return result

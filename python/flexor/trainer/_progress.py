@@ -124,7 +124,7 @@ class Progress:
         if self._earlier:
             return int(self._earlier.record["plan"]["global_batch"])
         args = self._trainer.args
-        workers = max(_most_workers(), args.world_size)
+        workers = max(_max_workers(), args.world_size)
         if workers != args.world_size and args.process_index == 0:
             _log.warning("flexor: the global batch is %d, as for all %d workers", self._per_worker * workers, workers)
         return int(self._per_worker * workers)
@@ -156,7 +156,7 @@ class Progress:
     def _capture(self, totals: "_Totals", run_record: dict[str, Any]) -> State:
         state = self._state(self._take_record(totals) | run_record)
         counters = self._callbacks.to_json()
-        if self._trainer.args.process_index == 0:  # The first rank's stand for all, at any size.
+        if self._trainer.args.process_index == 0:  # All ranks load the first rank's, at any size.
             state["counters"] = counters
         return state
 
@@ -198,7 +198,7 @@ class _Carryover(NamedTuple):
     rates: list[Any]
 
 
-def _most_workers() -> int:
+def _max_workers() -> int:
     """How many workers the job asks for, however many have come to this round."""
     sizes = round_layout().get("sizes", {"pools": [], "unit": 1})
     pods: list[int] = []

@@ -30,11 +30,11 @@ def check(trainer: Trainer) -> None:
             f"the Trainer of transformers {transformers.__version__} has no `{missing[0]}`, which Flexor builds on: "
             "install transformers 5.17"
         )
-    if obstacles := [*_in_the_layout(trainer), *_in_the_data(trainer), *_in_the_arguments(trainer)]:
+    if obstacles := [*_layout_problems(trainer), *_data_problems(trainer), *_argument_problems(trainer)]:
         raise ValueError(f"this Trainer cannot be made elastic. {' '.join(obstacles)}")
 
 
-def _in_the_layout(trainer: Trainer) -> Iterator[str]:
+def _layout_problems(trainer: Trainer) -> Iterator[str]:
     args = trainer.args
     state = trainer.accelerator.state
     if trainer.is_deepspeed_enabled:
@@ -52,7 +52,7 @@ def _in_the_layout(trainer: Trainer) -> Iterator[str]:
         yield f"Each of the {workers} workers would train alone: without an accelerator, set `use_cpu=True`."
 
 
-def _in_the_data(trainer: Trainer) -> Iterator[str]:
+def _data_problems(trainer: Trainer) -> Iterator[str]:
     args = trainer.args
     for name in _RESERVED:
         if name in vars(trainer) or getattr(type(trainer), name) is not getattr(Trainer, name):
@@ -70,7 +70,7 @@ def _in_the_data(trainer: Trainer) -> Iterator[str]:
         yield "`ignore_data_skip` would repeat samples: turn it off, since resuming reads no finished sample."
 
 
-def _in_the_arguments(trainer: Trainer) -> Iterator[str]:
+def _argument_problems(trainer: Trainer) -> Iterator[str]:
     args = trainer.args
     optimizer = getattr(args.optim, "value", args.optim)
     if any(kind in optimizer for kind in ("lomo", "layerwise", "schedule_free")):

@@ -113,7 +113,9 @@ def _ranked(rows: list[Row]) -> list[Candidate]:
     rates = {row.candidate: row.outcome.rate for row in rows if row.outcome.status in (Status.TIMED, Status.UNTRIED)}
     ranking = []
     while rates:
-        ranking.append(next(candidate for candidate, rate in rates.items() if rate * MIN_SPEEDUP >= max(rates.values())))
+        ranking.append(
+            next(candidate for candidate, rate in rates.items() if rate * MIN_SPEEDUP >= max(rates.values()))
+        )
         del rates[ranking[-1]]
     return ranking
 

@@ -20,7 +20,9 @@ class ModelCopy:
         self._original = original
         self._make_optimizer = make_optimizer
         is_materialized = not any(each.is_meta for each in itertools.chain(original.parameters(), original.buffers()))
-        blanks = {id(each): _blank(each) for each in original.parameters() if is_materialized and type(each) is nn.Parameter}
+        blanks = {
+            id(each): _blank(each) for each in original.parameters() if is_materialized and type(each) is nn.Parameter
+        }
         self.init_weights = self._copy_weights if blanks else init_weights
         try:
             self.model = copy.deepcopy(original, blanks)

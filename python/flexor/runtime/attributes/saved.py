@@ -74,7 +74,7 @@ class SavedAttributes:
     def before_update(self) -> None:
         if not self._has_stepped:
             for tracker in self._modules.values():
-                tracker.note_outputs()
+                tracker.record_outputs()
 
     def end_step(self) -> None:
         if self._has_begun and not self._has_stepped:
@@ -111,7 +111,7 @@ class SavedAttributes:
         return set(saved)
 
     def _compare_tensors(self) -> None:
-        """One checksum over all of them spares a checksum for each, while none changes."""
+        """While no tensor changes, one checksum over all of them avoids a checksum for each."""
         trackers = (each for each in self._trackers.values() if each.tensors)
         tensors = [(tracker, name, it) for tracker in trackers for name, it in tracker.tensors_to_compare()]
         if tensors and (digest := checksums.of_tensors(it.detach() for *_, it in tensors)) != self._digest:

@@ -25,13 +25,13 @@ _FILLED = "filled"
 _REPLACED = "replaced"
 
 #: A larger tensor is not saved.
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 #: A smaller tensor is read at each snapshot, since a write to `.data` does not raise its version.
 _ALWAYS_READ_BYTES = 256 << 10
 #: How deep a container is inspected, and how many of its items are.
 _DEPTH = 2
 _ITEMS = 16
-_OF_PYTORCH = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Tracker(abc.ABC):
@@ -196,7 +196,7 @@ class ModuleTracker(Tracker):
 
     def end_first_step(self) -> None:
         """What has changed so far may be set-up, and counts only if it changes again."""
-        self.note_outputs()
+        self.record_outputs()
         if self._detect_changes():
             self.has_cache()  # It must see a new tensor before that becomes part of the baseline.
             self._set_up |= self._changed - self._restored
@@ -209,7 +209,7 @@ class ModuleTracker(Tracker):
     def has_cache(self) -> bool:
         """Whether the module has ever been seen to get a hook, or to change something that cannot be saved."""
         if not self._has_cache:
-            self.note_outputs()
+            self.record_outputs()
             changes = itertools.starmap(self._is_other_change, self._attributes().items())
             self._has_cache = self._count_hooks() > self._hooks or any(changes)
         return self._has_cache
@@ -217,7 +217,7 @@ class ModuleTracker(Tracker):
     def _attributes(self) -> dict[str, Any]:
         own = vars(self._owner)
         buffers = {name: own["_buffers"].get(name) for name in own["_non_persistent_buffers_set"]}
-        return {name: it for name, it in own.items() if name not in _OF_PYTORCH} | buffers
+        return {name: it for name, it in own.items() if name not in _MODULE_ATTRIBUTES} | buffers
 
     def _to_save(self, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         has_set_itself_up = _flags_in(attributes) != self._flags or self._set_up - self._changed
@@ -227,8 +227,11 @@ class ModuleTracker(Tracker):
         """An integer in place of None may be the process's own, such as its rank, until it changes again."""
         return initial is None and _is(item, int)
 
-    def note_outputs(self) -> None:
-        """They are remembered, since after a validation pass they have no gradient and look like a cache."""
+    def record_outputs(self) -> None:
+        """Remember the attributes that hold outputs.
+
+        After a validation pass they would look like a cache: no gradient.
+        """
         self._outputs.update(name for name, it in self._attributes().items() if _is(it, Tensor) and it.requires_grad)
 
     def _count_hooks(self) -> int:
@@ -320,4 +323,4 @@ def _number_in(tensor: Tensor) -> float:
 
 
 def _can_keep(item: Any) -> bool:
-    return is_plain_tensor(item) and item.nbytes <= _MOST_BYTES
+    return is_plain_tensor(item) and item.nbytes <= _MAX_BYTES

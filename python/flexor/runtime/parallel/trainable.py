@@ -18,7 +18,7 @@ class Trainable:
             if isinstance(unit, FSDPModule):
                 unit.reshard()  # After a forward pass alone, it would show its gathered parameters.
             else:
-                reduced_by(unit)  # It takes as much memory as the gradients, so it is best asked before a load.
+                reduced_by(unit)  # This briefly takes as much memory as the gradients, so do it before a load.
         self._parameters = list(model.parameters())
         self._flags: list[bool] = []
 
@@ -71,7 +71,7 @@ def _follow_in_ddp(ddp: Any) -> None:
 
 
 def _follow_in_fsdp(unit: Any) -> None:
-    """A unit that was wholly frozen in its first pass knows no type to reduce its gradients in."""
+    """A unit that was entirely frozen in its first pass has not chosen a dtype to reduce its gradients in."""
     state = unit._get_fsdp_state()
     for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
         group._init_mp_dtypes()

@@ -17,7 +17,7 @@ _TIME_LIKE_DIGITS = r"\d{4,}|\d\d(?:[-_:]\d\d)+"
 #: A script's clock may be in any zone.
 _DAY = 86400
 #: Each folder costs a read from storage, and a job's own are among the newest.
-_MOST_FOLDERS = 32
+_MAX_FOLDERS = 32
 
 
 def earlier_folders(path: str) -> list[str]:
@@ -27,7 +27,7 @@ def earlier_folders(path: str) -> list[str]:
         return []
     folders = glob.glob("*".join(map(glob.escape, parts)))
     return sorted(each for each in folders if re.fullmatch(_TIMESTAMP.join(map(re.escape, parts)), each))[
-        -_MOST_FOLDERS:
+        -_MAX_FOLDERS:
     ]
 
 

@@ -42,7 +42,7 @@ WEIGHTS = "weights"
 #: differences wins, whichever fields change at each start.
 FIELD = "the field "
 
-_MOST_SETTINGS = 48
+_MAX_SETTINGS = 48
 #: How deep a variable is inspected, and how many items of a container are.
 _DEPTH = 3
 _ITEMS = 64
@@ -57,7 +57,7 @@ _NAME_LENGTH = 8
 
 
 def collect(model: nn.Module, weights: str) -> Traits:
-    texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MOST_SETTINGS))}
+    texts = {WEIGHTS: weights, **dict(itertools.islice(_settings_of(model), _MAX_SETTINGS))}
     if optuna := sys.modules.get("optuna"):
         texts[TRIAL] = _trial_in(optuna)
     stack = [(frame, script.nodes_around(frame)) for frame in script.frames()]
