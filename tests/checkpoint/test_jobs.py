@@ -2,13 +2,16 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import SCRIPTS, condition, flexor, manifest, reasons, wait_for
-from harness.processes import free_port, signal_tree
+from harness.processes import free_port, listening_sockets, signal_tree
 
 from .stored import break_folder, file_of, steps_in
 
@@ -233,3 +236,27 @@ def test_the_same_script_saves_and_resumes_under_torchrun_and_plain_python(trail
     subprocess.run([sys.executable, SAVER, "--steps=5"], env=env, check=True, timeout=180)
     assert trail.wait("loaded")["step"] == 3 and steps_in(saved) == [3, 5]
     trail.assert_trained_as_if_undisturbed()
+
+
+def test_an_agent_that_was_out_of_file_descriptors_for_a_moment_serves_the_next_round(job, trail, saved):
+    training = job(1)
+    [worker] = first = trail.round(1)
+    trail.wait("saved")
+    os.kill(worker["pid"], signal.SIGSTOP)  # A save would need descriptors too.
+    agent = psutil.Process(worker["pid"]).parent()
+    listening = listening_sockets(agent)
+    assert len(listening) >= 4, "for the worker channel, the keeper, stack samples and the beacon"
+
+    limits = agent.rlimit(psutil.RLIMIT_NOFILE)
+    agent.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+    for family, kind, address in listening:
+        with socket.socket(family, kind) as caller:
+            caller.connect(address)
+    time.sleep(0.5)  # For it to try to accept them.
+    agent.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert listening_sockets(agent) >= listening
+
+    os.kill(worker["pid"], signal.SIGKILL)
+    assert resumed_at(trail, trail.round(1, after=first)) >= reached(trail, first, "saved")
+    finish(trail, training, saved)
+    assert training.status["step"] == trail.wait("done")["step"]

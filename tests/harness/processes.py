@@ -31,6 +31,12 @@ def is_alive(pid):
         return False
 
 
+def listening_sockets(process):
+    """The family, type and address of each. Those of Unix include paths that its connections share with a listener."""
+    bound = (it for it in process.net_connections("all") if it.laddr and not it.raddr and it.type != socket.SOCK_DGRAM)
+    return {(it.family, it.type, it.laddr) for it in bound}
+
+
 def signal_tree(pid, signal):
     """Signal a process and all below it, as the loss of a machine would."""
     with contextlib.suppress(psutil.NoSuchProcess):

@@ -17,6 +17,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use axum::serve::Listener;
 use flexor_api::env::{INIT_DIR, SCRATCH_DIR};
 use nix::{sys::signal::kill, unistd};
 use tokio::{
@@ -62,7 +63,7 @@ pub fn install(folder: &Path) -> Result<(), Error> {
 /// Runs a pod's `command`, and returns the pod's exit code: 0 only if it, and the training in it, succeeded.
 pub async fn run(command: &[String], is_worker: bool) -> Result<u8, Error> {
     let scratch = Scratch::new()?;
-    let listener = prepare_folder(scratch.path()).context(format!("write to {}", scratch.path().display()))?;
+    let mut listener = prepare_folder(scratch.path()).context(format!("write to {}", scratch.path().display()))?;
     let mut signals = Signals::new(&[&STOP_SIGNALS[..], &FORWARDED_SIGNALS].concat()).context("handle signals")?;
     let mut reaper = Reaper::new().context("adopt orphans")?;
     let child = process::spawn(&mut launcher(command, is_worker, &scratch))?;
@@ -93,7 +94,7 @@ pub async fn run(command: &[String], is_worker: bool) -> Result<u8, Error> {
                 agent = None;
                 agent_exit = Some(exit);
             }
-            Ok((mut stream, _)) = listener.accept(), if agent.is_none() => {
+            (mut stream, _) = Listener::accept(&mut listener), if agent.is_none() => {
                 let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).map_or(child, Pid::from_raw);
                 // An agent that gets no answer exits, as it should in a pod that is stopping.
                 if !stopped && stream.write_all(format!("{finished_launches}\n").as_bytes()).await.is_ok() {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use axum::serve::Listener;
 use flexor_rendezvous::{Assignment, Offer, Store};
 use nix::{
     ifaddrs::getifaddrs,
@@ -40,9 +41,13 @@ impl Ports {
 
         let store_address = SocketAddr::new(address, store.local_addr()?.port());
         let beacon_address = SocketAddr::new(address, beacon.local_addr()?.port());
-        let beacon = tokio::net::TcpListener::from_std(beacon)?;
+        let mut beacon = tokio::net::TcpListener::from_std(beacon)?;
         let mut task = JoinSet::new();
-        task.spawn(async move { while beacon.accept().await.is_ok() {} });
+        task.spawn(async move {
+            loop {
+                Listener::accept(&mut beacon).await;
+            }
+        });
         Ok(Self { store: Some(store), store_address, beacon_address, _beacon: task })
     }
 

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use axum::serve::Listener;
 use flexor_api::env::SCRATCH_DIR;
 use flexor_rendezvous::StackGroup;
 use tokio::{
@@ -34,10 +35,11 @@ pub enum StackRequest {
 
 /// Listens in `scratch` for as long as the runtime lives.
 pub fn listen(scratch: &Path) -> io::Result<mpsc::Receiver<StackRequest>> {
-    let listener = UnixListener::bind(scratch.join(SOCKET))?;
+    let mut listener = UnixListener::bind(scratch.join(SOCKET))?;
     let (requests, received) = mpsc::channel(1);
     tokio::spawn(async move {
-        while let Ok((mut caller, _)) = listener.accept().await {
+        loop {
+            let (mut caller, _) = Listener::accept(&mut listener).await;
             let (sender, stack_groups) = oneshot::channel();
             _ = requests.send(StackRequest::Sample).await;
             sleep(ANSWER_TIME).await;

@@ -13,6 +13,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use axum::serve::Listener;
 use flexor_rendezvous::{PendingCollective, Step};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
@@ -222,12 +223,10 @@ enum Handshake {
     Hello { worker: WorkerId },
 }
 
-async fn accept(listener: UnixListener, events: EventSender) {
+async fn accept(mut listener: UnixListener, events: EventSender) {
     for connection in (0..).map(ConnectionId) {
-        match listener.accept().await {
-            Ok((stream, _)) => _ = tokio::spawn(relay(stream.into(), connection, events.clone())),
-            Err(error) => return tracing::warn!("steps and saves will no longer be seen: {error}"),
-        }
+        let (stream, _) = Listener::accept(&mut listener).await;
+        tokio::spawn(relay(stream.into(), connection, events.clone()));
     }
 }
 

@@ -22,7 +22,7 @@ _SAME_SIZE_COLLECTIVES = ("all_reduce", "broadcast")
 _COUNTS = re.compile(rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"')
 
 Entry = dict[str, Any]
-#: As `Wait` in `crates/rendezvous`.
+#: As `PendingCollective` in `crates/rendezvous`.
 Wait = dict[str, Any]
 
 

@@ -1,17 +1,17 @@
 //! Answers the requests of other keepers.
 
 use crate::{Error, Stamp, thread_pool};
+use axum::serve::Listener;
 use bytes::Bytes;
 use std::{io, net::SocketAddr, sync::Arc};
 use tokio::{
     net::{TcpListener, TcpStream},
     runtime::Handle,
-    time::sleep,
 };
 
 use super::{
     Shared,
-    peer_client::{Connection, KEEPALIVE_INTERVAL, with_timeout},
+    peer_client::{Connection, with_timeout},
     peer_protocol::{Holdings, Reply, Request, Stored},
     persist, prefetch, replicate,
     snapshot_store::{SnapshotStore, State},
@@ -21,15 +21,14 @@ use super::{
 /// The address at which `keeper` serves its peers. The first call starts that, and must be on the keeper's thread.
 pub async fn listen(keeper: &Arc<Shared>) -> io::Result<SocketAddr> {
     let start = || async {
-        let listener = TcpListener::bind((keeper.config.address, 0)).await?;
+        let mut listener = TcpListener::bind((keeper.config.address, 0)).await?;
         let address = listener.local_addr()?;
         let transfers = thread_pool::runtime()?;
         let keeper = keeper.clone();
         tokio::spawn(async move {
             loop {
-                match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
-                    Ok(stream) => _ = transfers.spawn(serve_connection(keeper.clone(), Handle::current(), stream)),
-                    Err(_) => sleep(KEEPALIVE_INTERVAL).await, // Out of file descriptors.
+                if let Ok(stream) = Listener::accept(&mut listener).await.0.into_std() {
+                    transfers.spawn(serve_connection(keeper.clone(), Handle::current(), stream));
                 }
             }
         });

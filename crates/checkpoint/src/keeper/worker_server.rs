@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use axum::serve::Listener;
 use futures::{StreamExt, stream};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use tokio::{
@@ -67,9 +68,11 @@ struct Worker {
 type Answer = io::Result<Result<(), Error>>;
 
 pub async fn serve(keeper: Arc<Shared>, listener: std::os::unix::net::UnixListener) -> io::Result<()> {
-    let listener = UnixListener::from_std(listener)?;
+    let mut listener = UnixListener::from_std(listener)?;
     for number in 0.. {
-        tokio::spawn(serve_connection(keeper.clone(), listener.accept().await?.0, SlotUser::Worker(number)));
+        // Unlike Tokio's own `accept`, this one waits out a shortage of file descriptors.
+        let (socket, _) = Listener::accept(&mut listener).await;
+        tokio::spawn(serve_connection(keeper.clone(), socket, SlotUser::Worker(number)));
     }
     Ok(())
 }
