@@ -13,6 +13,7 @@ from unittest import mock
 import flexor
 import torch
 import torch.distributed as dist
+import transformers.models.llama.modeling_llama  # noqa: F401 (up here, the standby imports it once for all ranks)
 from flexor.accelerate import _split
 from flexor.accelerate._apply import apply
 from flexor.accelerate._link import Activations

@@ -1,4 +1,4 @@
-"""`mesh.expert` divides `kernels.MoE`. Two launches, of 4 and 2 ranks, hold the cases."""
+"""`mesh.expert` divides `kernels.MoE`."""
 
 import flexor
 import pytest
@@ -7,8 +7,10 @@ from flexor.accelerate import _experts
 from flexor.accelerate._architecture import architecture_of
 from flexor.strategy import Mesh
 
-from .launching import assert_matches, distance, launch, undivided
+from .comparing import assert_matches, distance, undivided
 from .models import build
+
+pytestmark = pytest.mark.timeout(1200)  # The first test waits for all launches.
 
 PLAIN = {"model": "routed"}
 GPT_OSS = {"alpha": 1.702, "limit": 0.5, "up_offset": 1.0, "interleaved": True, "transposed": True}
@@ -37,16 +39,14 @@ RELAY = [{"data": 4, "expert": 4}, {"data": 2, "expert": 2, **FSDP}, {"data": 2}
 BF16 = case(BIASED, data=2, expert=2, precision="bf16", **FSDP)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("moe")
+def launched(folder):
     cases = {4: dict(STYLES[4]), 2: {**STYLES[2], "bf16": BF16}}
     for at, strategy in enumerate(RELAY):
-        leg = {**case(BIASED, **strategy), "steps": 2 * at + 2, "checkpoint": folder / "relay"}
+        leg = {**case(BIASED, **strategy), "steps": 2 * at + 2, "checkpoint": folder / "relay of the layer"}
         cases[strategy["data"]][f"relay {at}"] = leg
     for name, expert in (("whole", 1), ("divided", 2)):
         cases[2][f"{name} from meta"] = case({**BIASED, "run": "start"}, data=2, expert=expert)
-    return {name: ranks for size, it in cases.items() for name, ranks in launch(folder, size, it).items()}
+    return cases
 
 
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in STYLES.items() for name in cases])

@@ -1,10 +1,12 @@
 """Three launches, of 4, 3 and 2 ranks, hold every case that needs several processes."""
 
+import os
+
 import pytest
 import torch
 import yaml
 
-from .launching import assert_matches, distance, launch, undivided
+from .comparing import assert_matches, distance, undivided
 
 pytestmark = pytest.mark.timeout(1200)  # The first test waits for all three launches.
 
@@ -125,15 +127,10 @@ ALTERNATIVES = {
 RELAY = [{"data": 2, "expert": 2}, {"pipeline": 2}, {"data": 2, "sharding": "zero1"}, {"tensor": 2}, {"data": 2}]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("strategies")
-
-
-@pytest.fixture(scope="module")
-def results(folder):
-    (folder / "strategy.yaml").write_text(yaml.safe_dump(ALTERNATIVES))
-    resized = {**TIED, "run": "resume", "strategy_file": folder / "strategy.yaml", "checkpoint": folder / "resized"}
+def launched(folder):
+    file = folder / f"strategy-{os.getpid()}.yaml"  # Another process of pytest may be reading its own.
+    file.write_text(yaml.safe_dump(ALTERNATIVES))
+    resized = {**TIED, "run": "resume", "strategy_file": file, "checkpoint": folder / "resized"}
     relay = {**MOE, "config": {"tie_word_embeddings": True}, "checkpoint": folder / "relay"}
     others = {
         4: {
@@ -167,9 +164,7 @@ def results(folder):
             **{name: it for name, (it, _) in REFUSALS.items()},
         },
     }
-    return {
-        name: ranks for size, it in others.items() for name, ranks in launch(folder, size, STYLES[size] | it).items()
-    }
+    return {size: STYLES[size] | it for size, it in others.items()}
 
 
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in STYLES.items() for name in cases])
@@ -221,8 +216,8 @@ def test_a_run_goes_from_fsdp_with_tensor_to_fsdp_to_a_pipeline_as_if_undisturbe
         assert_matches(results[f"resized to {size}"], undivided({**TIED, "steps": steps}))
 
 
-def test_the_saved_strategy_keeps_its_alternatives(results, folder):
-    assert len(yaml.safe_load((folder / "saved.yaml").read_text())["alternatives"]) == 2
+def test_the_saved_strategy_keeps_its_alternatives(results, launches):
+    assert len(yaml.safe_load((launches.folder / "saved.yaml").read_text())["alternatives"]) == 2
 
 
 def test_experts_and_tied_weights_resume_in_any_layout(results):

@@ -1,5 +1,6 @@
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from checkpoint.conftest import keeper  # noqa: F401
@@ -7,17 +8,12 @@ from checkpoint.stored import break_folder
 from flexor.runtime.runs.run import history
 from harness import wait_for
 from harness.fixtures import local, started, trail  # noqa: F401
-
-from .launching import Launches
+from harness.launches import Launches
 
 
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
-    modules = dict.fromkeys(item.module for item in request.session.items if "launches" in item.fixturenames)
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "launches"
-    folder.mkdir(exist_ok=True)
-    return Launches(folder, modules)
+    return Launches(Path(__file__).with_name("paced.py"), request, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")

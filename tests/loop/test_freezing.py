@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from .launching import distance, global_batches
+from .comparing import distance, global_batches
 from .toy import Toy
 from .training import thawed_reference
 

@@ -8,7 +8,7 @@ import torch
 from flexor.checkpoint.keeper import Slot
 from harness import wait_for
 
-from .launching import distance, global_batches
+from .comparing import distance, global_batches
 from .toy import Toy
 
 NOISY = {"noisy": True, "by_tokens": True, "branches": True, "steps": 8}

@@ -12,7 +12,7 @@ from flexor.loop._balance import MEMORY_WINDOWS, WINDOW_STEPS, Balance
 from flexor.loop._guards import CollectiveGuard
 from flexor.runtime import collectives
 
-from .launching import distance, global_batches
+from .comparing import distance, global_batches
 
 UNLIKE = {"run": "paced", "costs": [2, 1, 1], "global_batch": 20, "micro_batch": 2, "steps": 26, "noisy": True}
 EVEN = (4, 3, 3)

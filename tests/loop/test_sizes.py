@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from .launching import distance, global_batches
+from .comparing import distance, global_batches
 from .training import CLIP, reference
 
 SIZES = (1, 2, 3)

@@ -1,25 +1,13 @@
-"""Runs `cases.py` on real processes, and compares what they report with one plain process."""
+"""Compares what the ranks of `cases.py` report with one plain process."""
 
 import functools
 import json
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from harness import flexor
 
 from . import cases
-
-
-def launch(folder, size, named_cases):
-    """Return, for each case, the result of each rank."""
-    (folder / "cases.json").write_text(json.dumps(named_cases, default=str))
-    script = (Path(cases.__file__), folder / "cases.json", folder)
-    run = flexor("run", f"--nproc-per-node={size}", *script, timeout=180 + 5 * len(named_cases))
-    assert run.returncode == 0, run.stdout + run.stderr
-    ranks = [torch.load(folder / f"{rank}.pt") for rank in range(size)]
-    return {name: [results[name] for results in ranks] for name in named_cases}
 
 
 def undivided(case):
