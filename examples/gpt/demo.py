@@ -14,7 +14,7 @@ import psutil
 import yaml
 
 HERE = Path(__file__).parent
-STEPS = 900
+STEPS = 600
 
 
 class Demo:
@@ -57,9 +57,9 @@ class Demo:
 def main(folder: Path) -> None:
     demo = Demo(folder)
     script: list[tuple[int, str, Callable[[], None]]] = [
-        (150, "kill a worker", demo.kill_a_worker),
-        (300, "remove a pod", lambda: demo.scale(2)),
-        (450, "add a pod", lambda: demo.scale(3)),
+        (50, "kill a worker", demo.kill_a_worker),
+        (100, "remove a pod", lambda: demo.scale(2)),
+        (150, "add a pod", lambda: demo.scale(3)),
     ]
     losses = []
     costs = []
