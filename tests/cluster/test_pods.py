@@ -62,8 +62,8 @@ def test_injection_meets_the_restricted_level_and_a_quota_as_any_user_on_a_read_
             {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": disk},
             {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim},
         )
-        namespace.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", f"pvc/{name}", "--timeout=60s")
         volume["persistentVolumeClaim"] = {"claimName": name}
+    namespace.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc", "--all", "--timeout=60s")
     training.apply()
 
     workers = trail.round(2)
