@@ -1,4 +1,8 @@
 VENV := .venv
+# The system's Python, if it is new enough and has venv and its headers. Unlike pyenv's, it is built with profile-guided
+# optimisation, and most of the tests' time is spent in the interpreter.
+IS_COMPLETE := import ensurepip, sys, sysconfig; open(sysconfig.get_config_h_filename()); exit(sys.version_info < (3, 10))
+PYTHON ?= $(shell /usr/bin/python3 -c '$(IS_COMPLETE)' 2>/dev/null && echo /usr/bin/python3 || echo python3)
 PYTHON_ENV := $(VENV)/.installed
 TENSORFLOW_ENV := $(VENV)/tensorflow/.installed
 PYTEST := $(VENV)/bin/python -m pytest
@@ -10,25 +14,26 @@ AGENT_TESTS := tests/agent tests/strategy tests/servers/test_tasks.py tests/shar
 PROCESS_TESTS := $(CHECKPOINT_TESTS) $(AGENT_TESTS) tests/manual tests/console tests/brain
 HOST := $(shell rustc --print host-tuple 2>/dev/null)
 CONTROLLER := --workspace --exclude flexor-kernels
-CLIPPY := cargo clippy --locked --workspace --all-targets -- -D warnings
+# Installing again would replace the executable under the tests that run it.
+AFTER_SETUP = $(MAKE) --assume-old=setup --assume-old=kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test build-tests test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-processes build-tests test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
 # Without bytecode, every import of PyTorch compiles it again.
 $(PYTHON_ENV): pyproject.toml
-	python3 -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q uv
 	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --compile-bytecode --group dev -e .
 	$(VENV)/bin/uv pip install -q --python $(VENV)/bin/python --target $(VENV)/dlrover --group dlrover
 	touch $@
 
 $(TENSORFLOW_ENV): $(PYTHON_ENV)
-	python3 -m venv --without-pip $(VENV)/tensorflow
+	$(VENV)/bin/python -m venv --without-pip $(VENV)/tensorflow
 	$(VENV)/bin/uv pip install -q --python $(VENV)/tensorflow/bin/python --compile-bytecode --group tensorflow
 	touch $@
 
@@ -58,7 +63,7 @@ demo: setup ## Train a GPT on three local pods, through faults and resizes
 
 lint: setup ## Run the formatters, linters and type checker, and check the generated files
 	cargo fmt --all --check
-	$(CLIPPY)
+	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
@@ -116,18 +121,18 @@ simulate: ## Drive the coordinator, the journal and the keepers through 10,000 s
 
 check: lint test-rust test-brain test-agent ## Lint, and the controller's tests that need no cluster
 
-# The tests of processes and pods wait much of the time, and work that only computes gets what they leave. Builds go
-# beside the first, which leave little: they have no timeout to run into.
+# The tests of processes and pods wait part of the time, and work that only computes gets what they leave. Builds come
+# first there, since the tests of processes leave little, and a build has no timeout to run into.
 test: setup ## All but the soaks, the drills, TensorFlow and what needs a GPU
 	scripts/chromium.sh
-	scripts/beside.sh "$(MAKE) build-tests" $(PYTEST) $(TWO_AT_ONCE) $(PROCESS_TESTS)
-	scripts/beside.sh "$(MAKE) test-kernels" $(PYTEST) tests/cluster
-	$(MAKE) lint test-rust
+	scripts/beside.sh "$(AFTER_SETUP) build-tests lint test-kernels" $(AFTER_SETUP) test-processes test-cluster test-rust
+
+test-processes: setup
+	$(PYTEST) $(TWO_AT_ONCE) $(PROCESS_TESTS)
 
 build-tests:
 	cargo test --locked $(CONTROLLER) --no-run
 	cargo test --locked -p flexor-kernels --no-run
-	$(CLIPPY)
 
 bench: setup ## Time faults and joins beside torchrun
 	$(VENV)/bin/python benchmarks/recovery/run.py
