@@ -128,14 +128,6 @@ def test_a_module_that_puts_another_in_its_place_is_the_same_warm_as_cold(script
     assert warm == cold and len(cold) == 2
 
 
-@pytest.mark.parametrize("source", ["", "gc.set_threshold(50_000)", "gc.set_threshold(0)", "gc.disable()"])
-def test_the_garbage_collector_is_set_as_in_a_cold_start(script, library, source):
-    library("other")
-    worker = script(f"{SAY}import gc, lib, other\nsay(gc.get_threshold(), gc.isenabled())\n{RESTART}")
-    warm, cold = warm_and_cold(worker, library("lib", f"import gc\n{source}"))
-    assert warm == cold and len(cold) == 2
-
-
 def test_an_edit_that_puts_a_patch_into_the_prologue_takes_effect(script, library):
     library("base", BASE)
     script("", "mine.py")

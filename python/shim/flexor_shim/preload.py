@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import importlib
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from types import ModuleType
 from typing import Any
@@ -20,8 +18,6 @@ from .rng import RngWatch
 from .tracing import Trace, watch_modules
 
 _VOLATILE_FOLDERS = ("/proc/", "/sys/", "/dev/")
-#: New objects between two garbage collections. It is no round number, so that a package's own choice differs from it.
-_IMPORT_GC_THRESHOLD = 999_983
 
 
 class UnsafeImport(Exception):
@@ -67,8 +63,7 @@ class Preload:
         began = time.monotonic()
         try:
             variables = imports.variables_set(libraries.FORK_SAFE_VARIABLES)
-            recording = self.trace.recording(self.follows_code)
-            with variables, libraries.counting_gpus_in_a_fork(), _collecting_seldom(), recording:
+            with variables, libraries.counting_gpus_in_a_fork(), self.trace.recording(self.follows_code):
                 _import(self.target)
         except BaseException as error:
             raise UnsafeImport(f"raises {error!r} when it is imported ahead") from error
@@ -201,18 +196,6 @@ def _depends_on(setting: settings.Setting) -> str:
 def _parse(target: str) -> tuple[str, list[str]]:
     module, _, names = target.partition(":")
     return module, names.split(",") if names else []
-
-
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """An import leaves little garbage, and looking for it slows the import. A package's own setting is kept."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_IMPORT_GC_THRESHOLD if usual[0] else 0)
-    try:
-        yield
-    finally:
-        if gc.get_threshold()[0] == _IMPORT_GC_THRESHOLD:
-            gc.set_threshold(usual[0])
 
 
 def _import(target: str) -> None:
