@@ -1,8 +1,9 @@
 VENV := .venv
-# The system's Python, if it is new enough and has venv and its headers. Unlike pyenv's, it is built with profile-guided
+# The system's Python, if its version suits and has venv and its headers. Unlike pyenv's, it is built with profile-guided
 # optimisation, and most of the tests' time is spent in the interpreter.
-IS_COMPLETE := import ensurepip, sys, sysconfig; open(sysconfig.get_config_h_filename()); exit(sys.version_info < (3, 10))
-PYTHON ?= $(shell /usr/bin/python3 -c '$(IS_COMPLETE)' 2>/dev/null && echo /usr/bin/python3 || echo python3)
+IS_SUITABLE := import ensurepip, sys, sysconfig; open(sysconfig.get_config_h_filename()); \
+	assert 10 <= sys.version_info.minor <= 13
+PYTHON ?= $(shell /usr/bin/python3 -c '$(IS_SUITABLE)' 2>/dev/null && echo /usr/bin/python3 || echo python3)
 PYTHON_ENV := $(VENV)/.installed
 TENSORFLOW_ENV := $(VENV)/tensorflow/.installed
 PYTEST := $(VENV)/bin/python -m pytest
@@ -19,7 +20,7 @@ AFTER_SETUP = $(MAKE) --assume-old=setup --assume-old=kernels
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-processes build-tests test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
+.PHONY: help setup bench-llama bench-goodput wheel test-console test-newest test-wheel tensorflow test-servers test-deepfm bench-shards executable image generate demo lint check test test-processes test-cluster-and-kernels build-tests test-rust test-agent test-brain test-checkpoints test-cluster test-sizing drills soak simulate bench bench-checkpoints bench-crowd bench-jobs bench-shares bench-brain
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -121,11 +122,14 @@ simulate: ## Drive the coordinator, the journal and the keepers through 10,000 s
 
 check: lint test-rust test-brain test-agent ## Lint, and the controller's tests that need no cluster
 
-# The tests of processes and pods wait part of the time, and work that only computes gets what they leave. Builds come
-# first there, since the tests of processes leave little, and a build has no timeout to run into.
+# The tests of processes and pods wait part of the time, and work that only computes gets what they leave. The tests of
+# processes leave little, so only what has no timeout to run into goes beside them.
 test: setup ## All but the soaks, the drills, TensorFlow and what needs a GPU
 	scripts/chromium.sh
-	scripts/beside.sh "$(AFTER_SETUP) build-tests lint test-kernels" $(AFTER_SETUP) test-processes test-cluster test-rust
+	scripts/beside.sh "$(AFTER_SETUP) build-tests lint" $(AFTER_SETUP) test-processes test-cluster-and-kernels test-rust
+
+test-cluster-and-kernels:
+	scripts/beside.sh "$(AFTER_SETUP) test-kernels" $(AFTER_SETUP) test-cluster
 
 test-processes: setup
 	$(PYTEST) $(TWO_AT_ONCE) $(PROCESS_TESTS)

@@ -7,8 +7,12 @@ declare -A PACKAGES=([helm]=kubernetes-helm=4.2.0 [actionlint]=actionlint [shell
   [prometheus]=prometheus)
 name=$1 prefix=${XDG_CACHE_HOME:-$HOME/.cache}/flexor-tools/$1
 
-if [[ ! -x $prefix/bin/$name ]] && command -v micromamba >/dev/null; then
-  micromamba create -q -y -p "$prefix" -c conda-forge "${PACKAGES[$name]}" >&2
+if command -v micromamba >/dev/null; then
+  mkdir -p "$(dirname "$prefix")"
+  {
+    flock 9 # The linters and the tests may want a tool at once.
+    [[ -x $prefix/bin/$name ]] || micromamba create -q -y -p "$prefix" -c conda-forge "${PACKAGES[$name]}" >&2
+  } 9>"$prefix.lock"
 fi
 PATH=$prefix/bin:$PATH
 command -v "$name" >/dev/null || { echo "$name is missing: install it, or micromamba to have it fetched" >&2; exit 1; }

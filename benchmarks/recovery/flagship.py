@@ -72,8 +72,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tolerance", type=float, default=0.01, help="a share of the loss (default: %(default)s)")
     parser.add_argument("--limit-seconds", type=float, default=600, help="for all runs together (default: %(default)s)")
     args = parser.parse_args()
-    if args.steps < (least := 10 * (KILLS + 1)):
-        parser.error(f"--steps must be at least {least}, to leave room between the kills")
+    if args.steps < (minimum := 10 * (KILLS + 1)):
+        parser.error(f"--steps must be at least {minimum}, to leave room between the kills")
     args.flexor = find_executable(parser, args.flexor)
     return args
 

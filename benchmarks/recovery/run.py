@@ -157,8 +157,8 @@ def main() -> None:
     def cell(values: list[float] | None, digits: int) -> str:
         if not values:
             return ""
-        median, least, most = (f"{of(values):.{digits}f}" for of in (statistics.median, min, max))
-        return f"{median} ({least}-{most}, n={len(values)})"
+        median, minimum, maximum = (f"{of(values):.{digits}f}" for of in (statistics.median, min, max))
+        return f"{median} ({minimum}-{maximum}, n={len(values)})"
 
     print(f"| median (range) | {' | '.join(results)} | ratio |\n|---{'|--:' * (len(results) + 1)}|")
     for name in (*EVENTS, "launcher", "standby", "standby, not shared"):

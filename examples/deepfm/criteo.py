@@ -51,8 +51,8 @@ class File:
         lines = lines[lines != ""]
 
         bad = indices[~tf.strings.regex_full_match(lines, _LINE)]
-        cure = f": expected a label of 0 or 1, {NUMBERS} whole numbers and {CATEGORIES} categories, with tabs between"
-        complaint = tf.strings.join([self.path, ", line ", tf.as_string(tf.reduce_min(bad + 1)), cure])
+        advice = f": expected a label of 0 or 1, {NUMBERS} whole numbers and {CATEGORIES} categories, with tabs between"
+        complaint = tf.strings.join([self.path, ", line ", tf.as_string(tf.reduce_min(bad + 1)), advice])
         with tf.control_dependencies([tf.debugging.Assert(tf.size(bad) == 0, [complaint])]):
             defaults = [[0.0]] * (1 + NUMBERS) + [[""]] * CATEGORIES
             label, *fields = tf.io.decode_csv(tf.identity(lines), defaults, "\t", use_quote_delim=False)

@@ -62,9 +62,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-length", type=int, default=256, help="tokens in a sample. Longer ones are split")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     args = parser.parse_args()
-    for name, least in {"steps": 1, "log_every": 1, "batch": 1, "micro_batch": 1, "max_length": 2}.items():
-        if getattr(args, name) < least:
-            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
+    for name, minimum in {"steps": 1, "log_every": 1, "batch": 1, "micro_batch": 1, "max_length": 2}.items():
+        if getattr(args, name) < minimum:
+            parser.error(f"--{name.replace('_', '-')} must be at least {minimum}")
     if not args.learning_rate > 0:
         parser.error("--learning-rate must be above 0")
     if args.output.exists() and not args.output.is_dir():
@@ -90,8 +90,8 @@ def load(name: str, max_length: int) -> tuple[PreTrainedModel, PreTrainedTokeniz
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        cure = "Name a causal language model on the Hugging Face Hub, or a folder with one and its tokenizer."
-        raise SystemExit(f"cannot load --model {name}: {str(error).splitlines()[0]}\n{cure}") from None
+        advice = "Name a causal language model on the Hugging Face Hub, or a folder with one and its tokenizer."
+        raise SystemExit(f"cannot load --model {name}: {str(error).splitlines()[0]}\n{advice}") from None
     if max_length > (positions := getattr(model.config, "max_position_embeddings", max_length)):
         raise SystemExit(f"--max-length is {max_length}, and {name} has {positions} positions: lower it")
     return model, tokenizer

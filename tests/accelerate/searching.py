@@ -238,7 +238,7 @@ CASES = (
 
 
 def main(folder):
-    mock.patch.multiple("flexor.accelerate.search._dry_run", FEWEST_STEPS=1, MOST_STEPS=2).start()
+    mock.patch.multiple("flexor.accelerate.search._dry_run", MIN_STEPS=1, MAX_STEPS=2).start()
     world = flexor.init()
     results = {}
     for case in CASES:

@@ -11,7 +11,7 @@ from flexor import kernels
 from flexor.accelerate import _experts
 from flexor.accelerate._apply import apply
 from flexor.accelerate._grid import Grid
-from flexor.accelerate._split import apportion
+from flexor.accelerate._split import divide_layers
 from flexor.strategy import Mesh, Strategy
 from torch import nn
 
@@ -134,7 +134,7 @@ def test_fp16_without_loss_scaling_is_warned_of():
     [(8, [1, 1], [4, 4]), (8, [1, 1, 1], [3, 3, 2]), (9, [2, 1], [3, 6]), (3, [1, 100], [2, 1])],
 )
 def test_layers_are_split_so_that_the_slowest_stage_is_fastest(layers, costs, split):
-    assert apportion(layers, costs) == split
+    assert divide_layers(layers, costs) == split
 
 
 @pytest.mark.parametrize("nowhere", [-1, 4, 9])

@@ -1,4 +1,4 @@
-"""Three launches, of 4, 3 and 2 ranks, hold every case that needs several processes."""
+"""Strategies on 4, 3 and 2 real ranks, compared with one process."""
 
 import os
 

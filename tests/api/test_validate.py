@@ -18,9 +18,9 @@ def test_a_valid_manifest_passes(name):
 
 @pytest.mark.parametrize("name", INVALID)
 def test_a_wrong_manifest_is_refused_with_the_field_and_the_cure(name):
-    manifest, field, cure = INVALID[name]
+    manifest, field, advice = INVALID[name]
     result = flexor("validate", "-", input=json.dumps(manifest))
-    assert result.returncode == 1 and field in result.stderr and cure in result.stderr, result.stderr
+    assert result.returncode == 1 and field in result.stderr and advice in result.stderr, result.stderr
 
 
 def test_a_plan_must_name_its_job_in_its_spec_or_in_dlrovers_label():

@@ -25,9 +25,9 @@ def saved(trail):
 
 @pytest.fixture
 def job(local, saved):
-    def start(replicas, *arguments, least=1, spec=None, **checkpoint):
+    def start(replicas, *arguments, minimum=1, spec=None, **checkpoint):
         spec = {"checkpoint": {"path": str(saved), **checkpoint}, **(spec or {})}
-        document = manifest(["python", SAVER, *arguments], replicas=replicas, pool={"minReplicas": least}, spec=spec)
+        document = manifest(["python", SAVER, *arguments], replicas=replicas, pool={"minReplicas": minimum}, spec=spec)
         return local(document, gated=True)
 
     return start
@@ -94,7 +94,7 @@ def test_a_lost_pods_part_comes_from_a_peer_and_else_from_storage(job, trail, sa
 
 
 def test_going_from_eight_pods_to_two_loses_no_save_and_needs_no_storage(job, trail, saved):
-    training = job(8, least=2)
+    training = job(8, minimum=2)
     first = trail.round(8)
     trail.steps_pass(first, 3)
     break_folder(saved)
@@ -110,7 +110,7 @@ def test_going_from_eight_pods_to_two_loses_no_save_and_needs_no_storage(job, tr
 
 
 def test_pods_that_come_back_from_a_partition_commit_nothing_of_their_old_round(job, trail, bucket, link):
-    training = job(4, least=2, spec={"heartbeatTimeout": "2s"}, path=bucket, keep=100)
+    training = job(4, minimum=2, spec={"heartbeatTimeout": "2s"}, path=bucket, keep=100)
     first = trail.round(4)
     persist(trail, training, first)
 

@@ -16,7 +16,8 @@ rank, results = flexor.init().rank, {}
 
 class Wrapper:
     def __init__(self, module):
-        self.state_dict, self.load_state_dict = module.state_dict, module.load_state_dict
+        self.state_dict = module.state_dict
+        self.load_state_dict = module.load_state_dict
 
 def stage(seed, layer=f"layer{rank}", rate=0.1):
     torch.manual_seed(seed + rank)

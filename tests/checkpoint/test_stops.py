@@ -38,10 +38,10 @@ def storage(trail):
 
 @pytest.fixture
 def job(local, storage):
-    def start(replicas, least=1, **spec):
+    def start(replicas, minimum=1, **spec):
         spec["checkpoint"] = {"path": str(storage.path)}
         pod = {"terminationGracePeriodSeconds": GRACE}
-        document = manifest(["python", SAVER], replicas=replicas, pool={"minReplicas": least}, spec=spec, pod=pod)
+        document = manifest(["python", SAVER], replicas=replicas, pool={"minReplicas": minimum}, spec=spec, pod=pod)
         return local(document, gated=True)
 
     return start
@@ -159,7 +159,7 @@ def test_a_signal_ends_the_wait_and_a_job_whose_result_is_lost_does_not_succeed(
 
 
 def test_a_pod_that_sits_out_serves_its_replica_and_a_true_loss_is_counted_with_both_pods(job, trail, storage):
-    training = job(4, least=2, sizeUnit=2)
+    training = job(4, minimum=2, sizeUnit=2)
     first = trail.round(4)
     training.manifest["metadata"]["annotations"] = {PERSIST: "now"}
     trail.steps_pass(first, 3)

@@ -76,7 +76,7 @@ def test_a_copy_reads_what_came_before_it_and_nothing_that_comes_after(monkeypat
         source.fill_("saved")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", device)
-        event = writing.copy_aside(Stream(), pairs, spare_bytes)
+        event = writing.copy_on_side_stream(Stream(), pairs, spare_bytes)
     for _, source in pairs:
         source.fill_("swapped")
 

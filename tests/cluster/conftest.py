@@ -53,7 +53,7 @@ def namespace(cluster, operator, request):
 
 @pytest.fixture
 def gpu(operator):
-    """What a pod asks for to get one of the six GPUs that three of the nodes have, on paper."""
+    """What a pod asks for to get one of six simulated GPUs, which three of the nodes have."""
     resource = "example.com/gpu"
     nodes = operator.schedulable_nodes()[:3]
     for node in nodes:

@@ -1,4 +1,4 @@
-"""The brain on real Kubernetes, with GPUs on paper. Each size must be timed, so `make test-sizing` runs these."""
+"""The brain on real Kubernetes, with simulated GPUs. Each size must be timed, so `make test-sizing` runs these."""
 
 from harness import reasons, scale_plan, wait_for
 from harness.kubernetes import ONE_TO_A_NODE

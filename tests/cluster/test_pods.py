@@ -15,9 +15,9 @@ def test_the_api_server_reaches_the_verdicts_of_flexor_validate(namespace):
     for name, manifest in VALID.items():
         result = submit(manifest)
         assert (result.returncode, result.stderr) == (0, ""), name
-    for name, (manifest, field, cure) in INVALID.items():
+    for name, (manifest, field, advice) in INVALID.items():
         result = submit(manifest)
-        assert result.returncode == 1 and field in result.stderr and cure in result.stderr, (name, result.stderr)
+        assert result.returncode == 1 and field in result.stderr and advice in result.stderr, (name, result.stderr)
     assert (
         "Scaling below it is refused" in namespace.kubectl("explain", "elasticjob.spec.replicaSpecs.minReplicas").stdout
     )

@@ -10,7 +10,7 @@ ZONE = "example.com/zone"
 
 @pytest.fixture
 def nodes(operator):
-    """Their names, in the order of a label that runs against that of the names. Each has two Intel GPUs on paper."""
+    """Their names in reverse, which is the order of their zones. Each has two simulated Intel GPUs."""
     names = sorted(operator.schedulable_nodes(), reverse=True)
     for place, name in enumerate(names):
         operator.kubectl("label", "node", name, "--overwrite", f"{ZONE}=zone-{place}")

@@ -33,12 +33,12 @@ def test_submit_names_the_job_and_gives_the_brain_its_range():
 
 
 @pytest.mark.parametrize(
-    ("flag", "cure"),
+    ("flag", "advice"),
     [("--replicas=8:2", "as in 2:8"), ("--env=A", "NAME=VALUE"), ("--memory=8GB", "8Gi"), ("--name=Job", "lower-case")],
 )
-def test_a_wrong_flag_is_refused_with_the_cure(flag, cure):
+def test_a_wrong_flag_is_refused_with_the_cure(flag, advice):
     result = flexor("submit", "--image=app", flag, "--dry-run", "--", "python", "train.py")
-    assert result.returncode != 0 and cure in result.stderr and not result.stdout
+    assert result.returncode != 0 and advice in result.stderr and not result.stdout
 
 
 def test_with_no_cluster_each_verb_says_what_to_check(tmp_path):

@@ -74,7 +74,7 @@ class Operator(Namespace):
             wait_for(lambda: set(nodes) <= set(self.schedulable_nodes()), "the nodes to lose their taints")
 
     def advertise(self, node, resource, count):
-        """Give a node some of an extended resource, on paper. None takes it away."""
+        """Give a node some of a simulated extended resource. None takes it away."""
         patch = json.dumps({"status": {"capacity": {resource: count}, "allocatable": {resource: count}}})
         self.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", patch)
 

@@ -272,7 +272,7 @@ class TestInOneProcess:
             assert torch._dynamo.eval_frame._stance.stance == "force_eager"
 
     def test_the_default_global_batch_is_that_of_the_jobs_full_size(self, tmp_path, monkeypatch):
-        sizes = {"pools": [{"pool": "worker", "least": 1, "most": 5, "processes": [1]}], "unit": 2}
+        sizes = {"pools": [{"pool": "worker", "minimum": 1, "maximum": 5, "processes": [1]}], "unit": 2}
         monkeypatch.setattr("flexor.trainer._progress.round_layout", lambda: {"sizes": sizes})
         trainer = elastic(tmp_path, global_batch=None, max_steps=1)
         trainer.train()

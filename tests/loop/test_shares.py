@@ -118,15 +118,15 @@ def test_a_collective_that_another_rank_has_no_micro_batch_for_is_refused_before
 
 
 @pytest.mark.parametrize("least", [0, 1])
-def test_a_weighted_deal_gives_out_each_micro_batch_once_and_none_is_faster(least):
+def test_a_weighted_deal_gives_out_each_micro_batch_once_and_none_is_faster(minimum):
     draw = random.Random(0)
     for _ in range(100):
         count = draw.randint(3, 12)
         costs = tuple(draw.lognormvariate(0, 1) for _ in range(3))
-        assignment = weighted(count, costs, least)
+        assignment = weighted(count, costs, minimum)
         assert sorted(index for rank in range(3) for index in assignment.indices(rank)) == list(range(count))
         assert max(map(max, assignment.turns)) <= LONGEST_TURN
-        others = (each for each in itertools.product(range(least, count + 1), repeat=3) if sum(each) == count)
+        others = (each for each in itertools.product(range(minimum, count + 1), repeat=3) if sum(each) == count)
         assert assignment.seconds(costs) == min(
             max(n * cost for n, cost in zip(it, costs, strict=True)) for it in others
         )

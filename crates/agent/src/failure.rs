@@ -80,7 +80,8 @@ pub fn classify(rank: Rank, ending: String, text: &str) -> Failure {
     } else {
         FailureKind::Script
     };
-    // This error quotes the shard's earlier failures, which may match any of the patterns above.
+    // This error quotes the shard's earlier failures, which may match any of the patterns above. Its type does not
+    // reach us: TensorFlow wraps what a data set's generator raises, and only the text keeps the name.
     let is_poison = last_lines.contains("PoisonedShardError: ");
     Failure {
         rank,

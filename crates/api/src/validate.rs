@@ -191,16 +191,16 @@ fn out_of_bounds(schema: &Value, value: &Value) -> Option<String> {
     {
         return Some(format!("{:.60} must match {pattern}", value.to_string()));
     }
-    let (size, least, most, unit) = match value {
+    let (size, minimum, maximum, unit) = match value {
         Value::Number(number) => (number.as_f64()?, "minimum", "maximum", ""),
         Value::String(text) => (text.chars().count() as f64, "minLength", "maxLength", " characters"),
         Value::Array(items) => (items.len() as f64, "minItems", "maxItems", " items"),
         Value::Object(fields) => (fields.len() as f64, "minProperties", "maxProperties", " entries"),
         _ => return None,
     };
-    match (schema[least].as_f64(), schema[most].as_f64()) {
-        (Some(least), _) if size < least => Some(format!("it must be at least {least}{unit}, and is {size}")),
-        (_, Some(most)) if size > most => Some(format!("it must be at most {most}{unit}, and is {size}")),
+    match (schema[minimum].as_f64(), schema[maximum].as_f64()) {
+        (Some(minimum), _) if size < minimum => Some(format!("it must be at least {minimum}{unit}, and is {size}")),
+        (_, Some(maximum)) if size > maximum => Some(format!("it must be at most {maximum}{unit}, and is {size}")),
         _ => None,
     }
 }

@@ -71,9 +71,9 @@ pub fn initial_counts(limits: Resources, others: u32) -> (u32, u32) {
 
 /// The initial requests of each of a job's `pods`, for the resources that its template leaves out.
 pub fn initial_requests(limits: Resources, pods: u32) -> Resources {
-    let share = |limit: u64, (default, most): (u64, u64), granularity: u64| match limit {
+    let share = |limit: u64, (default, maximum): (u64, u64), granularity: u64| match limit {
         u64::MAX => default,
-        _ => ((limit / INITIAL_DIVISOR / u64::from(pods.max(1))).min(most) / granularity).max(1) * granularity,
+        _ => ((limit / INITIAL_DIVISOR / u64::from(pods.max(1))).min(maximum) / granularity).max(1) * granularity,
     };
     Resources {
         millicores: share(limits.millicores, MILLICORES, 10),

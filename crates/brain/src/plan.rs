@@ -35,7 +35,7 @@ struct Growth {
     job: Reverse<usize>,
     to: usize,
     /// The most pods that may still fit.
-    most: u32,
+    maximum: u32,
 }
 
 impl Plan<'_> {
@@ -45,15 +45,15 @@ impl Plan<'_> {
         self.admit(&mut free, floors);
 
         let mut growths = BinaryHeap::from_iter((0..self.jobs.len()).filter_map(|index| self.growth(index, u32::MAX)));
-        while let Some(Growth { job: Reverse(index), to, mut most, .. }) = growths.pop() {
+        while let Some(Growth { job: Reverse(index), to, mut maximum, .. }) = growths.pop() {
             let job = &self.jobs[index];
             let pods = self.curves[index].points[to].pods;
             if free.place(index, job, pods - self.pods(index), job.held, &mut Vec::new()) {
                 self.points[index] = Ok(to);
             } else {
-                most = self.pods(index).saturating_add(free.left_for(job)).min(pods - 1);
+                maximum = self.pods(index).saturating_add(free.left_for(job)).min(pods - 1);
             }
-            growths.extend(self.growth(index, most));
+            growths.extend(self.growth(index, maximum));
         }
     }
 
@@ -99,9 +99,9 @@ impl Plan<'_> {
         (self.order.iter().map(|&index| self.points[index].is_ok()).collect(), values.into_values().collect())
     }
 
-    fn growth(&self, index: usize, most: u32) -> Option<Growth> {
-        let (to, gain) = self.curves[index].best_growth(self.points[index].ok()?, most)?;
-        Some(Growth { priority: self.jobs[index].priority, gain: gain.to_bits(), job: Reverse(index), to, most })
+    fn growth(&self, index: usize, maximum: u32) -> Option<Growth> {
+        let (to, gain) = self.curves[index].best_growth(self.points[index].ok()?, maximum)?;
+        Some(Growth { priority: self.jobs[index].priority, gain: gain.to_bits(), job: Reverse(index), to, maximum })
     }
 
     pub fn min_pods(&self, index: usize) -> u32 {

@@ -26,8 +26,8 @@ impl fmt::Display for Reason {
             Self::Waits { needs, fit } => write!(f, "waits: it needs {needs} pods at once, and {fit} would fit"),
             Self::Queues { needs } => write!(f, "waits with its {needs} pods behind a job that has waited long"),
             Self::Starts { pods, measured: None } => write!(f, "starts at {pods}, with no size measured yet"),
-            Self::Starts { pods, measured: Some(most) } => {
-                write!(f, "starts at {pods}, by a profile of sizes up to {most}")
+            Self::Starts { pods, measured: Some(maximum) } => {
+                write!(f, "starts at {pods}, by a profile of sizes up to {maximum}")
             }
             Self::Conforms { from, to } => {
                 write!(f, "goes from {from} to {to}, since {from} is no size that it may have")

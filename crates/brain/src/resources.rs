@@ -32,7 +32,7 @@ impl Resources {
     /// How many of `pod` fit in it.
     pub fn holds(self, pod: Self) -> u32 {
         let each = self.amounts().into_iter().zip(pod.amounts()).filter_map(|(have, need)| have.checked_div(need));
-        each.fold(u32::MAX, |least, count| least.min(count.try_into().unwrap_or(u32::MAX)))
+        each.fold(u32::MAX, |minimum, count| minimum.min(count.try_into().unwrap_or(u32::MAX)))
     }
 
     /// Its dominant share: the largest fraction that it is of any one resource in `total`.

@@ -88,24 +88,24 @@ impl ScalingCurve {
         let is_settled =
             job.time_at_size >= MIN_TIME_AT_SIZE.saturating_add(job.resize_cost) && job.profile.has_measured(held.pods);
         let is_measuring = held.pods > 0 && !is_settled;
-        let most = if is_measuring { held.pods } else { largest_trusted.unwrap_or(0).max(job.initial_size) };
+        let maximum = if is_measuring { held.pods } else { largest_trusted.unwrap_or(0).max(job.initial_size) };
         let packing_gain = job.profile.estimate(held).filter(|_| is_settled && job.may_move).and_then(|present| {
             let now = one_pod_seconds / present.seconds;
             let then = point(held.pods).speed;
             (after_a_resize(then) > now).then_some(then / now)
         });
-        let points = worth_trying(job, most, is_settled).into_iter().map(point).collect();
+        let points = worth_trying(job, maximum, is_settled).into_iter().map(point).collect();
         Self { points, per_node, packing_gain, weight: work.max(1.0).powf(-SHORT_JOB_BIAS), pod_share, is_measuring }
     }
 
     /// The point above `from`, with at most `most` pods, that gains most speed per added pod, if that is worthwhile.
     /// It comes with the weighted gain per share of the cluster.
-    pub fn best_growth(&self, from: usize, most: u32) -> Option<(usize, f64)> {
+    pub fn best_growth(&self, from: usize, maximum: u32) -> Option<(usize, f64)> {
         let base = self.points[from];
         let gain = |(index, point): (usize, &CurvePoint)| {
             (index, (point.value - base.value) / f64::from(point.pods - base.pods))
         };
-        let above = self.points.iter().enumerate().skip(from + 1).take_while(|(_, point)| point.pods <= most);
+        let above = self.points.iter().enumerate().skip(from + 1).take_while(|(_, point)| point.pods <= maximum);
         let (index, gain) = above.map(gain).reduce(|best, other| if other.1 > best.1 { other } else { best })?;
         (gain >= self.min_gain_per_pod()).then_some((index, gain * self.weight / self.pod_share))
     }
@@ -154,13 +154,13 @@ impl ScalingCurve {
 
 /// The sizes to consider: the job's smallest, and those up to `most`. If it `is_settled`, its next size is included
 /// however large it is.
-fn worth_trying(job: &Job<'_>, most: u32, is_settled: bool) -> Vec<u32> {
+fn worth_trying(job: &Job<'_>, maximum: u32, is_settled: bool) -> Vec<u32> {
     let held = job.held.len() as u32;
     let mut sizes = Vec::<u32>::new();
     for &pods in job.sizes.iter().filter(|&&pods| pods > 0) {
         let is_special = pods <= EVERY_SIZE_UP_TO || pods == held || Some(&pods) == job.sizes.last();
         match sizes.last() {
-            Some(&last) if pods > most && !(is_settled && last == held) => break,
+            Some(&last) if pods > maximum && !(is_settled && last == held) => break,
             Some(&last) if pods <= last || (!is_special && pods - last < pods / 16) => {}
             _ => sizes.push(pods),
         }

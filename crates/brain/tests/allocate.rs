@@ -174,8 +174,8 @@ fn any_job() -> impl Strategy<Value = TestJob> {
     )
 }
 
-fn any_room(most: u64) -> impl Strategy<Value = Resources> {
-    (0..most, 0..3 * most).prop_map(|(count, millicores)| Resources { millicores, ..gpus(count) })
+fn any_room(maximum: u64) -> impl Strategy<Value = Resources> {
+    (0..maximum, 0..3 * maximum).prop_map(|(count, millicores)| Resources { millicores, ..gpus(count) })
 }
 
 proptest! {

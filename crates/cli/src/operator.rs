@@ -57,7 +57,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn into_config(self) -> flexor_operator::Config {
         let Self { pod_name, pod_ip, service, agent_port, metrics_port, namespace, network_policies, .. } = self;
-        let nodes = NodePolicy { most_percent: self.bad_nodes_percent, forgive_after: self.forgive_nodes_after.into() };
+        let nodes = NodePolicy { max_percent: self.bad_nodes_percent, forgive_after: self.forgive_nodes_after.into() };
         let agent = AgentImage {
             name: self.agent_image,
             pull_policy: self.agent_pull_policy,

@@ -123,7 +123,8 @@ impl Size {
         names.extend(names.is_empty().then_some(DEFAULT_POOL));
         let Self { pods, processes } = *self;
         let shapes = names.iter().map(|name| Shape::of(name, (0..pods).map(|_| processes))).collect();
-        let supply = |name: &str| PoolRange { pool: name.into(), least: pods, most: pods, processes: vec![processes] };
+        let supply =
+            |name: &str| PoolRange { pool: name.into(), minimum: pods, maximum: pods, processes: vec![processes] };
         (shapes, AllowedSizes { pools: names.into_iter().map(supply).collect(), unit: 1 })
     }
 }

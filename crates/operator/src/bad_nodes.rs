@@ -26,7 +26,7 @@ pub const READ_INTERVAL: Duration = Duration::from_secs(15);
 pub struct NodePolicy {
     /// The most nodes that a pod avoids, in percent of the cluster. Unless it is zero, a pod may avoid at least one
     /// node. It never avoids all.
-    pub most_percent: u8,
+    pub max_percent: u8,
     /// How long a node is avoided.
     pub forgive_after: Duration,
 }
@@ -96,7 +96,7 @@ impl BadNodes {
 
 impl NodePolicy {
     fn max_avoided(self, nodes: usize) -> usize {
-        (nodes * usize::from(self.most_percent) / 100).max(self.most_percent.min(1).into()).min(nodes.saturating_sub(1))
+        (nodes * usize::from(self.max_percent) / 100).max(self.max_percent.min(1).into()).min(nodes.saturating_sub(1))
     }
 }
 
@@ -106,8 +106,8 @@ mod tests {
 
     #[test]
     fn a_share_of_the_nodes_may_be_avoided_and_never_all() {
-        let most =
-            |(most_percent, nodes)| NodePolicy { most_percent, forgive_after: Duration::ZERO }.max_avoided(nodes);
-        assert_eq!([(10, 1), (10, 3), (10, 200), (100, 3), (0, 200)].map(most), [0, 1, 20, 2, 0]);
+        let maximum =
+            |(max_percent, nodes)| NodePolicy { max_percent, forgive_after: Duration::ZERO }.max_avoided(nodes);
+        assert_eq!([(10, 1), (10, 3), (10, 200), (100, 3), (0, 200)].map(maximum), [0, 1, 20, 2, 0]);
     }
 }

@@ -56,7 +56,7 @@ pub struct JobMetrics {
     labels: [String; 2],
     phase: Phase,
     values: [Option<f64>; JOB_GAUGES.len()],
-    troubles: Vec<String>,
+    problems: Vec<String>,
     persist_every: Duration,
 }
 
@@ -112,7 +112,7 @@ impl JobMetrics {
             labels: [job.namespace().unwrap_or_default(), job.name_any()],
             phase: status.phase,
             values: JOB_GAUGES.map(|(.., read)| read(status)),
-            troubles: conditions.chain(storing).collect(),
+            problems: conditions.chain(storing).collect(),
             persist_every: persist_every.map_or(defaults::PERSIST_EVERY, Duration::from),
         }
     }
@@ -125,18 +125,18 @@ fn job_families(jobs: &[&JobMetrics]) -> prometheus::Result<Vec<MetricFamily>> {
         GaugeVec::new(Opts::new(format!("flexor_job_{name}"), help), &[&["job_namespace", "job_name"], more].concat())
     };
     let phases = gauge("phase", "1 for the phase that it is in.", &["phase"])?;
-    let troubles = gauge("trouble", "1 for each condition that is amiss.", &["condition"])?;
+    let problems = gauge("trouble", "1 for each condition that is amiss.", &["condition"])?;
     let intervals = gauge("persist_interval_seconds", "Its checkpoint.persistEvery.", &[])?;
     let gauges = JOB_GAUGES.iter().map(|(name, help, _)| gauge(name, help, &[])).collect::<Result<Vec<_>, _>>()?;
-    for JobMetrics { labels: [namespace, name], phase, values, troubles: conditions, persist_every } in jobs {
+    for JobMetrics { labels: [namespace, name], phase, values, problems: conditions, persist_every } in jobs {
         intervals.with_label_values(&[namespace, name]).set(persist_every.as_secs_f64());
         phases.with_label_values(&[namespace, name, &format!("{phase:?}")]).set(1.0);
-        conditions.iter().for_each(|condition| troubles.with_label_values(&[namespace, name, condition]).set(1.0));
+        conditions.iter().for_each(|condition| problems.with_label_values(&[namespace, name, condition]).set(1.0));
         for (gauge, value) in gauges.iter().zip(values).filter_map(|(gauge, it)| Some((gauge, (*it)?))) {
             gauge.with_label_values(&[namespace, name]).set(value);
         }
     }
-    let families = gauges.iter().chain([&phases, &troubles, &intervals]).flat_map(Collector::collect);
+    let families = gauges.iter().chain([&phases, &problems, &intervals]).flat_map(Collector::collect);
     Ok(families.filter(|family| !family.get_metric().is_empty()).collect())
 }
 

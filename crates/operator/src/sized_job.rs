@@ -30,5 +30,5 @@ pub fn sized<'a>(job: &'a ElasticJob, status: &ElasticJobStatus) -> Cow<'a, Elas
 
 /// The fewest pods that a pool can start with. A ScalePlan may have sized it below the minimum in `job`.
 pub fn min_pods(job: &ElasticJob, sized: &ElasticJob, pool: &str) -> u32 {
-    job.spec.replica_specs[pool].least().min(sized.spec.replica_specs[pool].replicas)
+    job.spec.replica_specs[pool].minimum().min(sized.spec.replica_specs[pool].replicas)
 }

@@ -61,8 +61,8 @@ pub struct Position {
 impl QueueConfig {
     pub fn check(&self) -> Result<(), Error> {
         Error::unless(self.size <= MAX_RECORDS, || "a data set has at most 2**53 records".into())?;
-        let least = self.shard_size.min(self.epochs).min(self.attempts.into());
-        Error::unless(least > 0, || "shard_size, epochs and attempts must each be 1 or more".into())
+        let minimum = self.shard_size.min(self.epochs).min(self.attempts.into());
+        Error::unless(minimum > 0, || "shard_size, epochs and attempts must each be 1 or more".into())
     }
 }
 

@@ -15,7 +15,7 @@ from ..strategy import Strategy, StrategyError
 from . import _checks, _cut, _experts, _precision, _tensor, _transformers, _weights
 from ._architecture import architecture_of, layers_of, self_contained
 from ._clipping import FRACTION_OF_STAGES
-from ._forward import compile_forward, surround
+from ._forward import compile_forward, wrap_forward
 from ._grid import Grid
 from ._pipeline import Pipeline
 from ._sharding import MakeOptimizer, Sharder, shard_optimizer
@@ -123,7 +123,7 @@ def _compile_and_checkpoint(model: nn.Module, layers: Collection[nn.Module], str
             compile_forward(module)
     if strategy.activation_checkpointing:
         for layer in layers:
-            surround(layer, functools.partial(checkpoint, use_reentrant=False))
+            wrap_forward(layer, functools.partial(checkpoint, use_reentrant=False))
 
 
 def _join_parts(model: nn.Module, names: list[str], grid: Grid, stage: Stage | None, reduces_once: bool) -> Partition:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ..strategy import Mesh, StrategyError
 from ._architecture import ATTRIBUTE, Architecture, find, is_our_moe
-from ._forward import parameters_as, surround_within_layer
+from ._forward import parameters_as, wrap_forward_within_layer
 from ._grid import Grid
 from ._tensor import all_reduce_in_backward, all_reduce_in_forward
 
@@ -58,7 +58,7 @@ def split(module: nn.Module, grid: Grid) -> None:
     if is_our_moe(module):
         module.dispatcher = _Dispatcher(module, held, grid)  # type: ignore[assignment]
     else:
-        surround_within_layer(module, _Dispatcher(module, held, grid))
+        wrap_forward_within_layer(module, _Dispatcher(module, held, grid))
 
 
 def children_with_parameters(module: nn.Module) -> list[nn.Module]:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 
-def surround(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Replace the module's `forward` by `wrapper(forward, *args, **kwargs)`. Its hooks run outside the wrapper."""
     module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
 
 
-def surround_within_layer(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Like `surround`, for a module inside a layer that may be compiled.
+def wrap_forward_within_layer(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Like `wrap_forward`, for a module inside a layer that may be compiled.
 
     It changes the module's class instead. If `forward` were set on the instance, torch.compile would compile each layer
     separately.

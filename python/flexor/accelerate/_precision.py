@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..runtime.parallel.description import Parallelism
 from ..runtime.parallel.loss_scale import LossScale
 from . import _transformers
-from ._forward import parameters_as, surround, surround_within_layer
+from ._forward import parameters_as, wrap_forward, wrap_forward_within_layer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,14 +43,14 @@ def loss_scale_for(precision: str, optimizer: Optimizer, device: torch.device) -
 def apply_autocast(model: nn.Module, precision: str, device: torch.device) -> None:
     """Run the model under autocast. It returns fp32, since the script computes its loss outside."""
     if precision != "fp32":
-        surround(model, functools.partial(_autocast, device.type, DTYPES[precision]))
+        wrap_forward(model, functools.partial(_autocast, device.type, DTYPES[precision]))
 
 
 def cast_experts(model: nn.Module, precision: str) -> None:
     """Cast the expert weights that autocast ignores. Call it before the experts are split, so that it casts shards."""
     if precision != "fp32":
         for module in _transformers.ignoring_autocast(model):
-            surround_within_layer(module, functools.partial(_with_weights_in, DTYPES[precision], module))
+            wrap_forward_within_layer(module, functools.partial(_with_weights_in, DTYPES[precision], module))
 
 
 def _with_weights_in(dtype: torch.dtype, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -30,13 +30,13 @@ def layer_split(strategy: Strategy, layers: Sequence[nn.Module], grid: Grid) -> 
     if strategy.layer_split:
         return strategy.layer_split
     if len(strategy.pools) < 2:
-        return apportion(len(layers), [1.0] * stages)
+        return divide_layers(len(layers), [1.0] * stages)
     seconds = gather(time_layer(layers[-1], DTYPES[strategy.precision], grid.device))
     ranks = len(seconds) // stages
-    return apportion(len(layers), [max(seconds[stage * ranks : (stage + 1) * ranks]) for stage in range(stages)])
+    return divide_layers(len(layers), [max(seconds[stage * ranks : (stage + 1) * ranks]) for stage in range(stages)])
 
 
-def apportion(layers: int, costs: Sequence[float]) -> list[int]:
+def divide_layers(layers: int, costs: Sequence[float]) -> list[int]:
     """The split whose slowest stage is fastest, given what a layer costs on each. Every stage gets one at least."""
     split = [1] * len(costs)
     for _ in range(layers - len(costs)):

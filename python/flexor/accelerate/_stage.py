@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..strategy import StrategyError
 from ._architecture import Architecture
 from ._cut import OuterModules, StandIn, shape_only
-from ._forward import surround
+from ._forward import wrap_forward
 from ._grid import Grid
 from ._link import Activations, Link, run_and_wait
 from ._routers import Routers
@@ -68,7 +68,7 @@ class Stage:
         FSDP2's hooks need `forward` to return normally. So `_EndOfStage` is caught inside the hooks, and raised again
         after them.
         """
-        surround(model, self._run_to_end_of_stage)
+        wrap_forward(model, self._run_to_end_of_stage)
         model.register_forward_pre_hook(self._before, prepend=True)
         model.register_forward_hook(self._after)
         self._first_layer.register_forward_pre_hook(self._check_is_unchanged, prepend=True)

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..runtime.collectives import take_from_rank_0
 from ..strategy import StrategyError
 from ._architecture import ATTRIBUTE, Architecture, find, matches
-from ._forward import parameters_as, surround_within_layer
+from ._forward import parameters_as, wrap_forward_within_layer
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "columns": ColwiseParallel,
@@ -64,7 +64,7 @@ def split(styles: Mapping[nn.Module, str], mesh: DeviceMesh) -> None:
     for module, style in styles.items():
         before = dict(module.named_parameters(recurse=False))
         if style == "per_head":
-            surround_within_layer(module, functools.partial(_with_summed_gradients, module, mesh))
+            wrap_forward_within_layer(module, functools.partial(_with_summed_gradients, module, mesh))
         elif packed := _PACKED.fullmatch(style):
             parallelize_module(module, mesh, _STYLES["columns_gathered"](), src_data_rank=None)
             module.register_forward_hook(functools.partial(_take_own_columns, int(packed[1]), mesh))

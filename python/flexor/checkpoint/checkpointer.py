@@ -189,7 +189,7 @@ class Checkpointer:
             return False
         if self._background.is_running:
             return True
-        return not self._background.has_failed and not self._keeper.ask("settle", patience_ms=0)["settled"]
+        return not self._background.has_failed and not self._keeper.ask("settle", max_wait_ms=0)["settled"]
 
     def flush(self) -> None:
         """Wait until the last snapshot is complete in memory, and replicated."""
@@ -204,7 +204,7 @@ class Checkpointer:
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
 
         def is_pending() -> bool:
-            why = self._keeper.ask("wait", patience_ms=_STORAGE_POLL_MS).get("why")
+            why = self._keeper.ask("wait", max_wait_ms=_STORAGE_POLL_MS).get("why")
             if why and time.monotonic() > deadline:
                 raise CheckpointError(why)
             return bool(why)
@@ -215,7 +215,7 @@ class Checkpointer:
             self._last.check_is_finite()
         except CheckpointError:
             with contextlib.suppress(CheckpointError):
-                self._keeper.ask("forgive")  # The script gets the error, and decides what to do about it.
+                self._keeper.ask("acknowledge_failure")  # The script gets the error, and decides what to do about it.
             raise
         if self._rerun_guard:
             self._rerun_guard.finish()
@@ -241,7 +241,7 @@ class Checkpointer:
         self._plan.review(flat, thoroughly=persist)
         header, values = self._plan.frame(flat)
         sources = self._plan.sources(flat)
-        self._last.check_for_divergence(step, lambda: writing.first_poisoned(header, sources))
+        self._last.check_for_divergence(step, lambda: writing.first_non_finite(header, sources))
         self._last.stamp = settlement.stamp
         self._saves += 1
         wanted = {"step": step, "bytes": header.part_size, "persist": persist, "strategy": strategy.in_force()}
@@ -261,8 +261,8 @@ class Checkpointer:
             self._background.start(*work)
         elif reservation["reply"] == "skip":
             report_end(False)
-        elif key := writing.first_poisoned(header, sources):
-            self._keeper.ask("poisoned", key=key)
+        elif key := writing.first_non_finite(header, sources):
+            self._keeper.ask("non_finite", key=key)
             report_end(False)
         else:
             retry_seconds = self._timeout if persist else 0

@@ -59,7 +59,7 @@ class LastSnapshot:
         self._background.join()
         deadline = time.monotonic() + self._timeout
         while True:
-            mine = self._keeper.ask("settle", patience_ms=_KEEPER_POLL_MS)
+            mine = self._keeper.ask("settle", max_wait_ms=_KEEPER_POLL_MS)
             poisoned, why = mine["poison"] or (None, None)
             self._poison = why if poisoned == self.stamp else None
             flags = [not mine["settled"], not mine["ok"], time.monotonic() > deadline, is_changed, bool(self._poison)]

@@ -60,7 +60,7 @@ class Copier:
             spare_bytes = _spare_bytes(device, cloned)
             wanted_bytes = sum(source.nbytes for _, source in pairs)
             self._cloned[device] = max(cloned, min(wanted_bytes, spare_bytes))
-            events.append(copy_aside(self._streams[device], pairs, spare_bytes))
+            events.append(copy_on_side_stream(self._streams[device], pairs, spare_bytes))
             if wanted_bytes > spare_bytes:
                 # The script's stream has to wait for this copy anyway. Wait here too, because a loop chooses its
                 # snapshot interval from how long `save` takes.
@@ -74,7 +74,7 @@ class Copier:
         return wait
 
 
-def copy_aside(side: torch.cuda.Stream, pairs: list[_Copy], spare_bytes: int) -> torch.cuda.Event:
+def copy_on_side_stream(side: torch.cuda.Stream, pairs: list[_Copy], spare_bytes: int) -> torch.cuda.Event:
     """Copy on a side stream, and return the event that marks the end.
 
     The script's stream waits until every source has been read. To shorten that wait, the sources that fit in
@@ -120,7 +120,7 @@ def stream(keeper: Keeper, header: Header, values: bytes, sources: list[torch.Te
         time.sleep(_RETRY_SECONDS)
 
 
-def first_poisoned(header: Header, sources: list[torch.Tensor]) -> str | None:
+def first_non_finite(header: Header, sources: list[torch.Tensor]) -> str | None:
     """The key of the first tensor that shows divergence, if any. The keeper checks parts in its memory itself."""
     for piece, source in zip(header.pieces, sources, strict=True):
         for chunk in chunks(source) if piece.trained and source.itemsize > 1 else ():

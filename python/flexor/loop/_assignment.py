@@ -47,13 +47,13 @@ def even(micro_batches: int, size: int) -> Assignment:
 
 
 @functools.lru_cache(maxsize=8)
-def weighted(micro_batches: int, costs: Costs, least: int = 0) -> Assignment:
+def weighted(micro_batches: int, costs: Costs, minimum: int = 0) -> Assignment:
     """The assignment in which the slowest rank is done soonest, of those that give each rank `least` or more."""
-    if micro_batches <= least * len(costs):
+    if micro_batches <= minimum * len(costs):
         return even(micro_batches, len(costs))
     # Micro-batches are alike, so it is optimal to give each to the rank that would finish it first.
-    shares = [least] * len(costs)
-    finishes = sorted(((least + 1) * cost, rank) for rank, cost in enumerate(costs))
+    shares = [minimum] * len(costs)
+    finishes = sorted(((minimum + 1) * cost, rank) for rank, cost in enumerate(costs))
     for _ in range(micro_batches - sum(shares)):
         _, rank = finishes[0]
         shares[rank] += 1

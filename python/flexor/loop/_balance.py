@@ -12,7 +12,7 @@ WINDOW_SECONDS = 0.5
 #: Ranks whose costs are all within this factor are alike.
 ALIKE = 1.15
 #: A weighted assignment must save this part of a step's time, by this many standard errors.
-LEAST_GAIN = 0.03
+MIN_GAIN = 0.03
 CONFIDENCE = 3.0
 #: A rank that has had no work for this many windows may have recovered, and is tried again.
 MEMORY_WINDOWS = 200
@@ -21,7 +21,7 @@ MEMORY_WINDOWS = 200
 class Balance:
     """One window of steps proposes an assignment and the next tests it, so one burst of noise cannot change it."""
 
-    def __init__(self, micro_batches: int, size: int, least: int = 0, pools: Sequence[range] = ()) -> None:
+    def __init__(self, micro_batches: int, size: int, minimum: int = 0, pools: Sequence[range] = ()) -> None:
         """`micro_batches` are those of a whole step. `least` is the share below which no rank is pushed.
 
         The ranks of each of `pools` get equal shares, so that a straggler among them can still be detected.
@@ -29,7 +29,7 @@ class Balance:
         self._pools = pools
         self._micro_batches = micro_batches
         self._size = size
-        self._least = least
+        self._least = minimum
         #: The costs behind the assignment in use and the proposed one. None stands for the even assignment.
         self._adopted: Costs | None = None
         self._proposed: Costs | None = None
@@ -97,5 +97,5 @@ class Balance:
         steps = ([cost or usual for cost, usual in zip(costs, typical, strict=True)] for costs in self._window)
         gains = [math.log(current.seconds(costs) / proposal.seconds(costs)) for costs in steps]
         if self._proposed is None:  # The even assignment need only be about as good.
-            return statistics.fmean(gains) > -LEAST_GAIN / 2
-        return statistics.fmean(gains) - CONFIDENCE * statistics.stdev(gains) / math.sqrt(len(gains)) > LEAST_GAIN
+            return statistics.fmean(gains) > -MIN_GAIN / 2
+        return statistics.fmean(gains) - CONFIDENCE * statistics.stdev(gains) / math.sqrt(len(gains)) > MIN_GAIN

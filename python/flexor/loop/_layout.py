@@ -59,7 +59,7 @@ class Layout:
         #: Whether a slow rank keeps a micro-batch: DDP would give it padding, and rank 0's buffers need the updates.
         self.keeps_ranks_busy = bool(self.ddp or self._buffers)
 
-    def least_share(self, micro_batches: int) -> int:
+    def min_share(self, micro_batches: int) -> int:
         """How many micro-batches each rank must run, in a step that has so many, for the collectives to match."""
         return math.ceil(micro_batches / self.size) if self.is_lockstep else min(1, len(self.ddp))
 

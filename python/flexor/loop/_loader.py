@@ -42,7 +42,7 @@ class BatchLoader:
         assignment = self.assignment(step)
         count = plan.micro_batches(step)
         if assignment == even(count, layout.size):
-            return plan.share(step, layout.rank, layout.size, layout.least_share(count))
+            return plan.share(step, layout.rank, layout.size, layout.min_share(count))
         return [plan.micro_batch_at(step, index) for index in assignment.indices(layout.rank)]
 
     def next_batch(self, step: int) -> Any:

@@ -92,7 +92,7 @@ class Loop:
         self.steps = _total_steps(self._plan, steps, epochs)
         self._dataset = dataset
         self._micro_batches = MicroBatchDataset(dataset, collate_fn, seed)
-        self._workers = check_integer("workers", workers, least=0)
+        self._workers = check_integer("workers", workers, minimum=0)
         if on_divergence not in ("fail", "skip"):
             raise ValueError(f'`on_divergence` is {on_divergence!r}, and must be "fail" or "skip"')
         self._skips = on_divergence == "skip"
@@ -320,8 +320,8 @@ def _total_steps(plan: Plan, steps: int | None, epochs: int | None) -> int:
     if (steps is None) == (epochs is None):
         raise TypeError("Loop needs to know when to end: give it either `steps` or `epochs`")
     if epochs is None:
-        return check_integer("steps", steps, least=1)
-    return check_integer("epochs", epochs, least=1) * plan.steps_per_epoch
+        return check_integer("steps", steps, minimum=1)
+    return check_integer("epochs", epochs, minimum=1) * plan.steps_per_epoch
 
 
 def _check_ranks_agree(arguments: dict[str, int], device: torch.device) -> None:

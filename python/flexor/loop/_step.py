@@ -149,8 +149,8 @@ class Step:
             raise RuntimeError(f"the batches of step {self.index} were asked for twice: go through them once")
         self._has_begun = True
         self._context.gradients.begin(self._assignment)
-        least = self._context.layout.least_share(sum(self.shares))
-        self._context.guard.begin(tuple(max(share, least) for share in self.shares))
+        minimum = self._context.layout.min_share(sum(self.shares))
+        self._context.guard.begin(tuple(max(share, minimum) for share in self.shares))
 
     def _load(self, micro_batch: MicroBatch) -> Any:
         context = self._context

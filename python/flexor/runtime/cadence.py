@@ -22,7 +22,7 @@ class Cadence:
     def __init__(self, every: int | Literal["auto"]) -> None:
         if isinstance(every, str) and every != "auto":
             raise ValueError(f'`snapshot_every` is {every!r}, and must be "auto" or a number of steps')
-        self._every = None if every == "auto" else check_integer("snapshot_every", every, least=1)
+        self._every = None if every == "auto" else check_integer("snapshot_every", every, minimum=1)
         self._balance = 0.0
         self._usual_cost = math.inf
         self._taken = 0

@@ -52,9 +52,9 @@ class Plan:
     drop_last: bool
 
     def __post_init__(self) -> None:
-        check_integer("global_batch", self.global_batch, least=1)
-        check_integer("micro_batch", self.micro_batch, least=1)
-        check_integer("seed", self.seed, least=0)
+        check_integer("global_batch", self.global_batch, minimum=1)
+        check_integer("micro_batch", self.micro_batch, minimum=1)
+        check_integer("seed", self.seed, minimum=0)
         if self.micro_batch > self.global_batch:
             raise ValueError(f"`micro_batch` is {self.micro_batch}: lower it to `global_batch`, {self.global_batch}")
         if self.dataset_length == 0:
@@ -163,11 +163,13 @@ def move(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def check_integer(name: str, value: object, least: int) -> int:
+def check_integer(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"`{name}` is {value!r}, and must be an int")
-    if not least <= value < 2**63:
-        raise ValueError(f"`{name}` is {value}, and must be {f'at least {least}' if value < least else 'below 2**63'}")
+    if not minimum <= value < 2**63:
+        raise ValueError(
+            f"`{name}` is {value}, and must be {f'at least {minimum}' if value < minimum else 'below 2**63'}"
+        )
     return value
 
 

@@ -57,9 +57,9 @@ class Shards:
         name: str = "train",
         timeout: float = 600,
     ) -> None:
-        self._seed = _checked_integer("seed", seed, least=0) if shuffle else None
+        self._seed = _checked_integer("seed", seed, minimum=0) if shuffle else None
         plan = {
-            "size": _checked_integer("size", size, least=0),
+            "size": _checked_integer("size", size, minimum=0),
             "shard_size": _checked_integer("shard_size", shard_size),
             "epochs": _checked_integer("epochs", epochs),
             "seed": self._seed,
@@ -111,7 +111,7 @@ class Shards:
 
     def grow(self, size: int, *, final: bool = False) -> None:
         """Say that the data set now has `size` records, and with `final` that no more will come."""
-        growth = {"size": _checked_integer("size", size, least=0), "is_final": bool(final)}
+        growth = {"size": _checked_integer("size", size, minimum=0), "is_final": bool(final)}
         self._ask("grow", **growth)
         self._opening[1:] = [{"request": "grow", **growth}]
 
@@ -170,11 +170,11 @@ class _ThreadState(threading.local):
             self.current = None
 
 
-def _checked_integer(name: str, value: int, least: int = 1, bits: int = 53) -> int:
+def _checked_integer(name: str, value: int, minimum: int = 1, bits: int = 53) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, and is {value!r}") from None
-    if not least <= number <= 1 << bits:
-        raise ValueError(f"{name} must be from {least} to 2**{bits}, and is {number}")
+    if not minimum <= number <= 1 << bits:
+        raise ValueError(f"{name} must be from {minimum} to 2**{bits}, and is {number}")
     return number

@@ -204,5 +204,5 @@ def _max_workers() -> int:
     pods: list[int] = []
     for pool in sizes["pools"]:
         known = pool["processes"] or [int(os.environ.get("LOCAL_WORLD_SIZE", 1))]
-        pods += (known + known[:1] * pool["most"])[: pool["most"]]
+        pods += (known + known[:1] * pool["maximum"])[: pool["maximum"]]
     return sum(pods[: len(pods) - len(pods) % sizes["unit"]])

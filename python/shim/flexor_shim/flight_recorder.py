@@ -23,7 +23,7 @@ _COUNTS = re.compile(rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_en
 
 Entry = dict[str, Any]
 #: As `PendingCollective` in `crates/rendezvous`.
-Wait = dict[str, Any]
+PendingCollective = dict[str, Any]
 
 
 class Counts(NamedTuple):
@@ -47,7 +47,7 @@ class FlightRecorder:
         self._counts: dict[bytes, Counts] = {}
         self._stack = ""
 
-    def sample(self, stack: str) -> tuple[int, list[Wait]]:
+    def sample(self, stack: str) -> tuple[int, list[PendingCollective]]:
         """A number that changes when a collective begins, and the oldest unfinished operations in each group."""
         groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
         sizes = {group.group_name: group.size() for group in groups}
@@ -98,7 +98,7 @@ def _without_captured(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _waits(entries: list[Entry], sizes: dict[str, int], suffix: str) -> list[Wait]:
+def _waits(entries: list[Entry], sizes: dict[str, int], suffix: str) -> list[PendingCollective]:
     # The members of a batch share a number, and never finish. The batch's own entry comes last, and replaces them.
     sequences: dict[tuple[str, bool], dict[int, Entry]] = {}
     for entry in entries:
@@ -116,7 +116,7 @@ def _waits(entries: list[Entry], sizes: dict[str, int], suffix: str) -> list[Wai
     return waits
 
 
-def _unrecorded(stack: str) -> list[Wait]:
+def _unrecorded(stack: str) -> list[PendingCollective]:
     """Gloo records no sends and receives, so only the stack shows them."""
     call = re.search(r"torch/distributed/distributed_c10d\.py:\d+ in (send|recv)$", stack)
     return [{"group": "?", "members": 2, "number": 0, "operations": [call[1]], "is_p2p": True}] if call else []

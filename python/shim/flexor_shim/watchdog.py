@@ -12,7 +12,7 @@ import signal
 import sys
 
 from . import agent
-from .flight_recorder import FlightRecorder, Wait
+from .flight_recorder import FlightRecorder, PendingCollective
 from .straggler import BusyTimeSampler
 from .usage import GpuSampler
 from .worker_channel import AgentMessage, Connection
@@ -70,7 +70,7 @@ def _run(connection: Connection, thread: int, busy_time: BusyTimeSampler) -> Non
 def _send_stack_sample(connection: Connection, thread: int, recorder: FlightRecorder) -> None:
     stack = _format_stack(thread)
     collectives = 0
-    waits: list[Wait] = []
+    waits: list[PendingCollective] = []
     with contextlib.suppress(Exception):
         collectives, waits = recorder.sample(stack)
     connection.send("stack_sample", stack=stack, collectives=collectives, waits=waits)

@@ -170,11 +170,11 @@ impl Variant {
     }
 
     /// An upper bound on the ranks of a round that fits, given that no pod has more workers than `per_pod`.
-    pub(super) fn most_ranks(&self, layers: Option<u32>, per_pod: Option<u32>) -> u64 {
+    pub(super) fn max_ranks(&self, layers: Option<u32>, per_pod: Option<u32>) -> u64 {
         let stages = self.layer_split.as_ref().map(|split| split.len() as u32).or(layers);
         let factors = self.mesh.unwrap_or_default().factors().into_iter().zip([None, per_pod, stages, None]);
-        let most = factors.map(|((_, degree), most)| degree.fixed().or(most).map_or(u64::MAX, u64::from));
-        most.fold(1, u64::saturating_mul)
+        let maximum = factors.map(|((_, degree), maximum)| degree.fixed().or(maximum).map_or(u64::MAX, u64::from));
+        maximum.fold(1, u64::saturating_mul)
     }
 
     /// The mesh that it gives one pool alone, if any.
@@ -188,7 +188,7 @@ impl Variant {
 impl Mesh {
     fn fit(self, ranks: u32, per_pod: u32) -> Result<Degrees, Mismatch> {
         let factors = self.factors().map(|(_, degree)| degree.fixed());
-        let left = u32::try_from(self.least_ranks()).ok().and_then(|least| ranks.checked_div(least)).unwrap_or(0);
+        let left = u32::try_from(self.min_ranks()).ok().and_then(|minimum| ranks.checked_div(minimum)).unwrap_or(0);
         let [data, tensor, pipeline, context] = factors.map(|fixed| fixed.unwrap_or(left));
         if ranks == 0 || [data, tensor, pipeline, context].into_iter().try_fold(1, u32::checked_mul) != Some(ranks) {
             return Err(Mismatch::Product { mesh: self, ranks });
@@ -201,7 +201,7 @@ impl Mesh {
     }
 
     /// The product of its fixed dimensions.
-    fn least_ranks(&self) -> u128 {
+    fn min_ranks(&self) -> u128 {
         self.factors().iter().filter_map(|(_, degree)| degree.fixed()).map(u128::from).product()
     }
 }
@@ -244,7 +244,7 @@ impl fmt::Display for Mismatch {
                 let sum = match terms.len() {
                     0 => "a mesh of 1".into(),
                     1 => terms.concat(),
-                    _ => format!("{} = {}", terms.join(" x "), mesh.least_ranks()),
+                    _ => format!("{} = {}", terms.join(" x "), mesh.min_ranks()),
                 };
                 let has_auto = factors.iter().any(|(_, degree)| *degree == Degree::Auto);
                 write!(f, "{sum} {} the number of ranks, {ranks}", if has_auto { "does not divide" } else { "is not" })

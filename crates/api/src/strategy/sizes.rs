@@ -26,9 +26,9 @@ pub struct PoolRange {
     /// Its name.
     pub pool: String,
     /// The fewest pods.
-    pub least: u32,
+    pub minimum: u32,
     /// The most pods.
-    pub most: u32,
+    pub maximum: u32,
     /// The workers in each pod, in the order in which pods are taken. Pods past the end of it are like the first.
     pub processes: Vec<u32>,
 }
@@ -47,7 +47,8 @@ impl AllowedSizes {
 
     /// The nearest round that `strategy` fits, if pools had more pods to give.
     pub fn next_above(&self, strategy: &Strategy) -> Option<Vec<u32>> {
-        let with = |more| self.with_each_pool(|pool| pool.most = pool.most.saturating_add(more)).largest(strategy);
+        let with =
+            |more| self.with_each_pool(|pool| pool.maximum = pool.maximum.saturating_add(more)).largest(strategy);
         with(MAX_EXTRA_PODS)?;
         with(Vec::from_iter(0..MAX_EXTRA_PODS).partition_point(|&more| with(more).is_none()) as u32)
     }
@@ -57,19 +58,19 @@ impl AllowedSizes {
         if self.largest(strategy).is_some() {
             return Ok(());
         }
-        let most = Vec::from_iter(self.pools.iter().map(|pool| pool.most));
+        let maximum = Vec::from_iter(self.pools.iter().map(|pool| pool.maximum));
         let shapes = Vec::from_iter(self.pools.iter().map(|pool| Shape::of(&pool.pool, pool.pods())));
         let why = match strategy.fit(&shapes) {
             Err(misfit) => misfit.to_string(),
             Ok(_) => format!("the number of pods is no multiple of the size unit, {}", self.unit),
         };
-        let nearest = [self.with_each_pool(|pool| pool.least = 1).largest(strategy), self.next_above(strategy)];
+        let nearest = [self.with_each_pool(|pool| pool.minimum = 1).largest(strategy), self.next_above(strategy)];
         let nearest = Vec::from_iter(nearest.iter().flatten().map(|pods| self.describe(pods)));
-        let cure = match nearest.is_empty() {
+        let advice = match nearest.is_empty() {
             true => "No number of such pods was found to fit: change the strategy, or the workers in a pod".into(),
             false => format!("It would fit {}. Allow that, or list an alternative", nearest.join(", or ")),
         };
-        Err(format!("the strategy fits no size that the job allows. With {}, {why}. {cure}", self.describe(&most)))
+        Err(format!("the strategy fits no size that the job allows. With {}, {why}. {advice}", self.describe(&maximum)))
     }
 
     fn with_each_pool(&self, change: impl Fn(&mut PoolRange)) -> Self {
@@ -94,7 +95,7 @@ impl PoolRange {
     }
 
     fn pods(&self) -> impl Iterator<Item = u32> {
-        (0..self.most as usize).map(|pod| self.processes_of(pod))
+        (0..self.maximum as usize).map(|pod| self.processes_of(pod))
     }
 
     /// Each number of pods that `variant` does not rule out by itself, the largest first.
@@ -103,7 +104,7 @@ impl PoolRange {
         let mut choices = Vec::new();
         for (processes, pods) in self.pods().zip(1..) {
             shape.add_pod(processes);
-            if let Some(stages) = variant.own_stages(&shape).filter(|_| pods >= self.least) {
+            if let Some(stages) = variant.own_stages(&shape).filter(|_| pods >= self.minimum) {
                 choices.push(Choice { pods, ranks: shape.ranks, per_pod: shape.per_pod, stages });
             }
         }
@@ -136,7 +137,7 @@ struct Search<'a> {
     variant: &'a Variant,
     layers: Option<u32>,
     unit: u32,
-    most_ranks: u64,
+    max_ranks: u64,
     choices: Vec<Vec<Choice>>,
     /// The pods chosen for each pool on the current branch.
     pods: Vec<u32>,
@@ -153,7 +154,7 @@ impl<'a> Search<'a> {
             variant,
             layers,
             unit: sizes.unit.max(1),
-            most_ranks: variant.most_ranks(layers, sizes.pools.iter().flat_map(|pool| &pool.processes).copied().max()),
+            max_ranks: variant.max_ranks(layers, sizes.pools.iter().flat_map(|pool| &pool.processes).copied().max()),
             choices: sizes.pools.iter().map(|pool| pool.choices(variant)).collect(),
             pods: vec![0; sizes.pools.len()],
             shapes: sizes.pools.iter().map(|pool| Shape::of(&pool.pool, [])).collect(),
@@ -180,11 +181,11 @@ impl<'a> Search<'a> {
         let Some(most_later) = later(<[_]>::first) else { return };
         let Some(least_later) = later(<[_]>::last) else { return };
         let too_large =
-            self.choices[pool].partition_point(|it| ranks + u64::from(it.ranks) + least_later > self.most_ranks);
+            self.choices[pool].partition_point(|it| ranks + u64::from(it.ranks) + least_later > self.max_ranks);
         for index in too_large..self.choices[pool].len() {
             let choice = self.choices[pool][index];
             let ranks = ranks + u64::from(choice.ranks);
-            let upper_bound = self.most_ranks.min(ranks + most_later);
+            let upper_bound = self.max_ranks.min(ranks + most_later);
             self.steps += 1;
             if self.steps > MAX_SEARCH_STEPS || self.best.as_ref().is_some_and(|(best, _)| upper_bound <= *best) {
                 return;

@@ -11,10 +11,10 @@ fn read(yaml: &str) -> Result<Strategy, String> {
 }
 
 fn sizes(unit: u32, pools: &[(u32, u32, u32)]) -> AllowedSizes {
-    let supply = |(&(least, most, processes), pool): (_, char)| PoolRange {
+    let supply = |(&(minimum, maximum, processes), pool): (_, char)| PoolRange {
         pool: pool.into(),
-        least,
-        most,
+        minimum,
+        maximum,
         processes: vec![processes],
     };
     AllowedSizes { pools: pools.iter().zip('a'..).map(supply).collect(), unit }
@@ -140,7 +140,7 @@ proptest! {
         ][..]),
     ) {
         let strategy = read(yaml).unwrap();
-        let pools = pools.map(|(least, more, processes)| (least, least + more, processes));
+        let pools = pools.map(|(minimum, more, processes)| (minimum, minimum + more, processes));
         let ranks = |pods: Vec<u32>| {
             let shapes = shapes(&Vec::from_iter(pods.iter().zip(pools).map(|(&pods, pool)| (pods, pool.2))));
             let fits = pods.iter().sum::<u32>() % unit == 0 && strategy.fit(&shapes).is_ok();

@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use procfs::{FromRead, ProcessCGroups};
+
 /// A memory limit, and the usage under it that the kernel cannot reclaim.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
@@ -28,6 +30,7 @@ const V1: [&str; 4] = ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_
 const V2: [&str; 4] = ["memory.max", "memory.current", "", "memory.events"];
 
 pub fn machine() -> Option<Usage> {
+    // `procfs::Meminfo` fails without fields that gVisor leaves out, such as `Slab`.
     let info = fs::read_to_string("/proc/meminfo").ok()?;
     let limit = field(&info, "MemTotal:")? << 10;
     let available = field(&info, "MemAvailable:")? << 10;
@@ -63,13 +66,10 @@ fn tightest(mount: &Path, memberships: &str) -> Option<Usage> {
 
 /// The folders that may belong to this process's cgroup and its ancestors, and the names of the files in them.
 fn folders(mount: &Path, memberships: &str) -> Option<(Vec<PathBuf>, [&'static str; 4])> {
-    let own = |controller| {
-        let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        lines.find(|(controllers, _)| controllers.split(',').any(|it| it == controller)).map(|(_, path)| path)
-    };
-    let (root, path, names) = match own("memory") {
-        Some(path) => (mount.join("memory"), path, V1),
-        None => (mount.into(), own("")?, V2),
+    let ProcessCGroups(groups) = ProcessCGroups::from_read(memberships.as_bytes()).ok()?;
+    let (root, path, names) = match groups.iter().find(|group| group.controllers.iter().any(|it| it == "memory")) {
+        Some(group) => (mount.join("memory"), &group.pathname, V1),
+        None => (mount.into(), &groups.iter().find(|group| group.controllers.is_empty())?.pathname, V2),
     };
     // In a container the path may be the host's while the mount begins at the container's own cgroup.
     Some((Path::new(path.trim_start_matches('/')).ancestors().map(|below| root.join(below)).collect(), names))

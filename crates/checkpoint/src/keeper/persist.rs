@@ -265,13 +265,13 @@ async fn attempt(
     target: Stamp,
 ) -> Result<(), Error> {
     let Session { storage, epoch, settings, .. } = session;
-    let (least, whole) = match wanted {
+    let (minimum, whole) = match wanted {
         PersistTarget::Exactly(_) => (target, target),
         PersistTarget::Latest(_) => (Stamp::default(), store.read(|state| state.whole.min(target))),
     };
     let will_retry = matches!(wanted, PersistTarget::Exactly(_));
     let survey = survey::of_all(keeper, store, session, target, session.parts, will_retry).await;
-    let found = survey.snapshots.range(least..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
+    let found = survey.snapshots.range(minimum..=target).map(|(_, held)| held).rfind(|held| held.is_whole());
 
     let journal = Journal::read(storage).await?;
     let is_wanted = |entry: &Entry| entry.is_readable() && (whole..=target).contains(&entry.snapshot.stamp);

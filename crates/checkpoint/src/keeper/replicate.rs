@@ -113,14 +113,13 @@ fn partner(members: &[Member], own: usize) -> Option<&Member> {
     for (index, member) in members.iter().enumerate() {
         nodes.entry(&member.node).or_default().push(index);
     }
-    let most_on_a_node = nodes.values().map(Vec::len).max()?;
+    let max_per_node = nodes.values().map(Vec::len).max()?;
     let ring: Vec<usize> = nodes.into_values().flatten().collect();
     let position = ring.iter().position(|&index| index == own)?;
 
     // The ring is sorted by node. So moving on by the largest number of members on one node reaches another node,
     // unless this node has more than half of all members.
-    let across =
-        &members[ring[(position + if most_on_a_node == ring.len() { 1 } else { most_on_a_node }) % ring.len()]];
+    let across = &members[ring[(position + if max_per_node == ring.len() { 1 } else { max_per_node }) % ring.len()]];
     let elsewhere: Vec<_> = members.iter().filter(|member| member.node != members[own].node).collect();
     match elsewhere.len() {
         count @ 1.. if across.node == members[own].node => Some(elsewhere[position % count]),

@@ -65,9 +65,9 @@ pub enum Request {
     Prepare {
         bytes: u64,
     },
-    /// Waits up to `patience_ms` until the worker's last part is checked and replicated.
+    /// Waits up to `max_wait_ms` until the worker's last part is checked and replicated.
     Settle {
-        patience_ms: u64,
+        max_wait_ms: u64,
     },
     Reserve(Reservation),
     /// The reserved slot is filled.
@@ -78,16 +78,16 @@ pub enum Request {
         may_retry: bool,
     },
     /// After [`Reply::Direct`]: the part is not sent, because this tensor is not finite.
-    Poisoned {
+    NonFinite {
         key: String,
     },
 
     /// Waits for the persists that were asked for.
     Wait {
-        patience_ms: u64,
+        max_wait_ms: u64,
     },
     /// The script has been told that `Wait` failed, so the keeper need not report that failure again.
-    Forgive,
+    AcknowledgeFailure,
 }
 
 #[derive(Debug, Serialize)]

@@ -194,7 +194,7 @@ impl Worker {
                 keeper.release_mirrors().await;
                 return self.share_slot(keeper.memory.lease(self.user, bytes, bytes).await.as_ref()).await;
             }
-            (Request::Settle { patience_ms }, _) => Ok(self.settle(Duration::from_millis(patience_ms)).await),
+            (Request::Settle { max_wait_ms }, _) => Ok(self.settle(Duration::from_millis(max_wait_ms)).await),
             (Request::Reserve(reservation), _) => return self.reserve(reservation).await,
             (Request::Seal, Some(pending_part)) => {
                 self.keeping = Some(tokio::spawn(pending_part.seal()));
@@ -216,13 +216,13 @@ impl Worker {
                     }
                 })
             }
-            (Request::Poisoned { key }, Some(pending_part)) => {
+            (Request::NonFinite { key }, Some(pending_part)) => {
                 pending_part.reject(&key);
                 Ok(Reply::Done)
             }
-            (Request::Seal | Request::Stream { .. } | Request::Poisoned { .. }, None) => return Err(out_of_turn()),
-            (Request::Wait { patience_ms }, _) => self.wait(Duration::from_millis(patience_ms)).await,
-            (Request::Forgive, _) => {
+            (Request::Seal | Request::Stream { .. } | Request::NonFinite { .. }, None) => return Err(out_of_turn()),
+            (Request::Wait { max_wait_ms }, _) => self.wait(Duration::from_millis(max_wait_ms)).await,
+            (Request::AcknowledgeFailure, _) => {
                 store.update(|state| state.failure_reported_for = Some(state.latest));
                 Ok(Reply::Done)
             }

@@ -19,12 +19,12 @@ export function figure(number) {
 
 /** `stretches` are [from, to, value], with no gaps. */
 function band(title, top, stretches, x) {
-  const most = Math.max(...stretches.map(([, , value]) => value)) || 1;
-  const y = (value) => top + BAND * (1 - value / most);
+  const maximum = Math.max(...stretches.map(([, , value]) => value)) || 1;
+  const y = (value) => top + BAND * (1 - value / maximum);
   const edge = stretches.map(([from, to, value]) => `L${x(from)},${y(value)}H${x(to)}`).join("");
   return [
     shape("text", { x: LEFT, y: top - 8 }, title),
-    ...[0, most].flatMap((value) => [
+    ...[0, maximum].flatMap((value) => [
       shape("line", { class: "rule", x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
       shape("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, figure(value)),
     ]),

@@ -130,13 +130,13 @@ impl<'a> AllocationPass<'a> {
             let is_admitted = candidate.request.keeps_its_pods() || state.is_admitted;
             // It may replace the pods that it had when it was capped.
             let had = if candidate.request.pools.len() == 1 { state.pods_when_capped as u32 } else { 0 };
-            let most = state.capped_until.map_or(u32::MAX, |_| placed.max(had));
-            let size = if is_admitted { candidate.current_size().min(most) } else { 0 };
+            let maximum = state.capped_until.map_or(u32::MAX, |_| placed.max(had));
+            let size = if is_admitted { candidate.current_size().min(maximum) } else { 0 };
             current_sizes.push(size);
             candidate.held.truncate(size as usize);
-            if candidate.sizes.last() > Some(&most) {
-                candidate.sizes.retain(|&size| size <= most);
-                *reason = Some(format!("has {most} for now: the scheduler has found no place for more"));
+            if candidate.sizes.last() > Some(&maximum) {
+                candidate.sizes.retain(|&size| size <= maximum);
+                *reason = Some(format!("has {maximum} for now: the scheduler has found no place for more"));
             }
         }
         let expected =
@@ -151,7 +151,7 @@ impl<'a> AllocationPass<'a> {
 
         let decisions = allocate_all_or_nothing(&self.capacity.cluster, &mut candidates, &mut reasons);
         let combine = |((candidate, decision), reason): ((Candidate<'a>, Decision), Option<String>)| {
-            let is_at_the_top = candidate.sizes.last().is_none_or(|&most| decision.nodes.len() >= most as usize);
+            let is_at_the_top = candidate.sizes.last().is_none_or(|&maximum| decision.nodes.len() >= maximum as usize);
             let reason = reason.filter(|_| is_at_the_top).unwrap_or_else(|| decision.reason.to_string());
             PoolDecision { candidate, nodes: decision.nodes, reason }
         };

@@ -122,12 +122,12 @@ impl<'a> Candidate<'a> {
                     .and_then(|it| allocatable.of(it).checked_div(self.pool.demand.of(it)));
                 allocatable.of(resource) / pods.unwrap_or(1).max(1)
             };
-            let most = (self.nodes.iter().map(share).max().unwrap_or(0) as f64 * MAX_NODE_SHARE) as u64;
+            let maximum = (self.nodes.iter().map(share).max().unwrap_or(0) as f64 * MAX_NODE_SHARE) as u64;
             let (peak, granularity, total) = match resource {
                 "cpu" => (self.history.peak_millicores.into(), 10, &mut self.pod.millicores),
                 _ => (self.history.peak_memory_bytes, 1 << 20, &mut self.pod.memory_bytes),
             };
-            let amount = ((peak as f64 * HEADROOM) as u64).min(most).next_multiple_of(granularity);
+            let amount = ((peak as f64 * HEADROOM) as u64).min(maximum).next_multiple_of(granularity);
             if amount > 0 {
                 *total = total.saturating_add(amount);
                 let written = if resource == "cpu" { format!("{amount}m").into() } else { quantity::of_bytes(amount) };
@@ -141,7 +141,7 @@ impl<'a> Candidate<'a> {
 /// own status says what is wrong.
 fn allowed_sizes(
     min_pods: u32,
-    Elasticity { pool, size_constraints, most, spec_replicas, .. }: &Elasticity,
+    Elasticity { pool, size_constraints, maximum, spec_replicas, .. }: &Elasticity,
 ) -> Vec<u32> {
     let fits = |pods: &u32| {
         size_constraints.strategy.as_ref().zip(size_constraints.processes).is_none_or(|(strategy, per_pod)| {
@@ -149,6 +149,6 @@ fn allowed_sizes(
         })
     };
     let sizes =
-        Vec::from_iter((min_pods..=*most).filter(|pods| pods.is_multiple_of(size_constraints.unit)).filter(fits));
+        Vec::from_iter((min_pods..=*maximum).filter(|pods| pods.is_multiple_of(size_constraints.unit)).filter(fits));
     if sizes.is_empty() { vec![*spec_replicas] } else { sizes }
 }

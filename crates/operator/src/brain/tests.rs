@@ -65,7 +65,7 @@ fn elastic(nodes: &[u32]) -> AllocationRequest {
         mode: Mode::Size,
         pool: "worker".into(),
         spec_replicas: 1,
-        most: 6,
+        maximum: 6,
         size_constraints: SizeConstraints { unit: 1, strategy: None, processes: Some(1), min_pods: Default::default() },
         may_move: true,
         workload: String::new(),
@@ -150,7 +150,7 @@ fn other_pods_taints_quotas_limits_units_and_strategies_each_bound_a_job() {
     let mut scenario = Scenario::new();
     let job = elastic(&[0]);
     assert_eq!(scenario.size(&job), 6);
-    assert_eq!(scenario.size(&with(job.clone(), |it| it.most = 5)), 5);
+    assert_eq!(scenario.size(&with(job.clone(), |it| it.maximum = 5)), 5);
     assert_eq!(scenario.size(&with(elastic(&[]), |it| it.size_constraints.unit = 4)), 4);
     let strategy = serde_json::from_value(json!({"version": 1, "mesh": {"pipeline": 5}})).unwrap();
     assert_eq!(scenario.size(&with(elastic(&[]), |it| it.size_constraints.strategy = Some(strategy))), 5);
@@ -168,7 +168,7 @@ fn other_pods_taints_quotas_limits_units_and_strategies_each_bound_a_job() {
 #[test]
 fn a_growth_moves_no_pod_for_nothing_and_stands_while_its_pods_are_on_their_way() {
     let mut scenario = Scenario::new();
-    let mut job = with(elastic(&[0]), |it| it.most = 2);
+    let mut job = with(elastic(&[0]), |it| it.maximum = 2);
     let [allocation] = scenario.allocate([&job]);
     assert_eq!((allocation.replicas, allocation.leaving, allocation.nodes), (Some(2), vec![], vec!["n0".into()]));
     job.pools[0].replicas = 2;

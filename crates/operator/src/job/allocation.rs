@@ -50,7 +50,7 @@ pub(crate) struct Elasticity {
     /// The `replicas` in the spec.
     pub spec_replicas: u32,
     /// The most pods that `maxReplicas` and `resourceLimits` allow.
-    pub most: u32,
+    pub maximum: u32,
     pub size_constraints: SizeConstraints,
     /// Whether its pods may be moved to other nodes.
     pub may_move: bool,

@@ -227,7 +227,7 @@ impl RequestInputs<'_> {
             mode,
             pool: name.into(),
             spec_replicas: own.replicas,
-            most: clamp_for_brain(own, allowed),
+            maximum: clamp_for_brain(own, allowed),
             size_constraints: SizeConstraints {
                 processes: self.size_constraints.processes.or(spec.processes(pool)),
                 ..self.size_constraints.clone()

@@ -90,7 +90,7 @@ fn ceiling(job: &ElasticJob, status: &ElasticJobStatus, name: &str) -> Option<u6
         .sizing
         .get(name)
         .filter(|sizing| sizing.chosen_by == SizeSource::Brain && !job.spec.is_parameter_server_job());
-    let least = by_the_brain.map(|sizing| sizing.seen.min_replicas.unwrap_or(sizing.seen.replicas));
-    let pods = least.unwrap_or(pool.replicas) + pool.spares.unwrap_or(0);
+    let minimum = by_the_brain.map(|sizing| sizing.seen.min_replicas.unwrap_or(sizing.seen.replicas));
+    let pods = minimum.unwrap_or(pool.replicas) + pool.spares.unwrap_or(0);
     others.fold(quantity::bytes(&total.into())?, u64::saturating_sub).checked_div(pods.into())
 }

@@ -118,11 +118,11 @@ impl ServerAutoscaler {
         let may_grow = is_autoscaled && matches!(chooser, Some(SizeSource::Spec | SizeSource::Brain));
         let may_enlarge = may_enlarge_servers(&job.spec) && !self.has_enlarging_failed;
         let headroom = headroom(&sized, status, &server_pods);
-        let most = workers.saturating_add(headroom.holds(pod_cost(&job.spec, pool))).min(MAX_TASKS);
+        let maximum = workers.saturating_add(headroom.holds(pod_cost(&job.spec, pool))).min(MAX_TASKS);
         let recommendation = parameter_server::recommend(Load {
             servers: &servers,
             workers,
-            max_workers: if may_grow { most.min(pool.max_replicas.unwrap_or(workers)) } else { workers },
+            max_workers: if may_grow { maximum.min(pool.max_replicas.unwrap_or(workers)) } else { workers },
             spare_millicores: if may_enlarge { headroom.millicores } else { 0 },
             before: self.before_growth,
         });

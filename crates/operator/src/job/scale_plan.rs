@@ -227,9 +227,9 @@ fn check(
         let bounds = bounds(pool);
         let cost = pod_cost(spec, pool);
         if !bounds.contains(&replicas) {
-            let (least, most) = bounds.into_inner();
+            let (minimum, maximum) = bounds.into_inner();
             return Err(format!(
-                "pool {name} would have {replicas} pods, and may have {least} to {most}: keep within that, or \
+                "pool {name} would have {replicas} pods, and may have {minimum} to {maximum}: keep within that, or \
                      first change the job's minReplicas or maxReplicas"
             ));
         }

@@ -88,7 +88,7 @@ pub fn bounds(pool: &Pool) -> RangeInclusive<u32> {
 
 /// The size closest to `replicas` that the brain may give `pool`.
 pub fn clamp_for_brain(pool: &Pool, replicas: u32) -> u32 {
-    replicas.min(*bounds(pool).end()).max(pool.least())
+    replicas.min(*bounds(pool).end()).max(pool.minimum())
 }
 
 /// The parts of the spec that the next pass compares, to find out what the user has edited.

@@ -101,7 +101,7 @@ impl Bounds {
             let mut processes = Vec::from_iter(known.iter().filter(|it| it.pool == index).map(|it| it.processes));
             let unlike = processes.iter().rposition(|&count| count != processes[0]);
             processes.truncate(unlike.map_or(1, |last| last + 1));
-            PoolRange { pool: name.clone(), least: (*range.start()).max(1), most: *range.end(), processes }
+            PoolRange { pool: name.clone(), minimum: (*range.start()).max(1), maximum: *range.end(), processes }
         };
         AllowedSizes { pools: self.pools.iter().enumerate().map(supply).collect(), unit: self.unit }
     }
@@ -149,16 +149,16 @@ pub fn assign_seats(job: &JobState, round: Round, pods: &[PodName]) -> Vec<Assig
 fn within_unit(ready: &[u32], bounds: &Bounds) -> Result<Vec<u32>, Shortfall> {
     let sizes = || ready.iter().zip(&bounds.pools).map(|(&size, (_, range))| (size, *range.start()));
     let total: u32 = ready.iter().sum();
-    let missing: u32 = sizes().map(|(size, least)| least.saturating_sub(size)).sum();
-    let smallest = sizes().map(|(_, least)| least).sum::<u32>().max(1).next_multiple_of(bounds.unit);
+    let missing: u32 = sizes().map(|(size, minimum)| minimum.saturating_sub(size)).sum();
+    let smallest = sizes().map(|(_, minimum)| minimum).sum::<u32>().max(1).next_multiple_of(bounds.unit);
     if missing > 0 || total < smallest {
         return Err(Shortfall { ready: total, needed: smallest.max(total + missing) });
     }
 
     let mut taken = ready.to_vec();
     let mut surplus = total % bounds.unit;
-    for (taken, (size, least)) in taken.iter_mut().zip(sizes()).rev() {
-        let dropped = surplus.min(size - least);
+    for (taken, (size, minimum)) in taken.iter_mut().zip(sizes()).rev() {
+        let dropped = surplus.min(size - minimum);
         *taken = size - dropped;
         surplus -= dropped;
     }
@@ -167,7 +167,7 @@ fn within_unit(ready: &[u32], bounds: &Bounds) -> Result<Vec<u32>, Shortfall> {
 
 /// The same, for a round that must also fit `strategy`.
 fn within_strategy(ready: &[u32], mut sizes: AllowedSizes, strategy: &Strategy) -> Result<Vec<u32>, Shortfall> {
-    sizes.pools.iter_mut().zip(ready).for_each(|(pool, &ready)| pool.most = ready);
+    sizes.pools.iter_mut().zip(ready).for_each(|(pool, &ready)| pool.maximum = ready);
     sizes.largest(strategy).ok_or_else(|| {
         let ready = ready.iter().sum();
         let next = sizes.next_above(strategy).unwrap_or_default();
@@ -217,12 +217,12 @@ mod tests {
             pools in prop::collection::vec((1..4u32, 0..4u32, 0..8u32), 1..4),
             unit in 1..5u32,
         ) {
-            let bounds = bounds(pools.iter().map(|&(least, more, _)| least..=least + more), unit);
+            let bounds = bounds(pools.iter().map(|&(minimum, more, _)| minimum..=minimum + more), unit);
             let candidates = pools.iter().enumerate().flat_map(|(pool, &(_, _, ready))| {
                 (0..ready).map(move |index| candidate(pool, Newcomer(index), &format!("{pool}-{index}")))
             });
-            let usable: u32 = pools.iter().map(|&(least, more, ready)| ready.min(least + more)).sum();
-            let possible = pools.iter().all(|&(least, _, ready)| ready >= least)
+            let usable: u32 = pools.iter().map(|&(minimum, more, ready)| ready.min(minimum + more)).sum();
+            let possible = pools.iter().all(|&(minimum, _, ready)| ready >= minimum)
                 && usable / unit * unit >= pools.iter().map(|pool| pool.0).sum();
 
             match choose(candidates.collect(), &bounds) {

@@ -161,7 +161,7 @@ fn pods_after_update(job: &JobState, mut pods: Vec<Candidate>) -> Option<Vec<Can
 fn possible_sizes(job: &JobState, pods: &[Candidate]) -> Option<AllowedSizes> {
     let mut sizes = Bounds::of(job, None).sizes(pods);
     for (supply, pool) in sizes.pools.iter_mut().zip(job.roster.iter().flat_map(|roster| &roster.pools)) {
-        supply.most = supply.most.max(pool.spec_replicas);
+        supply.maximum = supply.maximum.max(pool.spec_replicas);
     }
     sizes.pools.iter().all(|pool| !pool.processes.is_empty()).then_some(sizes)
 }

@@ -1,4 +1,4 @@
-//! The facts about a job that all parts of the coordinator read, and the questions that several of them ask.
+//! The facts about a job that all parts of the coordinator share, and the questions that several of them ask.
 
 use std::{collections::VecDeque, time::Instant};
 

@@ -10,7 +10,7 @@
 //! A seat here is a [`TaskId`](crate::TaskId), such as worker 2. A round is one run of the chief.
 //!
 //! [`ParameterServerCoordinator`] only routes: each input goes to the part that records it, and `decide` has the parts
-//! decide, in order. Each part owns its own state, and reads the rest from [`JobState`].
+//! decide, in order. Each part owns its own state, and shares the rest through [`JobState`].
 
 mod adoption;
 mod agent;

@@ -130,8 +130,8 @@ def _advice(rows: list[Row]) -> str:
 
 def _min_ranks_warning(candidate: Candidate, estimator: Estimator, room: int, ranks: int) -> str:
     stride = candidate.tensor * candidate.expert
-    least = next(it for it in range(stride, ranks + 1, stride) if estimator.bytes(candidate, it) <= room)
-    return f"\nOn fewer than {least} ranks its state alone is too large: set minReplicas." if least > stride else ""
+    minimum = next(it for it in range(stride, ranks + 1, stride) if estimator.bytes(candidate, it) <= room)
+    return f"\nOn fewer than {minimum} ranks its state alone is too large: set minReplicas." if minimum > stride else ""
 
 
 def _check_sample(loss_of: object, sample_batch: object) -> None:

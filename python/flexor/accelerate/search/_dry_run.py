@@ -28,9 +28,9 @@ from ._model_copy import ModelCopy
 MICRO_BATCHES = 2
 #: The first step creates the optimizer's state, and the second creates DDP's final buckets.
 WARM_UP_STEPS = 2
-#: Timing ends after `MOST_STEPS`. It ends sooner once there are `FEWEST_STEPS` and `ENOUGH_SECONDS` have passed.
-FEWEST_STEPS = 3
-MOST_STEPS = 10
+#: Timing ends after `MAX_STEPS`. It ends sooner once there are `MIN_STEPS` and `ENOUGH_SECONDS` have passed.
+MIN_STEPS = 3
+MAX_STEPS = 10
 ENOUGH_SECONDS = 0.5
 
 
@@ -85,8 +85,8 @@ class DryRun:
         with protected(self.model), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for _ in range(WARM_UP_STEPS):
                 step()
-            seconds = [step() for _ in range(FEWEST_STEPS)]
-            while len(seconds) < MOST_STEPS and sum(seconds) < ENOUGH_SECONDS:
+            seconds = [step() for _ in range(MIN_STEPS)]
+            while len(seconds) < MAX_STEPS and sum(seconds) < ENOUGH_SECONDS:
                 seconds.append(step())
         return MICRO_BATCHES * ranks / statistics.median(seconds)
 

@@ -78,8 +78,8 @@ impl ElasticJobSpec {
         let pool = self.replica_specs.get_mut(name)?;
         pool.replicas = min;
         pool.max_replicas = max;
-        let cure = "set replicas, or maxReplicas for the brain to choose";
-        max.is_none().then(|| format!("pool {name} has no size and no upper bound, so it stays at {min}: {cure}"))
+        let advice = "set replicas, or maxReplicas for the brain to choose";
+        max.is_none().then(|| format!("pool {name} has no size and no upper bound, so it stays at {min}: {advice}"))
     }
 }
 

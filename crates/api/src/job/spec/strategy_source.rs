@@ -43,9 +43,9 @@ impl ElasticJobSpec {
     /// What is wrong with `strategy` for this job. Sizes that depend on a launcher's flags are left to the coordinator.
     pub fn check_strategy(&self, strategy: &Strategy) -> Vec<Problem> {
         let supply = |(name, pool): (&String, &Pool)| {
-            let least = pool.min_replicas.unwrap_or(if pool.command_is_worker() { pool.replicas } else { 1 });
+            let minimum = pool.min_replicas.unwrap_or(if pool.command_is_worker() { pool.replicas } else { 1 });
             let processes = vec![self.processes(pool)?];
-            Some(PoolRange { pool: name.clone(), least, most: pool.replicas, processes })
+            Some(PoolRange { pool: name.clone(), minimum, maximum: pool.replicas, processes })
         };
         let mut problems = strategy.problems();
         if let Some(pools) =

@@ -119,7 +119,7 @@ impl Pool {
     }
 
     /// The fewest pods that it trains with, whatever its launcher's flags say.
-    pub fn least(&self) -> u32 {
+    pub fn minimum(&self) -> u32 {
         self.min_replicas.unwrap_or(self.replicas)
     }
 

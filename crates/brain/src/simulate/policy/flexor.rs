@@ -53,13 +53,13 @@ impl Scheduler for Flexor {
         let everywhere = Vec::from_iter(0..gpus.len());
         let sizes = Vec::from_iter(1..=gpus.iter().sum());
         let jobs = Vec::from_iter(runs.iter().map(|run| {
-            let most = run.request.application.max_gpus(run.request.batch, run.request.gpus) as usize;
+            let maximum = run.request.application.max_gpus(run.request.batch, run.request.gpus) as usize;
             Job {
                 priority: 0,
                 pod: GPU,
                 nodes: &everywhere,
                 quota: None,
-                sizes: &sizes[..most.min(sizes.len())],
+                sizes: &sizes[..maximum.min(sizes.len())],
                 initial_size: run.request.gpus,
                 held: &run.held,
                 may_move: true,

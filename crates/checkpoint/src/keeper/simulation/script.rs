@@ -97,7 +97,7 @@ impl Script {
     /// Waits until every rank's last part is checked and replicated, or is known not to be.
     pub async fn settle(&mut self) -> Outcome<Turn> {
         loop {
-            let replies = self.ask_each(json!({"request": "settle", "patience_ms": 50})).await?;
+            let replies = self.ask_each(json!({"request": "settle", "max_wait_ms": 50})).await?;
             if replies.iter().all(|reply| reply["settled"] == true) {
                 let whole = self.last.filter(|_| replies.iter().all(|reply| reply["ok"] == true));
                 return Ok(Turn { stamp: replies[0]["stamp"].clone(), pins: replies[0]["pins"].clone(), whole });
@@ -119,7 +119,7 @@ impl Script {
 
     /// Waits for the persists that were asked for.
     pub async fn wait(&mut self) -> Outcome<()> {
-        while self.ranks[0].ask(json!({"request": "wait", "patience_ms": 500})).await?["reply"] == "pending" {}
+        while self.ranks[0].ask(json!({"request": "wait", "max_wait_ms": 500})).await?["reply"] == "pending" {}
         Ok(())
     }
 

@@ -27,15 +27,15 @@ pub struct Job {
 
 impl Job {
     /// A job whose pods are on the roster, and have not connected yet.
-    pub fn new(least: u32, pods: &str) -> Self {
+    pub fn new(minimum: u32, pods: &str) -> Self {
         let entry = |index| RosterEntry { pool: 0, index, phase: PodPhase::Started, may_grow: false, topology: None };
         let roster = Roster {
             routes: BTreeMap::new(),
             pools: vec![PoolSize {
                 name: "worker".into(),
                 replicas: pods.len() as u32,
-                min_replicas: Some(least),
-                spec_replicas: least,
+                min_replicas: Some(minimum),
+                spec_replicas: minimum,
             }],
             pods: pods.chars().zip(0..).map(|(pod, index)| (name(pod), entry(index))).collect(),
             halted: false,
@@ -46,8 +46,8 @@ impl Job {
         Self { coordinator, roster, now, agents: BTreeMap::new(), steps: false, notices: Vec::new() }
     }
 
-    pub fn running(least: u32, pods: &str) -> Self {
-        let mut job = Self::new(least, pods);
+    pub fn running(minimum: u32, pods: &str) -> Self {
+        let mut job = Self::new(minimum, pods);
         pods.chars().for_each(|pod| job.join(pod));
         job.settle();
         assert_eq!(job.members(), pods);
