@@ -331,6 +331,9 @@ async fn persist(keeper: Keeper, request: String) -> Persisted {
 async fn prefetch(keeper: Keeper, donor: Donor) {
     match timeout(PREFETCH_TIMEOUT, keeper.prefetch(donor.keeper, donor.path)).await {
         Ok(Ok(0)) => {}
+        Ok(Ok(bytes)) if bytes < 1 << 20 => {
+            tracing::info!("fetched under 1 MiB of the latest snapshot ahead of joining")
+        }
         Ok(Ok(bytes)) => tracing::info!("fetched {} MiB of the latest snapshot ahead of joining", bytes >> 20),
         Ok(Err(error)) => tracing::info!("joining without all of the latest snapshot: {error}"),
         Err(_) => tracing::info!("joining without all of the latest snapshot, after {PREFETCH_TIMEOUT:?}"),

@@ -23,7 +23,7 @@ pub fn record(recorder: &mut StatusRecorder, pass: &Pass<'_>, view: &View) {
         return;
     }
     recorder.status.phase = Phase::Suspended;
-    let message = "spec.suspend holds the pods back";
+    let message = "the job is suspended, so its pods stop";
     recorder.set(ConditionType::Running, Some(false), "Suspended", message);
     recorder.set(ConditionType::PodsReady, Some(false), "Suspended", message);
     recorder.clear(ConditionType::Resizing);
