@@ -93,7 +93,9 @@ def measure(length, dim, heads, key_heads, causal, padded):
         for name, backend in (("cuDNN", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
             forms[f"SDPA, {name}"] = sdpa_kernel(backend)(partial(sdpa, is_causal=causal)), *dense
 
-    forwards, backwards, errors = {}, {}, {}
+    forwards = {}
+    backwards = {}
+    errors = {}
     exact = exact_first_head(q, k, v, grad, causal)
     for name, (function, inputs, upstream) in forms.items():
         inputs = [x.detach().requires_grad_() for x in inputs]
@@ -105,7 +107,8 @@ def measure(length, dim, heads, key_heads, causal, padded):
         )
         errors[name] = max(map(relative_error, firsts, exact))
 
-    forward, backward = sustained_seconds(forwards), sustained_seconds(backwards)
+    forward = sustained_seconds(forwards)
+    backward = sustained_seconds(backwards)
     for name in forms:
         both = forward[name] + backward[name]
         print(
@@ -122,7 +125,8 @@ def measure_small(batch, queries, keys, padded):
         for rows, heads in ((queries, 32), (keys, 8), (keys, 8), (queries, 32))
     )
     inputs = [x.requires_grad_(training) for x in (q, k, v)]
-    mask, default = None, partial(sdpa, is_causal=training)
+    mask = None
+    default = partial(sdpa, is_causal=training)
     if padded:
         mask = (torch.arange(keys) < torch.linspace(keys, keys / 10, batch)[:, None]).cuda()
         earlier = torch.ones(queries, keys, dtype=torch.bool, device="cuda").tril(keys - queries)

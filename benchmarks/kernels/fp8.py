@@ -30,7 +30,9 @@ def main() -> None:
 
 def measure(shape: str, master: torch.dtype) -> None:
     tokens, hidden, inner, experts, top_k = SHAPES[shape]
-    x, logits, grad = randn(tokens, hidden), torch.randn(tokens, experts, device="cuda"), randn(tokens, hidden)
+    x = randn(tokens, hidden)
+    logits = torch.randn(tokens, experts, device="cuda")
+    grad = randn(tokens, hidden)
     gate_up = randn(experts, 2 * inner, hidden, std=hidden**-0.5).to(master)
     down = randn(experts, hidden, inner, std=inner**-0.5).to(master)
     inputs = [tensor.requires_grad_() for tensor in (x, logits, gate_up, down)]

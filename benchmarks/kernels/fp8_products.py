@@ -80,7 +80,8 @@ def our_product(routing: kernels.Routing, of_weights: bool, first: int, second: 
 def their_product(routing: kernels.Routing, of_weights: bool, first: int, second: int) -> Product:
     deep_gemm = importlib.import_module("deep_gemm")
     counts = (routing.counts + 127) // 128 * 128
-    experts, rows = len(counts), int(counts.sum())
+    experts = len(counts)
+    rows = int(counts.sum())
 
     def data(*shape: int) -> Tensor:
         return randn(*shape, std=128).clamp_(-448, 448).to(torch.float8_e4m3fn)

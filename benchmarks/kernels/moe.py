@@ -65,10 +65,15 @@ def measure_ops(shape, ceiling):
     report("route", lambda: route().weights, [peers.route], (logits, top_k))
 
     routing = route()
-    weights, index_map, row_slots = routing.weights, routing.index_map.long(), routing.row_slots.long()
-    x, rows, wide_rows = randn(tokens, hidden), randn(tokens * top_k, hidden), randn(tokens * top_k, 2 * inner)
+    weights = routing.weights
+    index_map = routing.index_map.long()
+    row_slots = routing.row_slots.long()
+    x = randn(tokens, hidden)
+    rows = randn(tokens * top_k, hidden)
+    wide_rows = randn(tokens * top_k, 2 * inner)
     grad = randn(tokens * top_k, inner)
-    permutes, finalizes = [peers.permute, peers.permute_by_scatter], [peers.finalize, peers.finalize_unrolled]
+    permutes = [peers.permute, peers.permute_by_scatter]
+    finalizes = [peers.finalize, peers.finalize_unrolled]
 
     def permute(x):
         return kernels.permute(x, routing)
@@ -113,8 +118,11 @@ def measure_layer(shape):
     tokens, hidden, inner, experts, top_k = SHAPES[shape]
     torch.compiler.reset()
     # In bf16, logits tie, and the contenders would choose different experts.
-    x, logits, grad = randn(tokens, hidden), torch.randn(tokens, experts, device="cuda"), randn(tokens, hidden)
-    gate_up, down = randn(experts, 2 * inner, hidden, std=hidden**-0.5), randn(experts, hidden, inner, std=inner**-0.5)
+    x = randn(tokens, hidden)
+    logits = torch.randn(tokens, experts, device="cuda")
+    grad = randn(tokens, hidden)
+    gate_up = randn(experts, 2 * inner, hidden, std=hidden**-0.5)
+    down = randn(experts, hidden, inner, std=inner**-0.5)
     inputs = [tensor.requires_grad_() for tensor in (x, logits, gate_up, down)]
 
     def step(layer, path="hopper", inputs=inputs):

@@ -84,7 +84,8 @@ def swiglu_fp8_by_blocks(data, scales):
 
 
 def finalize_fp8_by_blocks(data, scales, index_map, weights):
-    blocks, factors = data.unflatten(1, (-1, 128)), scales.T[index_map] * weights[..., None]
+    blocks = data.unflatten(1, (-1, 128))
+    factors = scales.T[index_map] * weights[..., None]
     parts = (blocks[index_map[:, k]].float() * factors[:, k, :, None] for k in range(index_map.shape[1]))
     return _quantize_blocks(sum(parts))
 

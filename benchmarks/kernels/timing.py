@@ -33,11 +33,13 @@ def describe_machine():
 
 
 def _medians(contenders, rounds, prepare, calls):
-    events, order = {name: [] for name in contenders}, random.Random(0)
+    events = {name: [] for name in contenders}
+    order = random.Random(0)
     for _ in range(rounds + 1):  # the first warms up
         # A card at its power limit swings its clock, and a fixed order could fall in step with that.
         for name, function in order.sample(list(contenders.items()), len(contenders)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             prepare()
             start.record()
             for _ in range(calls[name]):

@@ -31,10 +31,12 @@ def flash_sequence(q, k, v, visible, bias, scale):
 
 def by_sequence(attend, sequences, causal, scale, q, k, v, bias=None):
     """``sequences`` lists a batch index, then for queries and for keys the real rows and the first one's origin."""
-    out, group = torch.zeros_like(q) + 0 * (q[:0].sum() + k[:0].sum() + v[:0].sum()), q.shape[2] // k.shape[2]
+    out = torch.zeros_like(q) + 0 * (q[:0].sum() + k[:0].sum() + v[:0].sum())
+    group = q.shape[2] // k.shape[2]
     for b, (rows, origin), (keys, key_origin) in sequences:
         visible = (rows[:, None] - origin >= keys - key_origin) | (not causal)
-        rows, visible = rows[visible.any(1)], visible[visible.any(1)]
+        rows = rows[visible.any(1)]
+        visible = visible[visible.any(1)]
         if len(rows):
             heads_first = [x.transpose(0, 1) for x in (q[b, rows], k[b, keys], v[b, keys])]
             heads_first[1:] = [x.repeat_interleave(group, 0) for x in heads_first[1:]]

@@ -21,8 +21,11 @@ class Lane:
     """
 
     def __init__(self, number: int, lanes: int, journal: str, stop_file: str, only: list[str] | None) -> None:
-        self.number, self.lanes, self.only = number, lanes, only
-        self.journal, self.stop_file = pathlib.Path(journal), pathlib.Path(stop_file)
+        self.number = number
+        self.lanes = lanes
+        self.only = only
+        self.journal = pathlib.Path(journal)
+        self.stop_file = pathlib.Path(stop_file)
         self.stopping = False
         self.outcome = "passed"
 
@@ -50,7 +53,8 @@ class Lane:
             while not self.stop_file.exists():
                 if done.wait(0.1):
                     return
-            self.stopping, session.shouldstop = True, "out of time"
+            self.stopping = True
+            session.shouldstop = "out of time"
             _thread.interrupt_main()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored

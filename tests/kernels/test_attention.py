@@ -93,7 +93,8 @@ def test_scores_that_climb_steeply(target):
     """The running maximum then moves at every tile, in one direction or the other."""
     q, k, v = make_qkv(target, 2, 600, 600, dtype=torch.float16)
     slope = torch.linspace(-6, 6, 600, device=target.device)
-    q[..., 0], k[..., 0] = 60, torch.stack([slope, -slope])[..., None]
+    q[..., 0] = 60
+    k[..., 0] = torch.stack([slope, -slope])[..., None]
     check_padded([q, k, v], False)
 
 
@@ -106,7 +107,8 @@ def test_huge_scores_give_the_best_key_all_the_weight(hopper, scale, causal, dim
     q = torch.nn.functional.normalize(q.float(), dim=3).mul(8).to(dtype)
     order = torch.arange(300, device="cuda") if causal else torch.randperm(300, device="cuda")
     mask = torch.ones(2, 300, dtype=torch.bool, device="cuda")
-    k, grad = q[:, order.argsort()], torch.randn_like(v)
+    k = q[:, order.argsort()]
+    grad = torch.randn_like(v)
     out = kernels.attention(q, k, v.requires_grad_(), causal, mask, scale=scale)
     assert_ours_ran(hopper)
     assert torch.equal(out, v[:, order])
@@ -118,7 +120,8 @@ def test_huge_scores_give_the_best_key_all_the_weight(hopper, scale, causal, dim
 def test_large_scores_that_are_close_share_the_weight(hopper, dim):
     """The first columns add 3,000 to every score of one sequence, and take it from every score of the next."""
     q, k, v = make_qkv(hopper, 4, 300, 300, dim=dim)
-    q[..., :4], k[..., :4] = 60, torch.tensor([100, -100, 0, 0], device="cuda")[:, None, None, None]
+    q[..., :4] = 60
+    k[..., :4] = torch.tensor([100, -100, 0, 0], device="cuda")[:, None, None, None]
     check_padded([q, k, v], True, make_mask(hopper, "right", 300), scale=0.125)
     assert_ours_ran(hopper)
 
@@ -139,9 +142,11 @@ def test_many_short_packed_sequences(hopper, dim):
 def test_the_plain_entry_points_work_and_take_scratch_in_whole_tiles_too(hopper, monkeypatch):
     def launch(op, *arguments):
         if op == "general_attention":
-            op, arguments = "attention", [x for i, x in enumerate(arguments) if i not in (5, 7)]
+            op = "attention"
+            arguments = [x for i, x in enumerate(arguments) if i not in (5, 7)]
         if op == "general_attention_backward":
-            op, arguments = "attention_backward", [x for i, x in enumerate(arguments) if i not in (1, 9, 11, 15, 19)]
+            op = "attention_backward"
+            arguments = [x for i, x in enumerate(arguments) if i not in (1, 9, 11, 15, 19)]
             arguments[11] = arguments[11].new_empty(2, 4 * 2, 128 * 66)
         kernels._library.launch(op, *arguments)
 
@@ -198,7 +203,8 @@ def test_one_packed_query_with_grouped_heads(target, bounds, monkeypatch):
 def test_a_nan_stays_in_its_packed_sequence(target, dtype):
     bounds = torch.tensor([0, 40, 90, 200], device=target.device)
     others = [*range(40), *range(90, 200)]
-    clean, results = make_qkv(target, 1, 200, 200, dtype=dtype), []
+    clean = make_qkv(target, 1, 200, 200, dtype=dtype)
+    results = []
     for filler in (1, torch.nan):
         inputs = [x[0].index_fill(0, bounds[1:2] + 5, filler) for x in clean]
         results.append([x[others] for x in both_passes(kernels.packed_attention, *inputs, bounds)])
@@ -207,7 +213,8 @@ def test_a_nan_stays_in_its_packed_sequence(target, dtype):
 
 def test_packed_memory_is_linear_without_a_fused_kernel():
     tokens = 4096
-    q, bounds = torch.randn(tokens, 1, 8), torch.arange(0, tokens + 1, 256)
+    q = torch.randn(tokens, 1, 8)
+    bounds = torch.arange(0, tokens + 1, 256)
     with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profile:
         both_passes(kernels.packed_attention, q, q, q, bounds)
     assert q.nbytes <= max(event.self_cpu_memory_usage for event in profile.events()) < tokens**2 / 8
@@ -253,7 +260,8 @@ def test_a_bias_applies_and_gets_a_gradient(target, shape, kind, causal):
 
 
 def test_a_bias_gets_a_gradient_when_nothing_else_does(target, strict_sdpa):
-    inputs, bias = make_qkv(target, 2, 96, 96), target.randn(2, 2, 96, 96).requires_grad_()
+    inputs = make_qkv(target, 2, 96, 96)
+    bias = target.randn(2, 2, 96, 96).requires_grad_()
     results = []
     for learned in (False, True):
         out = kernels.attention(*(x.detach().requires_grad_(learned) for x in inputs), bias=bias)
@@ -265,7 +273,8 @@ def test_a_bias_gets_a_gradient_when_nothing_else_does(target, strict_sdpa):
     "view", [lambda x: x[..., 1:97], lambda x: x[..., :1], lambda x: x[0, 0, 0, 0]], ids=["unaligned", "column", "0-D"]
 )
 def test_a_bias_may_be_a_view_or_the_same_for_all_keys(target, view, strict_sdpa):
-    inputs, bias = make_qkv(target, 2, 96, 96), view(target.randn(2, 2, 96, 104))
+    inputs = make_qkv(target, 2, 96, 96)
+    bias = view(target.randn(2, 2, 96, 104))
     assert_alike(*([kernels.attention(*inputs, bias=x)] for x in (bias, bias.expand(2, 2, 96, 96).contiguous())))
 
 
@@ -275,7 +284,8 @@ def test_the_bias_of_padding_has_no_effect(target, padded_keys, bias_rows, causa
     mask = make_mask(target, "left", 96)
     inputs = [x.requires_grad_() for x in make_qkv(target, 4, 96, 96)]
     real = (mask[:, None, None, :] | (not padded_keys)) & (mask[:, None, :, None] if bias_rows > 1 else True)
-    bias, results = target.randn(4, 2, bias_rows, 96), []
+    bias = target.randn(4, 2, bias_rows, 96)
+    results = []
     for filler in (0, torch.nan):
         filled = bias.where(real, filler).requires_grad_()
         out = kernels.attention(*inputs, causal, mask if padded_keys else None, filled, query_padding_mask=mask)
@@ -287,7 +297,8 @@ def test_the_bias_of_padding_has_no_effect(target, padded_keys, bias_rows, causa
 @pytest.mark.parametrize("offset", [1e5, -1e5])
 def test_a_bias_may_exceed_the_range_of_float16(target, offset, kind, causal):
     """The masked keys have the largest bias of all, and must not set the level for the others."""
-    inputs, mask = make_qkv(target, 4, 96, 96, dtype=torch.float16), make_mask(target, kind, 96)
+    inputs = make_qkv(target, 4, 96, 96, dtype=torch.float16)
+    mask = make_mask(target, kind, 96)
     small = target.randn(4, 2, 96, 96, dtype=torch.float32).mul(8).round() / 8
     hidden = torch.ones(96, 96, dtype=torch.bool, device=target.device).triu(1) & causal
     hidden = hidden if mask is None else hidden | ~mask[:, None, None, :]
@@ -356,7 +367,8 @@ def test_views_work(target, view, kind, strict_sdpa):
 
 def test_expanded_and_empty_tensors_work(target):
     q, k, v = make_qkv(target, 2, 30, 30)
-    k, v = k[:1].expand_as(q), v[:1].expand_as(q)
+    k = k[:1].expand_as(q)
+    v = v[:1].expand_as(q)
     torch.testing.assert_close(kernels.attention(q, k, v), kernels.attention(q, k.contiguous(), v.contiguous()))
     assert kernels.attention(q[:0], k[:0], v[:0]).shape == (0, 30, 2, 64)
     out = kernels.attention(q.requires_grad_(), k[:, :0], v[:, :0])

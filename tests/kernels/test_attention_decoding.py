@@ -46,7 +46,8 @@ def test_decoding_with_any_number_of_splits(hopper, batch):
 def test_decoding_reads_a_cache_in_place_and_repeats_to_the_bit(hopper):
     q, k, v = make_qkv(hopper, 4, 1, 700, 4, 2)
     cache = torch.full((2, 4, 2, 1024, 64), torch.nan, dtype=q.dtype, device="cuda").transpose(2, 3)[:, :, :700]
-    cache[0], cache[1] = k, v
+    cache[0] = k
+    cache[1] = v
     mask = make_mask(hopper, "holes", 1024)[:, :700]
     assert torch.equal(kernels.attention(q, *cache, False, mask), kernels.attention(q, k, v, False, mask.contiguous()))
 

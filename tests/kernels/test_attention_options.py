@@ -100,7 +100,8 @@ def check_padded(
     lse: bool = False,
 ) -> None:
     """``kinds`` are those of the keys' mask and, if it is another, of the queries'."""
-    batch, queries, keys = *inputs["q"].shape[:2], inputs["k"].shape[1]
+    batch, queries = inputs["q"].shape[:2]
+    keys = inputs["k"].shape[1]
     mask = make_mask(target, kinds[0], keys)
     query_mask = None if kinds[1] is None else make_mask(target, kinds[1], queries)
     everything = torch.ones(batch, max(queries, keys), dtype=torch.bool, device=target.device)
@@ -294,7 +295,8 @@ def test_the_lse_alone_has_gradients(target: Target) -> None:
     inputs = {name: x.requires_grad_() for name, x in make_inputs(target, 2, 90, 90, sinks=True).items()}
     doubles = {name: x.detach().double().requires_grad_() for name, x in inputs.items()}
     visible = torch.ones(2, 90, 90, dtype=torch.bool, device=target.device)
-    ours, exact = kernels.attention(**inputs, return_lse=True), exact_attention(visible, visible[:, 0], **doubles)
+    ours = kernels.attention(**inputs, return_lse=True)
+    exact = exact_attention(visible, visible[:, 0], **doubles)
     names = ["q", "k", "sinks"]
     assert_alike(
         *(torch.autograd.grad(lse.sum(), [x[n] for n in names]) for (_, lse), x in ((ours, inputs), (exact, doubles)))
@@ -302,7 +304,8 @@ def test_the_lse_alone_has_gradients(target: Target) -> None:
 
 
 def test_a_sink_may_take_all_the_weight_or_none(target: Target) -> None:
-    inputs, mask = make_inputs(target, 4, 90, 90), make_mask(target, "left", 90)
+    inputs = make_inputs(target, 4, 90, 90)
+    mask = make_mask(target, "left", 90)
     sinks = torch.tensor([1e4, -1e4, -torch.inf, 200], device=target.device, requires_grad=True)
     out, lse = kernels.attention(**inputs, causal=True, padding_mask=mask, sinks=sinks, return_lse=True)
     plain = kernels.attention(**inputs, causal=True, padding_mask=mask)
@@ -329,10 +332,8 @@ def test_every_option_compiles_to_one_graph(target: Target) -> None:
     torch.compiler.reset()
     backend = "inductor" if target.path == "hopper" else "aot_eager"
     compiled = torch.compile(with_every_option, fullgraph=True, backend=backend)
-    inputs, mask = (
-        make_inputs(target, 4, 90, 90, (192, 128), (6, 2), torch.float16, True),
-        make_mask(target, "right", 90),
-    )
+    inputs = make_inputs(target, 4, 90, 90, (192, 128), (6, 2), torch.float16, True)
+    mask = make_mask(target, "right", 90)
     assert_alike(step(compiled, inputs, mask), step(with_every_option, inputs, mask))
     assert_ours_ran(target)
 
@@ -349,7 +350,8 @@ def test_the_ops_pass_opcheck_with_every_option(target: Target) -> None:
 @pytest.mark.graph
 @pytest.mark.parametrize("dims", [(64, 64), (256, 256)], ids=str)
 def test_a_cuda_graph_replays_every_option_to_the_bit(hopper: Target, dims: tuple[int, int]) -> None:
-    inputs, mask = make_inputs(hopper, 4, 300, 300, dims, sinks=True), make_mask(hopper, "holes", 300)
+    inputs = make_inputs(hopper, 4, 300, 300, dims, sinks=True)
+    mask = make_mask(hopper, "holes", 300)
     expected = step(with_every_option, inputs, mask)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -369,7 +371,8 @@ def test_gradients_repeat_to_the_bit(
 ) -> None:
     """Also beside another stream's work, and for a sequence that is alone in its batch."""
     torch.use_deterministic_algorithms(True)
-    inputs, mask = make_inputs(hopper, 4, 2100, 2100, dims, (6, 3), sinks=True), make_mask(hopper, kind, 2100)
+    inputs = make_inputs(hopper, 4, 2100, 2100, dims, (6, 3), sinks=True)
+    mask = make_mask(hopper, kind, 2100)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Tensor | None) -> Tensor:
         return kernels.attention(q, k, v, causal, mask, window=window, sinks=sinks)

@@ -39,7 +39,8 @@ def test_it_compiles_with_autocast_and_checkpointing(target):
 @pytest.mark.graph
 def test_a_cuda_graph_follows_a_new_mask(hopper):
     q, k, v = make_qkv(hopper, 4, 300, 300)
-    mask, fresh = make_mask(hopper, "right", 300), make_mask(hopper, "holes", 300)
+    mask = make_mask(hopper, "right", 300)
+    fresh = make_mask(hopper, "holes", 300)
     expected = both_passes(padded_and_packed, q, k, v, fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -82,13 +83,15 @@ def test_a_second_derivative_is_refused(hopper):
 
 
 def test_vmap_reaches_our_kernel(hopper):
-    (q, k, v), mask = make_qkv(hopper, 4, 100, 100), make_mask(hopper, "right", 100)
+    q, k, v = make_qkv(hopper, 4, 100, 100)
+    mask = make_mask(hopper, "right", 100)
     out = torch.vmap(lambda q: kernels.attention(q, k, v, True, mask))(torch.stack([k, q]))
     assert_ours_ran(hopper)
     assert torch.equal(out[1], kernels.attention(q, k, v, True, mask))
 
 
 def test_one_query_gets_its_gradient_through_vmap(hopper):
-    (q, k, v), mask = make_qkv(hopper, 4, 1, 100), make_mask(hopper, "right", 100)
+    q, k, v = make_qkv(hopper, 4, 1, 100)
+    mask = make_mask(hopper, "right", 100)
     outs = torch.vmap(lambda q: kernels.attention(q, k, v, False, mask))(q.requires_grad_()[None])[0]
     assert_alike(*(torch.autograd.grad(out.sum(), q) for out in (outs, kernels.attention(q, k, v, False, mask))))

@@ -266,7 +266,8 @@ def test_a_graph_that_was_recorded_without_gradients_can_give_them(how):
         def forward(self, q, k, v, mask):
             return kernels.attention(q, k, v, padding_mask=mask)
 
-    q, *rest = inputs = *call_of(queries=1, device="meta").values(), MASK.to("meta")
+    inputs = *call_of(queries=1, device="meta").values(), MASK.to("meta")
+    q, *rest = inputs
     if how == "trace":
         graph = torch.jit.trace(Decoder(), inputs, check_trace=False)
     else:

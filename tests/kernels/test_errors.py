@@ -7,10 +7,15 @@ import torch
 from flexor import kernels
 from flexor.kernels import ExpertForm, Quantized, attention, packed_attention, route
 
-X, LOGITS, GATE_UP, DOWN = torch.ones(6, 16), torch.ones(6, 4), torch.ones(4, 16, 16), torch.ones(4, 16, 8)
+X = torch.ones(6, 16)
+LOGITS = torch.ones(6, 4)
+GATE_UP = torch.ones(4, 16, 16)
+DOWN = torch.ones(4, 16, 8)
 ROUTING = route(LOGITS, 2)
 FP8 = kernels.quantize(torch.ones(6, 128))
-Q, MASK, BOUNDS = torch.ones(2, 5, 4, 8), torch.ones(2, 5, dtype=torch.bool), torch.tensor([0, 5])
+Q = torch.ones(2, 5, 4, 8)
+MASK = torch.ones(2, 5, dtype=torch.bool)
+BOUNDS = torch.tensor([0, 5])
 BYTES = torch.ones(12, dtype=torch.uint8)
 
 

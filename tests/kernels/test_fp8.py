@@ -83,8 +83,10 @@ def test_conversions_agree_with_pytorch_on_every_value(target):
 
 def stored(matrix, layout):
     """Places each scale by the layout's formula."""
-    (rows, columns), (height, width) = matrix.shape, TILES[layout]
-    down, across = -(-rows // height), -(-columns // width)
+    rows, columns = matrix.shape
+    height, width = TILES[layout]
+    down = -(-rows // height)
+    across = -(-columns // width)
     r, c = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
     place = (r % 32) * 4 + (r % 128) // 32 if layout == "r128c4" else r % height
     out = matrix.new_zeros(down * across * height * width)

@@ -85,7 +85,8 @@ def test_the_activation_and_its_gradients_are_quantised_to_the_bit(
     hopper: Target, shape: tuple[int, ...], name: str, dtype: torch.dtype
 ) -> None:
     ours, theirs = both(*shape[:2], FORMS[name][0])
-    rows, inner = len(ours.plain.row_slots), shape[3]
+    rows = len(ours.plain.row_slots)
+    inner = shape[3]
     preactivation, grad = (uneven(hopper, rows, width, dtype=dtype) for width in (2 * inner, inner))
     assert_same_rows(ours, ours.activate(preactivation), theirs.activate(preactivation))
     actual, expected = (each.differentiate(grad, preactivation, has_bias=False) for each in (ours, theirs))

@@ -12,7 +12,8 @@ def layer_inputs(target, tokens, hidden, inner, experts, dtype=torch.bfloat16):
     def weights(rows, columns):
         return torch.empty(experts, rows, columns, dtype=dtype, device=target.device).normal_(std=columns**-0.5)
 
-    x, logits = target.randn(tokens, hidden, dtype=dtype), target.randn(tokens, experts, dtype=dtype)
+    x = target.randn(tokens, hidden, dtype=dtype)
+    logits = target.randn(tokens, experts, dtype=dtype)
     return [tensor.requires_grad_() for tensor in (x, logits, weights(2 * inner, hidden), weights(hidden, inner))]
 
 

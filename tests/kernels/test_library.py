@@ -156,7 +156,8 @@ def test_the_fused_fp8_product_refuses_parts_that_do_not_fit(
 
 
 def test_a_c_program_can_use_the_header(tmp_path):
-    source, program = tmp_path / "main.c", tmp_path / "main"
+    source = tmp_path / "main.c"
+    program = tmp_path / "main"
     source.write_text(r"""
         #include <stdio.h>
         #include "flexor_kernels.h"

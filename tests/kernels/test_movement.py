@@ -12,7 +12,8 @@ from .reference import MODEL_SHAPES, assert_matches
 def check_against_float64(op, exact_op, *inputs):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     exact_inputs = reference.doubles(*inputs)
-    out, exact = op(*inputs), exact_op(*exact_inputs)
+    out = op(*inputs)
+    exact = exact_op(*exact_inputs)
     assert_matches(out, exact)
     grad = torch.randn_like(out)
     out.backward(grad)

@@ -101,7 +101,8 @@ def test_the_layer_can_be_checkpointed(target):
 @pytest.mark.graph
 def test_a_cuda_graph_follows_new_routes(gpu):
     """Capture also fails on any wait for the device, or any launch on another stream."""
-    inputs, fresh = layer_inputs(gpu, 300, 256, 64, 4), layer_inputs(gpu, 300, 256, 64, 4)
+    inputs = layer_inputs(gpu, 300, 256, 64, 4)
+    fresh = layer_inputs(gpu, 300, 256, 64, 4)
     expected = step(every_op, fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -127,7 +128,8 @@ def test_ops_queue_behind_a_side_stream(gpu):
 
 
 def test_a_thread_without_a_context_can_launch(gpu):
-    x, results = gpu.randn(8, 64), []
+    x = gpu.randn(8, 64)
+    results = []
     out = torch.empty_like(x[:, :32].contiguous())
     thread = threading.Thread(target=lambda: results.append(kernels._library.launch("swiglu", x, None, True, out)))
     thread.start()

@@ -14,7 +14,9 @@ def assert_sorted(routing, num_experts, local=None):
     for slot, expert in enumerate(routing.experts.flatten().tolist()):
         if 0 <= expert < num_experts:
             slots_of[expert].append(slot)
-    row_slots, offsets, index_map = [], [0], [-1] * routing.experts.numel()
+    row_slots = []
+    offsets = [0]
+    index_map = [-1] * routing.experts.numel()
     for expert in local or range(num_experts):
         for slot in slots_of[expert]:
             index_map[slot] = len(row_slots)

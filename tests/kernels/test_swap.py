@@ -151,7 +151,8 @@ def test_a_sharded_model_can_be_swapped(target, mesh, any_size):
 @pytest.mark.parametrize("share", [0.5, 1.0])
 def test_another_ranks_experts_count_for_nothing(target, elsewhere, share):
     ours, theirs = (model.model.layers[0].mlp.experts for model in twins(target, names=["moe"]))
-    x, weights = target.randn(90, 128).float(), target.randn(90, 2).float()
+    x = target.randn(90, 128).float()
+    weights = target.randn(90, 2).float()
     chosen = torch.rand(90, 4, device=target.device).topk(2).indices
     away = torch.rand(90, 2, device=target.device) < share
 
@@ -186,7 +187,8 @@ def test_the_layers_never_make_the_host_wait(hopper, any_size):
 
 def test_experts_can_be_chosen_when_the_model_is_made():
     kernels.register_with_transformers()
-    tokens, loading = torch.ones(1, 4, dtype=torch.long), {"experts_implementation": "flexor"}
+    tokens = torch.ones(1, 4, dtype=torch.long)
+    loading = {"experts_implementation": "flexor"}
     build("mixtral", loading)(tokens)
     assert kernels.last_path("moe").name == "torch"
     with pytest.raises(ValueError, match='activation is ReLU, not SiLU or GELU: use "grouped_mm"'):

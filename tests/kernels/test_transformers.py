@@ -63,7 +63,8 @@ def test_decoding_from_a_cache(target, make_config, padded):
     tokens, mask = batch(target, "left")
     results = []
     for model in twins(target, transformers.AutoModelForCausalLM, make_config):
-        cache, logits = None, []
+        cache = None
+        logits = []
         for start, end in [(0, 140), (140, 149), (149, 150)]:
             out = model(tokens[:2, start:end], attention_mask=mask[:2, :end] if padded else None, past_key_values=cache)
             cache = out.past_key_values
@@ -138,8 +139,10 @@ def test_a_model_that_computes_with_the_mask_takes_padded_batches(target):
 
 def test_a_position_bias_applies_to_packed_batches():
     kernels.register_with_transformers()
-    attend, module = transformers.AttentionInterface()["flexor"], torch.nn.Module()
-    q, bias = torch.randn(1, 2, 9, 8), torch.randn(1, 2, 9, 9)
+    attend = transformers.AttentionInterface()["flexor"]
+    module = torch.nn.Module()
+    q = torch.randn(1, 2, 9, 8)
+    bias = torch.randn(1, 2, 9, 9)
     out, _ = attend(module, q, q, q, None, position_bias=bias, cu_seq_lens_q=torch.tensor([0, 4, 9]))
     for part in (slice(0, 4), slice(4, 9)):
         alone, _ = attend(module, *[q[:, :, part]] * 3, None, position_bias=bias[:, :, part, part])

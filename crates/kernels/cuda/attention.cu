@@ -10,7 +10,7 @@ constexpr int KEYS = VALUE_DIM == 256 ? 64 : 128;
 constexpr int HELD = DIM == 256 ? 0 : DIM;
 
 struct Problem {
-  Source q, k, v;
+  TiledInput q, k, v;
   Plan plan;
   const float* sinks;  // [heads], or null
   T* out;

@@ -17,7 +17,7 @@ constexpr bool OVERLAP = DIM >= 128;     // and to start a step under the last o
 constexpr bool TIGHT = DIM == 192;
 
 struct Problem {
-  Source q, k, v, grad;
+  TiledInput q, k, v, grad;
   Plan plan;
   const BlockStatistics* statistics;
   SlabSums* sums;

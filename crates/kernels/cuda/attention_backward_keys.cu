@@ -11,7 +11,7 @@ constexpr int HELD = 128;  // the columns of keys, or of values, that registers 
 constexpr u32 PANEL = 64 * ROW_BYTES;
 
 struct Problem {
-  Source q, k, v, grad;
+  TiledInput q, k, v, grad;
   Plan plan;
   const BlockStatistics* statistics;
   T* grad_k;

@@ -8,7 +8,7 @@ constexpr int KEYS = 64;  // in a step
 constexpr int SLOTS = 3;  // as many as fit
 
 struct Problem {
-  Source q, k, v, grad;
+  TiledInput q, k, v, grad;
   Plan plan;
   const BlockStatistics* statistics;
   T* grad_q;

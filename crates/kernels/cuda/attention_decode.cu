@@ -106,7 +106,8 @@ class Softmax {
       for (int i = 0; i < DIM / 4; ++i) sums[i / 2][2 * half + i % 2] *= correction;
 #pragma unroll
       for (int j = 0; j < 4; ++j) totals[half] += row[j] = weight(row[j], peak, scale);
-      weights[half][0] = pack<T>(row[0], row[1]), weights[half][1] = pack<T>(row[2], row[3]);
+      weights[half][0] = pack<T>(row[0], row[1]);
+      weights[half][1] = pack<T>(row[2], row[3]);
     }
 
 #pragma unroll

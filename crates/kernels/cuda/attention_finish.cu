@@ -6,7 +6,10 @@ template <int COUNT> void read_sums(float (&values)[COUNT], const SlabSums& sums
 #pragma unroll
   for (int j = 0; j < COUNT / 4; ++j) {
     const float4 part = sums.parts[first + j][lane_index()];
-    values[4 * j] = part.x, values[4 * j + 1] = part.y, values[4 * j + 2] = part.z, values[4 * j + 3] = part.w;
+    values[4 * j] = part.x;
+    values[4 * j + 1] = part.y;
+    values[4 * j + 2] = part.z;
+    values[4 * j + 3] = part.w;
   }
 }
 

@@ -32,7 +32,8 @@ inline Span measure(const Extent& extent, Entry* table, int table_tiles) {
     span.origin = min(block_max(before), extent.rows);
     const int stop = index == last ? extent.rows : min(max(extent.bounds[index], span.origin), extent.rows);
     span.length = stop - span.origin;
-    span.tile = span.origin / TILE + index, span.slab = span.origin / SLAB + index;
+    span.tile = span.origin / TILE + index;
+    span.slab = span.origin / SLAB + index;
     span.tiles = (index == last ? table_tiles : stop / TILE + index + 1) - span.tile;
   }
 

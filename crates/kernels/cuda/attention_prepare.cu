@@ -33,7 +33,8 @@ attention_prepare(View grad, const T* __restrict__ out, const float* __restrict_
       if (grad_log_sums) dot -= grad_log_sums[query] * LOG2_E;
       if (sinks) sink_shares[query] = -dot * exp2f(__fmul_rn(sinks[block.head], LOG2_E) - log_sum);
     }
-    statistics[block.index].log_sums[own] = log_sum, statistics[block.index].dots[own] = dot;
+    statistics[block.index].log_sums[own] = log_sum;
+    statistics[block.index].dots[own] = dot;
   }
 
   const int warp = threadIdx.x / 32;

@@ -60,7 +60,7 @@ struct View {
   }
 };
 
-struct Source {
+struct TiledInput {
   TensorMap map;
   View view;
 };
@@ -140,7 +140,8 @@ template <int ROWS, int WIDTH = DIM> using Panels = u8[WIDTH / 64][ROWS * ROW_BY
 // A warp loads ROWS rows. Those that are not real become zeros and are never read, since they may hold anything.
 // Unless all are real, they come by `copy_16`, and wgmma needs a fence.
 template <int ROWS, int WIDTH = DIM>
-void load_rows(Panels<ROWS, WIDTH>& to, const Source& source, Barrier& full, int batch, int row, int head, Bits real) {
+void load_rows(Panels<ROWS, WIDTH>& to, const TiledInput& source, Barrier& full, int batch, int row, int head,
+               Bits real) {
   if (real.all()) {
     if (!elect()) return;
     full.expect(sizeof(to));
@@ -242,7 +243,10 @@ struct QueryBlock {
     const Entry entry = plan.queries[tile];
     const Span span = entry.sequence.queries;
     const int start = (tile - span.tile) * TILE + block * BLOCK;
-    batch = entry.sequence.batch, head = blockIdx.x % heads, row = span.origin + start, count = span.length - start;
+    batch = entry.sequence.batch;
+    head = blockIdx.x % heads;
+    row = span.origin + start;
+    count = span.length - start;
     real = block_bits(entry.real, block);
     index = block_index(plan, head, tile, block);
     sums = slab_index(plan, head, span.slab + start / SLAB);

@@ -34,7 +34,9 @@ class Epilogue {
     spill();
 #pragma unroll
     for (int j = 0; j < 32; ++j) held[j] = pack<T>(sums[4 * j + 2], sums[4 * j + 3]);
-    done = 0, first_row = row, column = tile.n + lane * 8 % TILE_N;
+    done = 0;
+    first_row = row;
+    column = tile.n + lane * 8 % TILE_N;
     offset = ((FORM == WEIGHTS ? i64(tile.expert) * p.m : 0) + row + lane * 8 / TILE_N) * p.n + column;
 
     if (FORM == SWIGLU || FORM == SWIGLU_BACKWARD) row_weight = __ldg(p.row_weights + row + lane % 16);
@@ -58,7 +60,8 @@ class Epilogue {
     if (FORM == SWIGLU) activate_piece();
     else if (FORM == SWIGLU_BACKWARD) differentiate_piece();
     else store_piece();
-    done += PIECE_ROWS, offset += i64(PIECE_ROWS) * p.n;
+    done += PIECE_ROWS;
+    offset += i64(PIECE_ROWS) * p.n;
     if (done % 8 != 0) return;
     if (FORM == SWIGLU_BACKWARD) store_shares();
     if (done == 8) spill();

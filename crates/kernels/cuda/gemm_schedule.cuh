@@ -70,7 +70,8 @@ class Schedule {
         // An empty expert takes one step past the last row, where both operands read as zeros.
         return {expert, m, p.m, n, begin < end ? begin : p.rows, max(1, (end - begin) / BOX)};
       }
-      first += preludes + down * across, begin = end;
+      first += preludes + down * across;
+      begin = end;
       if (++expert % 32 == 0) ends = offset(expert + 1 + lane_index());
     }
     return {};

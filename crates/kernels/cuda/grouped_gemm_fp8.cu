@@ -165,7 +165,7 @@ class Producer {
 };
 
 // Where a warp's 16 x 256 sums belong.
-struct Place {
+struct OutputTile {
   int expert, row, column;
 
   void store(const float (&sums)[64], int half, u32 patches, const Operands& operands, const Problem& p) const {
@@ -263,7 +263,7 @@ class Consumer {
   const int warp = uniform(threadIdx.x / 32), group = warp / 4, lane = lane_index();
   Ring<STAGES> ring;
   float sums[2][64], product[64];
-  Place place = {-1};  // of the last tile, which is stored under the next one's first products
+  OutputTile output = {-1};  // of the last tile, which is stored under the next one's first products
 
  public:
   Consumer(Shared& shared, const Operands& operands, const Problem& p) : shared(shared), operands(operands), p(p) {}
@@ -292,9 +292,9 @@ class Consumer {
         continue;
       }
 
-      const Place next = {uniform(tile.expert), uniform(tile.m) + warp * 16, uniform(tile.n)};
+      const OutputTile next = {uniform(tile.expert), uniform(tile.m) + warp * 16, uniform(tile.n)};
       multiply_stage<true>();
-      place = next;
+      output = next;
 #pragma unroll 1
       for (int step = 1; step < steps; ++step) {
         await_stage();
@@ -308,12 +308,12 @@ class Consumer {
   void release_stage() { shared.empty[ring.stage()].arrive_as_warp(); }
 
   void store(int half) {
-    if (place.expert < 0) return;
+    if (output.expert < 0) return;
     const u32 patches = shared_address(shared.patches[warp]);
     const bool activates = FORM == SWIGLU && half == 0;
-    const float2 weights = activates ? place.row_weights(p) : float2{};
-    place.store(sums[half], half, patches, operands, p);
-    if (activates) place.activate_and_store(sums, weights, patches, operands, p);
+    const float2 weights = activates ? output.row_weights(p) : float2{};
+    output.store(sums[half], half, patches, operands, p);
+    if (activates) output.activate_and_store(sums, weights, patches, operands, p);
   }
 
   void run_job(int expert, u32 first, int blocks) {
@@ -334,7 +334,7 @@ class Consumer {
     if (threadIdx.x == 0) count_done(Jobs::counter(p, expert));
     __syncwarp();  // without it, the compiler keeps the products' descriptors out of uniform registers
     // Nothing is left to store. Clearing the sums tells the compiler so, and the job gets their registers.
-    place.expert = -1;
+    output.expert = -1;
 #pragma unroll
     for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
   }

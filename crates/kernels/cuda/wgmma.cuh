@@ -133,6 +133,7 @@ template <int COUNT> void from_operand(float (&d)[COUNT], const u32 (&a)[COUNT /
 #pragma unroll
   for (int i = 0; i < COUNT / 2; ++i) {
     const float2 pair = unpack<T>(a[i]);
-    d[2 * i] = pair.x, d[2 * i + 1] = pair.y;
+    d[2 * i] = pair.x;
+    d[2 * i + 1] = pair.y;
   }
 }

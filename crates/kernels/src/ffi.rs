@@ -73,7 +73,7 @@ fn status(body: impl FnOnce() -> Result<()>) -> c_int {
     code
 }
 
-/// A parameter's way from C to Rust.
+/// Converts a parameter from C to Rust.
 trait Parameter: Sized {
     type Raw;
     type Passed<'a>

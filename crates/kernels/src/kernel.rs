@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use sha2::{Digest, Sha256};
 
-use crate::nvrtc::{Nvrtc, Source};
+use crate::nvrtc::{Nvrtc, SourceFile};
 use crate::{Result, cache, environment};
 
 /// The kernel of that name, from `cuda/NAME.cu`, with the macros that select its variant.
@@ -20,7 +20,7 @@ macro_rules! headers {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../cuda/", $name)))),*] };
 }
 
-const HEADERS: &[Source] = headers![
+const HEADERS: &[SourceFile] = headers![
     "attention_masks.cuh",
     "attention_tiles.cuh",
     "sequences.cuh",

@@ -28,7 +28,7 @@ function_table!(Nvrtc {
 });
 
 /// A file's name and text.
-pub type Source = (&'static str, &'static str);
+pub type SourceFile = (&'static str, &'static str);
 
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
@@ -36,14 +36,15 @@ impl Nvrtc {
     }
 
     pub fn version(&self) -> [c_int; 2] {
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: both pointers are to live integers.
         unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
         [major, minor]
     }
 
     /// Compiles `main` to machine code, or to PTX when the options name a virtual architecture.
-    pub fn compile(&self, main: Source, headers: &[Source], options: &[String]) -> Result<Vec<u8>> {
+    pub fn compile(&self, main: SourceFile, headers: &[SourceFile], options: &[String]) -> Result<Vec<u8>> {
         let file = CStrings::new([main.1, main.0]);
         let texts = CStrings::new(headers.iter().map(|header| header.1));
         let names = CStrings::new(headers.iter().map(|header| header.0));

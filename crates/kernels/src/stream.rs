@@ -96,7 +96,9 @@ impl Stream {
         tensor: &Tensor,
         dtypes: &[DType],
     ) -> Result<[usize; RANK]> {
-        let (device, dtype, shape) = (tensor.device, tensor.dtype, tensor.shape());
+        let device = tensor.device;
+        let dtype = tensor.dtype;
+        let shape = tensor.shape();
         require!(device == self.ordinal(), name, "is on device {device}: move it to device {}", self.ordinal());
         let names = || dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
         require!(dtypes.contains(&dtype), name, "has type {dtype}, and must have {}", names());
@@ -195,7 +197,8 @@ impl Stream {
         require!(warps < 1 << 31, argument, "is too large for one launch: split its rows");
         let Some(device) = self.device else { return kernel.image(&self.architecture()).map(drop) };
         let _context = Entered::new(device.context)?;
-        let (shared, none) = (kernel.shared_bytes, std::ptr::null());
+        let shared = kernel.shared_bytes;
+        let none = std::ptr::null();
         let function = device.function(kernel, self)?;
         // SAFETY: the caller's promise.
         unsafe {
@@ -326,8 +329,11 @@ impl Device {
         const MULTIPROCESSORS: i32 = 16;
         const MAJOR: i32 = 75;
         const MINOR: i32 = 76;
-        let (mut device, mut context) = (0, Handle::default());
-        let (mut multiprocessors, mut major, mut minor) = (0, 0, 0);
+        let mut device = 0;
+        let mut context = Handle::default();
+        let mut multiprocessors = 0;
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: every pointer is to a live local of the right type.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal))?;
@@ -356,7 +362,8 @@ impl Device {
         }
         let image = kernel.image(&stream.architecture())?;
         let name = CString::new(kernel.name).expect("names have no NUL");
-        let (mut module, mut function) = (Handle::default(), Handle::default());
+        let mut module = Handle::default();
+        let mut function = Handle::default();
         // SAFETY: the image is NVRTC's output, which ends in a NUL if it is PTX. The module is never unloaded.
         unsafe {
             call!(cuModuleLoadData(&mut module, image.as_ptr()))?;

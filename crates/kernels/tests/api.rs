@@ -56,13 +56,17 @@ fn fp8_needs_whole_aligned_blocks() {
 
 #[test]
 fn tiled_scales_include_their_padding() {
-    let (scales, source, target) = (tensor(U8, &[15]), ScaleLayout::Linear, ScaleLayout::R128c4);
+    let scales = tensor(U8, &[15]);
+    let source = ScaleLayout::Linear;
+    let target = ScaleLayout::R128c4;
     assert_refused(ops::convert_scales(&hopper(), &scales, 3, 5, source, target, &scales), "out", "[1024]");
 }
 
 #[test]
 fn groups_must_leave_enough_experts() {
-    let (logits, weights, chosen) = (tensor(F32, &[2, 12]), tensor(F32, &[2, 4]), tensor(I32, &[2, 4]));
+    let logits = tensor(F32, &[2, 12]);
+    let weights = tensor(F32, &[2, 4]);
+    let chosen = tensor(I32, &[2, 4]);
     let select =
         |groups, top| ops::select_experts(&hopper(), &logits, None, true, true, 1.0, groups, top, &weights, &chosen);
     assert_refused(select(5, 1), "groups", "divide");
@@ -72,7 +76,9 @@ fn groups_must_leave_enough_experts() {
 
 #[test]
 fn the_grouped_gemm_needs_hopper_and_aligned_rows() {
-    let (weights, offsets, scratch) = (tensor(Bf16, &[2, 8, 8]), tensor(I32, &[3]), tensor(I32, &[1]));
+    let weights = tensor(Bf16, &[2, 8, 8]);
+    let offsets = tensor(I32, &[3]);
+    let scratch = tensor(I32, &[1]);
     let gemm = |stream, x| ops::grouped_gemm(&stream, &x, &weights, &offsets, &scratch, false, &x);
     assert_refused(gemm(Stream::compile_only(Capability(100)).unwrap(), tensor(Bf16, &[64, 8])), "stream", "9.0");
     assert_refused(gemm(hopper(), tensor(Bf16, &[65, 8])), "offsets", "`align` of 64");
@@ -82,7 +88,8 @@ fn the_grouped_gemm_needs_hopper_and_aligned_rows() {
 #[test]
 fn attention_refuses_what_its_kernel_cannot_read() {
     let q = tensor(Bf16, &[1, 4, 2, 64]);
-    let (plan, log_sums) = (tensor(I32, &[ops::attention_plan_size(1, 1)]), tensor(F32, &[1, 2, 4]));
+    let plan = tensor(I32, &[ops::attention_plan_size(1, 1)]);
+    let log_sums = tensor(F32, &[1, 2, 4]);
     let attend = |k: Tensor, extent: Option<Tensor>, scale| {
         ops::attention(&hopper(), &q, &k, &k, None, extent.as_ref(), true, scale, &plan, &q, &log_sums)
     };
@@ -104,8 +111,10 @@ fn attention_needs_no_more_scratch_than_whole_tiles_take() {
 
 #[test]
 fn attention_refuses_too_little_scratch_in_either_shape() {
-    let (q, sums) = (tensor(Bf16, &[1, 4, 2, 64]), tensor(F32, &[1, 2, 4]));
-    let (stream, plan) = (hopper(), tensor(I32, &[ops::attention_plan_size(1, 1)]));
+    let q = tensor(Bf16, &[1, 4, 2, 64]);
+    let sums = tensor(F32, &[1, 2, 4]);
+    let stream = hopper();
+    let plan = tensor(I32, &[ops::attention_plan_size(1, 1)]);
     let backward = |room| {
         ops::attention_backward(&stream, &q, &q, &q, &q, &q, &sums, None, None, true, 1.0, &plan, &room, &q, &q, &q)
     };
@@ -115,8 +124,10 @@ fn attention_refuses_too_little_scratch_in_either_shape() {
 
 #[test]
 fn attention_refuses_options_that_do_not_fit() {
-    let (q, sums) = (tensor(Bf16, &[1, 4, 2, 64]), tensor(F32, &[1, 2, 4]));
-    let (stream, plan) = (hopper(), tensor(I32, &[ops::attention_plan_size(1, 1)]));
+    let q = tensor(Bf16, &[1, 4, 2, 64]);
+    let sums = tensor(F32, &[1, 2, 4]);
+    let stream = hopper();
+    let plan = tensor(I32, &[ops::attention_plan_size(1, 1)]);
     let forward = |v, sinks, causal| {
         ops::general_attention(&stream, &q, &q, &v, None, None, Some(&sinks), causal, 3, 1.0, &plan, &q, &sums)
     };
@@ -127,7 +138,8 @@ fn attention_refuses_options_that_do_not_fit() {
 
     let scratch = tensor(F32, &ops::attention_scratch_shape([1, 4, 2, 64], None));
     let backward = |turns, shares| {
-        let (sinks, turns) = (Some(&sinks), Some(&turns));
+        let sinks = Some(&sinks);
+        let turns = Some(&turns);
         ops::general_attention_backward(
             &stream, &q, None, &q, &q, &q, &q, &sums, None, None, sinks, true, 3, 1.0, &plan, &scratch, turns, &q, &q,
             &q, shares,
@@ -139,7 +151,8 @@ fn attention_refuses_options_that_do_not_fit() {
 
 #[test]
 fn decoding_takes_one_query_and_masks_that_fit() {
-    let (q, k) = (tensor(Bf16, &[1, 1, 2, 64]), tensor(Bf16, &[1, 4, 2, 64]));
+    let q = tensor(Bf16, &[1, 1, 2, 64]);
+    let k = tensor(Bf16, &[1, 4, 2, 64]);
     let decode = |q, mask| ops::attention_decode(&hopper(), &q, &k, &k, None, Some(&mask), 1.0, &q);
     assert_refused(decode(k, tensor(U8, &[1, 4])), "q", "must have one");
     assert_refused(decode(q, tensor(U8, &[1, 3])), "key_mask", "must have [1, 4]");
@@ -147,7 +160,8 @@ fn decoding_takes_one_query_and_masks_that_fit() {
 
 #[test]
 fn a_launch_that_is_too_large_names_its_own_argument() {
-    let (x, index_map) = (tensor(Bf16, &[1, 1 << 20]), tensor(I32, &[1 << 20, 1]));
+    let x = tensor(Bf16, &[1, 1 << 20]);
+    let index_map = tensor(I32, &[1 << 20, 1]);
     let out = tensor(Bf16, &[1 << 20, 1 << 20]);
     assert_refused(ops::finalize(&hopper(), &x, &index_map, None, &out), "out", "too large for one launch");
 }
@@ -163,7 +177,9 @@ fn sorted_rows_is_the_most_that_any_choice_needs() {
 
 #[test]
 fn a_form_is_checked() {
-    let (x, weights, out) = (tensor(Bf16, &[2, 16]), tensor(F32, &[2]), tensor(Bf16, &[2, 8]));
+    let x = tensor(Bf16, &[2, 16]);
+    let weights = tensor(F32, &[2]);
+    let out = tensor(Bf16, &[2, 8]);
     let plain = ExpertForm::SWIGLU;
     for (form, cause) in [
         (ExpertForm { limit: f32::NAN, ..plain }, "limit"),
@@ -179,7 +195,9 @@ fn a_form_is_checked() {
 fn fp8_operands_must_have_a_panel_for_each_step() {
     let panels =
         |count, lines| Panels { data: tensor(E4m3, &[count, lines, 128]), scales: tensor(F32, &[count, lines]) };
-    let (offsets, scratch, out) = (tensor(I32, &[4]), tensor(I32, &[1]), tensor(Bf16, &[64, 8]));
+    let offsets = tensor(I32, &[4]);
+    let scratch = tensor(I32, &[1]);
+    let out = tensor(Bf16, &[64, 8]);
     let result = ops::grouped_gemm_fp8(&hopper(), &panels(2, 64), &panels(3, 8), None, &offsets, &scratch, &out);
     assert_refused(result, "weights", "[6, 8, 128]");
     let result = ops::sorted_panels(&hopper(), &out, None, &offsets, 1, false, None, Some(&panels(1, 8)));
@@ -192,9 +210,13 @@ fn tokens_go_to_their_experts_rows() -> Result<()> {
     let stream = Stream::new(0)?;
     let ints = |shape: &[usize]| Buffer::zeros(&stream, I32, shape);
     let chosen = Buffer::from_bytes(&stream, I32, &[3, 1], [1, 0, 1].map(i32::to_ne_bytes).as_flattened())?;
-    let (scratch, index_map, row_slots) = (ints(&[ops::SORT_CHUNKS, 2])?, ints(&[3, 1])?, ints(&[4])?);
-    let (offsets, counts) = (ints(&[3])?, ints(&[2])?);
-    let (index_map, row_slots) = (index_map.tensor(), row_slots.tensor());
+    let scratch = ints(&[ops::SORT_CHUNKS, 2])?;
+    let index_map = ints(&[3, 1])?;
+    let row_slots = ints(&[4])?;
+    let offsets = ints(&[3])?;
+    let counts = ints(&[2])?;
+    let index_map = index_map.tensor();
+    let row_slots = row_slots.tensor();
     ops::sort_slots(
         &stream,
         &chosen.tensor(),

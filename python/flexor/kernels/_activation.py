@@ -24,7 +24,7 @@ def swiglu(x: Tensor, *, gate_first: bool = True) -> Tensor:
 
 
 def plain_swiglu(x: Tensor, gate_first: bool) -> Tensor:
-    """The result before it is rounded."""
+    """Returns the result before it is rounded."""
     gate, up = _halves(x, gate_first)
     return silu(gate) * up
 

@@ -1,4 +1,4 @@
-"""What the public functions do to their arguments first, so that every path accepts and refuses the same ones."""
+"""Argument checks and casts. They run first, so that every path accepts and refuses the same arguments."""
 
 import torch
 from torch import Tensor
@@ -43,10 +43,10 @@ def check_share(name: str, value: float) -> None:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as a matrix product would take it under the autocast in force."""
+    """Casts the tensor as the current autocast would for a matrix product."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS[:3] or tensor.is_meta:
         return tensor
-    device = "cuda" if tensor.is_cuda else tensor.device.type  # the first is quicker
+    device = "cuda" if tensor.is_cuda else tensor.device.type  # the first test is cheaper
     return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
 
 

@@ -1,4 +1,4 @@
-"""Attention's public calls, and the choice of who computes them."""
+"""Attention's public calls, and the choice of their backend."""
 
 import math
 from typing import Literal, overload
@@ -19,11 +19,11 @@ _UNPADDING_PAYS = 512  # rows; below this, moving the tokens costs about what sk
 # Without padding, our kernels beat cuDNN's on long sequences whose keys, over all heads, fill the card a few times.
 _DENSE_ROWS = 2048
 _DENSE_KEYS = 65536
-# Without padding, our decoding kernel wins while the host bounds the call: it is quicker to launch, and slower to run.
+# Without padding, our decoding kernel wins only if the call is host-bound: it launches faster, but runs slower.
 _BRIEF_ROWS = 4096
 _BRIEF_KEYS = 65536
-_LEAST_ROWS = 256  # fewer take it no less time
-_FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; below this the host's time counts, not the card's
+_LEAST_ROWS = 256  # shorter sequences take just as long
+_FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; smaller calls are host-bound
 _LEAST_SCALE = 1e-30
 _SMALL = "our kernel gains nothing on a small batch without padding"
 _SHORTCUT = Path("torch", f"{_SMALL}; scaled_dot_product_attention ran")
@@ -97,7 +97,9 @@ def attention(
         if out is not None:
             return out
 
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    q = autocast(q)
+    k = autocast(k)
+    v = autocast(v)
     if plain:
         scale = scale or 1 / math.sqrt(q.shape[3])
     else:
@@ -194,7 +196,9 @@ def packed_attention(
     cross attention, ``key_cu_seqlens`` bounds the keys. The kernels read the bounds on the device, so none is refused:
     one that falls, or passes the last row, is clamped. The log-sum-exp is [heads, tokens].
     """
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    q = autocast(q)
+    k = autocast(k)
+    v = autocast(v)
     check("q", q, ("tokens", "heads", "dim"))
     check("k", k, (q.shape[0] if key_cu_seqlens is None else "keys", "key heads", q.shape[2]), (q.dtype,), q)
     scale = _check_rest(q, k, v, causal, dropout, scale)
@@ -222,7 +226,8 @@ def packed_attention(
     out = attend(q, k, v, bounds, key_bounds, causal, window, dropout, scale)
     if sinks is None and not return_lse:
         return out
-    out, lse = out[None], log_sum_exp(q[None], k[None], None, bounds, key_bounds, causal, window, scale)
+    out = out[None]
+    lse = log_sum_exp(q[None], k[None], None, bounds, key_bounds, causal, window, scale)
     if sinks is not None:
         out, lse = add_sinks(out, lse, sinks, in_a_sequence(rising(bounds, q.shape[0]), q.shape[0])[None])
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
@@ -237,10 +242,14 @@ def _is_plain(
     """
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or not (type(q) is type(k) is type(v) is Tensor):
         return False
-    shape, key_shape, dtype, device = q.shape, k.shape, q.dtype, q.device
+    shape = q.shape
+    key_shape = k.shape
+    dtype = q.dtype
+    device = q.device
     if len(shape) != 4 or len(key_shape) != 4:
         return False
-    (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = shape, key_shape
+    batch, queries, heads, dim = shape
+    key_batch, keys, key_heads, key_dim = key_shape
     return (
         (_paths.capability_of(device) or (0, 0)) >= (8, 0)
         and _paths.limit() != "torch"
@@ -264,14 +273,16 @@ def _is_plain(
 
 
 def _shortcut(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor | None:
-    """The result of a plain call, unless it has a mask and our kernels cannot take it."""
+    """Computes a plain call. Returns None if it has a mask and our kernels cannot take it."""
     _, queries, _, dim = q.shape
     scale = scale or 1 / math.sqrt(dim)
     if mask is None and _too_small(q, k, v, causal):
         _paths.record("attention", _SHORTCUT)
         return sdpa(q, k, v, None, causal, 0.0, scale)  # which follows autocast itself
     if torch._C._is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
+        q = autocast(q)
+        k = autocast(k)
+        v = autocast(v)
     if _settle("attention", q.device, q.dtype, None, False, _paths.limit()) != "ours":
         return sdpa(q, k, v, None, causal, 0.0, scale) if mask is None else None
     return _ours(q, k, v, mask if queries == k.shape[1] else None, mask, causal, scale)
@@ -312,7 +323,7 @@ def _check_softmax(
 
 
 def _check_bias(bias: Tensor, full: tuple[int, ...], q: Tensor) -> Tensor:
-    """Returns it with four dimensions, in a type that holds both its values and those of ``q``."""
+    """Returns the bias with four dimensions, in a type that holds both its values and those of ``q``."""
     check("bias", bias, tuple(getattr(bias, "shape", ())), beside=q)
     shape = (1,) * (4 - bias.dim()) + tuple(bias.shape)
     if len(shape) > 4 or any(size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)):
@@ -341,11 +352,13 @@ def _ours(
 
 
 def _too_small(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | None:
-    """Why a batch of this size, without padding, is left to PyTorch, if it is."""
-    queries, (batch, keys, key_heads, _) = q.shape[1], k.shape
+    """Returns the reason to leave an unpadded batch of this size to PyTorch, or None."""
+    queries = q.shape[1]
+    batch, keys, key_heads, _ = k.shape
     if queries >= _DENSE_ROWS and keys >= _DENSE_ROWS and batch * keys * key_heads >= _DENSE_KEYS:
         return None
-    if _paths.must_repeat() and not (queries == 1 and can_decode(q, k, v)):  # PyTorch's would be slow, or would vary
+    # PyTorch's kernels would be slow or nondeterministic.
+    if _paths.must_repeat() and not (queries == 1 and can_decode(q, k, v)):
         return None
     brief = queries == 1 and keys <= _BRIEF_ROWS and batch * key_heads * max(keys, _LEAST_ROWS) <= _BRIEF_KEYS
     return None if brief and not causal and can_decode(q, k, v) else _SMALL
@@ -363,9 +376,12 @@ def _choose(
     unpad: bool,
 ) -> str:
     """Returns "ours", "flash" or "sdpa"."""
-    dim, value_dim, obstacle = q.shape[-1], v.shape[-1], None
+    dim = q.shape[-1]
+    value_dim = v.shape[-1]
+    obstacle = None
     if q.numel() == 0 or k.numel() == 0:
-        obstacle, unpad = "the tensors are empty", False
+        obstacle = "the tensors are empty"
+        unpad = False
     elif bias is not None or dropout > 0:
         obstacle = "our kernel has no bias and no dropout"
     elif not any(dim == keys and value_dim == values for keys, values in HEAD_SIZES):

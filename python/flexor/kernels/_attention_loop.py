@@ -1,4 +1,4 @@
-"""Packed attention's last resort: PyTorch's attention on one sequence at a time.
+"""Packed attention's fallback: PyTorch's attention on one sequence at a time.
 
 The host has to read the bounds, so the loop is an op, which ``torch.compile`` does not look into. It keeps only its
 inputs, and the backward pass computes each sequence again.
@@ -86,7 +86,7 @@ def spans(bounds: Tensor, key_bounds: Tensor, rows: int, keys: int) -> list[tupl
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None, causal: bool, window: int | None, dropout: float, scale: float
 ) -> tuple[Tensor, ...]:
-    """One sequence's result or, given ``grad``, its three gradients.
+    """Returns one sequence's result or, given ``grad``, its three gradients.
 
     Both passes ask for gradients, since that bears on PyTorch's choice of backend, and so on what dropout drops.
     """
@@ -108,7 +108,7 @@ def _attend(
 
 @contextlib.contextmanager
 def _repeatable(device: torch.device, seed: Tensor | None) -> Iterator[None]:
-    """The same backends, types and random numbers in both passes."""
+    """Makes both passes use the same backends, types and random numbers."""
     with sdpa_kernel(_BACKENDS), torch.autocast(device.type, enabled=False):
         if seed is None:
             yield

@@ -27,18 +27,19 @@ def log_sum_exp(
     window: int | None,
     scale: float,
 ) -> Tensor:
-    """[batch, heads, queries]. An extent is a padding mask or, for both, the bounds of packed sequences."""
+    """Returns [batch, heads, queries]. An extent is a padding mask or, for both, the bounds of packed sequences."""
     lse: Tensor = _forward(q, k, bias, query_extent, key_extent, causal, window, scale)
     return lse
 
 
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor, real_queries: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A result and its log-sum-exp, as they would be with one more score for each head, whose value is zero."""
-    sinks, blind = sinks[:, None], lse == -torch.inf
+    """Corrects a result and its log-sum-exp for one more score in each head, whose value is zero."""
+    sinks = sinks[:, None]
+    sees_no_key = lse == -torch.inf
     # Where a query sees no key, the gradients may hold anything, and must not get through.
-    margin = (lse - sinks).masked_fill(blind, 0)
+    margin = (lse - sinks).masked_fill(sees_no_key, 0)
     out = (out * margin.sigmoid().transpose(1, 2)[..., None]).to(out.dtype)
-    lse = torch.where(blind, sinks, lse.masked_fill(blind, 0).logaddexp(sinks))
+    lse = torch.where(sees_no_key, sinks, lse.masked_fill(sees_no_key, 0).logaddexp(sinks))
     return out, lse if real_queries is None else lse.where(real_queries[:, None], -torch.inf)
 
 
@@ -84,8 +85,9 @@ def _backward(
 ) -> list[Tensor]:
     inputs = _learned(q, k, bias, learns_bias)
     grads = [lse.new_zeros(x.shape) for x in inputs]
-    blind = lse == -torch.inf
-    grad, lse = grad.masked_fill(blind, 0)[..., None], lse.masked_fill(blind, 0)[..., None]
+    sees_no_key = lse == -torch.inf
+    grad = grad.masked_fill(sees_no_key, 0)[..., None]
+    lse = lse.masked_fill(sees_no_key, 0)[..., None]
     with torch.autocast(q.device.type, enabled=False):
         for rows, keys, queries, their_keys, scores in _chunks(
             q, k, bias, query_extent, key_extent, causal, window, scale
@@ -110,7 +112,7 @@ def _chunks(
     window: int | None,
     scale: float,
 ) -> Iterator[_Chunk]:
-    """Runs of one sequence's queries, each with the keys within its reach. Hidden scores are minus infinity."""
+    """Yields chunks of one sequence's queries, each with the keys that it can see. Hidden scores are minus infinity."""
     batch, queries, heads, dim = q.shape
     sequences = [(slice(0, queries), slice(0, k.shape[1]))] if q.numel() and k.numel() else []
     if query_extent is not None and key_extent is not None and key_extent.dtype != torch.bool:
@@ -121,7 +123,7 @@ def _chunks(
         length = max(_CHUNK_SCORES // (batch * heads * (own_keys.stop - own_keys.start)), 1)
         for start in range(own_rows.start, own_rows.stop, length):
             rows = slice(start, min(start + length, own_rows.stop))
-            level = own_keys.start + start - own_rows.start  # the key that is level with the first query
+            level = own_keys.start + start - own_rows.start  # the key at the first query's position
             first = own_keys.start if window is None else max(own_keys.start, level + 1 - window)
             keys = slice(first, min(own_keys.stop, level + rows.stop - start) if causal else own_keys.stop)
             if keys.start >= keys.stop:
@@ -142,7 +144,7 @@ def _chunks(
 
 
 def _real_rows(x: Tensor, real: Tensor | None, rows: slice) -> Tensor:
-    """Those rows in a wide type, heads first, with zeros for padding."""
+    """Returns these rows in a wide type, heads first, with zeros for padding."""
     part = x[:, rows].to(wide(x.dtype))
     return (part if real is None else part.where(real[:, rows, None, None], 0)).transpose(1, 2)
 

@@ -14,7 +14,9 @@ from ._paths import Path, must_repeat, record
 
 #: The sizes of keys and of values that the kernels take.
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
-_TILE, _SLAB = 128, 16  # as in the crate
+# As in the crate.
+_TILE = 128
+_SLAB = 16
 _SPLIT = 256  # the head size whose backward pass needs no sums in memory
 _ORDER_PAYS = 512  # keys; in such a window, clearing the sums takes longer than adding to them in order
 _BACKWARD = Path("hopper", "the forward pass ran there")
@@ -32,7 +34,7 @@ def our_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The op takes longer to dispatch than a small batch takes to compute, so a plain eager call goes around it."""
+    """A plain eager call bypasses the op, which takes longer to dispatch than a small batch takes to compute."""
     rest = query_extent, key_extent, causal, scale, window or 0
     out: Tensor
     if _needs_the_op(q, k, v, query_extent, key_extent, sinks):
@@ -64,7 +66,7 @@ def our_attention_and_lse(
 def our_decoding(
     q: Tensor, k: Tensor, v: Tensor, real_queries: Tensor | None, real_keys: Tensor | None, scale: float
 ) -> Tensor:
-    """One query a sequence, with no gradient."""
+    """Attention for one query in each sequence, without gradients."""
     decode: Callable[..., Tensor] = _decode_op if _needs_the_op(q, k, v, real_queries, real_keys) else _decode
     return decode(q, k, v, real_queries, real_keys, scale)
 
@@ -76,12 +78,12 @@ def can_decode(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_recorded() -> bool:
-    """Dynamo must run this: where it reads ``is_exporting``, it takes that for true under ``torch.compile`` too."""
+    """Dynamo must run this, not trace it: it traces ``is_exporting`` as true under ``torch.compile`` too."""
     return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
 def _needs_a_gradient(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bool:
-    """Under ``vmap``, a tensor does not tell."""
+    """Under ``vmap``, ``requires_grad`` does not show whether a tensor needs a gradient."""
     return torch.is_grad_enabled() and (
         q.requires_grad
         or k.requires_grad
@@ -163,7 +165,7 @@ def _backward(
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if the kernels cannot follow its strides."""
+    """Returns the tensor, or a copy if the kernels do not support its strides."""
     batch, row, head, last = tensor.stride()
     if last == 1 and tensor.data_ptr() % 16 == 0 and batch * row * head > 0 and (batch | row | head) % 8 == 0:
         return tensor
@@ -175,12 +177,12 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
 
 
 def _packed(extent: Tensor | None) -> int | None:
-    """The number of sequences, if the extent packs them."""
+    """Returns the number of packed sequences, or None if the extent is not packed."""
     return extent.shape[0] - 1 if extent is not None and extent.dtype is torch.int32 else None
 
 
 def _pieces(batch: int, rows: int, packed: int | None, size: int) -> int:
-    """The tiles or slabs that the rows are cut into."""
+    """Returns the number of tiles or slabs that the rows are cut into."""
     return batch * -(rows // -size) if packed is None else rows // size + packed + 2
 
 

@@ -24,10 +24,13 @@ def masked_sdpa(
 ) -> Tensor:
     visible = None
     if real_keys is not None:
-        k, v, visible = _keep(k, real_keys), _keep(v, real_keys), real_keys[:, None, None, :]
+        k = _keep(k, real_keys)
+        v = _keep(v, real_keys)
+        visible = real_keys[:, None, None, :]
     if causal and (visible is not None or bias is not None or window is not None):
         earlier = causal_mask(q.shape[1], k.shape[1], 0, window, q.device)[None, None]
-        visible, causal = earlier if visible is None else visible & earlier, False
+        visible = earlier if visible is None else visible & earlier
+        causal = False
     live = None
     if visible is not None and (real_keys is not None or window is not None):
         # Backends differ on a query that sees no key. Let it see all, and discard the result.
@@ -51,9 +54,12 @@ def flash_packed(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    queries, keys = q.shape[0], k.shape[0]
-    bounds, key_bounds = rising(bounds, queries), rising(key_bounds, keys)
-    real_queries, real_keys = in_a_sequence(bounds, queries), in_a_sequence(key_bounds, keys)
+    queries = q.shape[0]
+    keys = k.shape[0]
+    bounds = rising(bounds, queries)
+    key_bounds = rising(key_bounds, keys)
+    real_queries = in_a_sequence(bounds, queries)
+    real_keys = in_a_sequence(key_bounds, keys)
     inputs = _keep(q, real_queries), _keep(k, real_keys), _keep(v, real_keys)
     return _keep(_flash(*inputs, bounds, key_bounds, queries, keys, causal, window, dropout, scale), real_queries)
 
@@ -69,8 +75,9 @@ def flash_unpadded(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """Moves the real tokens to the front, which keeps every shape, so that the host need not learn their number."""
-    queries, keys = _Packing(q, real_queries), _Packing(k, real_keys)
+    """Moves the real tokens to the front, which keeps every shape, so that the host need not read their count."""
+    queries = _Packing(q, real_queries)
+    keys = _Packing(k, real_keys)
     inputs = queries.pack(q), keys.pack(k), keys.pack(v)
     out = _flash(*inputs, queries.bounds, keys.bounds, q.shape[1], k.shape[1], causal, window, dropout, scale)
     return _keep(_Reorder.apply(out, queries.places, queries.order).view(q.shape), real_queries)  # type: ignore[no-untyped-call]
@@ -82,9 +89,12 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dro
     group = q.shape[2] // k.shape[2]
     if group > 1 and (mask is not None or q.dtype not in HALVES or q.shape[3] != v.shape[3]):
         # The backend for these takes no grouped heads.
-        k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
-    if scale <= 0:  # fused backends scale after they mask, which turns the mask around
-        q, scale = q * scale, 1.0
+        k = k.repeat_interleave(group, 2)
+        v = v.repeat_interleave(group, 2)
+        group = 1
+    if scale <= 0:  # fused backends scale after they mask, which would invert the mask
+        q = q * scale
+        scale = 1.0
     if mask is not None:
         if mask.shape[3] != k.shape[1]:  # the backend for masks broadcasts every dimension but this one
             mask = mask.expand(-1, -1, -1, k.shape[1]).contiguous()
@@ -92,7 +102,9 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dro
             # That backend would not keep the softmax's sums, and its backward pass would read a null pointer.
             q = q + mask[:0].sum()
         mask = _loadable(mask)
-    q, k, v = _loadable(q).transpose(1, 2), _loadable(k).transpose(1, 2), _loadable(v).transpose(1, 2)
+    q = _loadable(q).transpose(1, 2)
+    k = _loadable(k).transpose(1, 2)
+    v = _loadable(v).transpose(1, 2)
     grouped = True if group > 1 else False  # noqa: SIM210 (a SymBool)
     return scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped).transpose(1, 2)
 
@@ -179,7 +191,9 @@ def _flash(
     scale: float,
 ) -> Tensor:
     """The kernel behind ``varlen_attn``, which does not pass dropout on."""
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    q = q.contiguous()
+    k = k.contiguous()
+    v = v.contiguous()
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     out: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, bounds, key_bounds, longest, longest_keys, dropout, causal, False, scale=scale, **sides

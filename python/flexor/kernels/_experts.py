@@ -88,7 +88,8 @@ def apply_experts(
     check("routing.offsets", routing.offsets, ("local experts + 1",), (torch.int32,), x)
     if routing.align % GEMM_ALIGN:
         raise ValueError(f"`routing` has an align of {routing.align}: route with a multiple of {GEMM_ALIGN}")
-    experts, hidden = routing.offsets.shape[0] - 1, x.shape[1]
+    experts = routing.offsets.shape[0] - 1
+    hidden = x.shape[1]
     dtypes = (x.dtype,) if precision is None else FLOATS
     check("down", down, _stack_shape(form, experts, hidden, "inner"), dtypes, x)
     inner = down.shape[1 if form.transposed else 2]
@@ -101,8 +102,9 @@ def apply_experts(
     if down_bias is not None:
         check("down_bias", down_bias, (experts, hidden), beside=x)
 
-    # Every grouped GEMM wants rows of whole 16-byte pieces. In every form, a gate of zero gives zero.
-    more_hidden, more_inner = -hidden % 8, -inner % 8
+    # Every grouped GEMM needs rows that are multiples of 16 bytes. In every form, a gate of zero gives zero.
+    more_hidden = -hidden % 8
+    more_inner = -inner % 8
     if more_hidden or more_inner:
         x = pad(x, (0, more_hidden))
         gate_up = _pad_stack(form, gate_up, 0, more_hidden)
@@ -136,7 +138,7 @@ def _pad_stack(form: ExpertForm, stack: Tensor, outputs: int, inputs: int) -> Te
 
 
 def _pad_halves(form: ExpertForm, tensor: Tensor, dim: int, more: int) -> Tensor:
-    """With ``more`` gates and as many ups, along ``dim``."""
+    """Pads the gates and the ups by ``more`` zeros each, along ``dim``."""
     if not more:
         return tensor
     later = (0, 0) * (tensor.dim() - 1 - dim)

@@ -52,7 +52,7 @@ def check_form(form: ExpertForm) -> None:
 
 
 def to_numbers(form: ExpertForm) -> list[float]:
-    """As one argument of an op, whose cost on the host grows with the square of their count."""
+    """Packs the form into one argument, since an op's host time grows with the square of their count."""
     fields = _ACTIVATIONS.index(form.activation), form.alpha, form.limit or 0, *form[3:]
     return [float(field) for field in fields]
 
@@ -65,14 +65,14 @@ def from_numbers(numbers: list[float]) -> ExpertForm:
 
 
 def encode(form: ExpertForm) -> bytes:
-    """As a ``FlexorExpertForm``."""
+    """Packs the form as a ``FlexorExpertForm``."""
     limit = math.inf if form.limit is None else form.limit
     activation = _ACTIVATIONS.index(form.activation)
     return _ENCODED.pack(activation, form.alpha, limit, form.up_offset, form.interleaved, form.transposed)
 
 
 def activate(form: ExpertForm, preactivation: Tensor) -> Tensor:
-    """From [rows, 2 * inner] to [rows, inner], in the same type."""
+    """Maps [rows, 2 * inner] to [rows, inner], in the same type."""
     gate, up = _clamped(form, *_halves(form, preactivation))
     return _gate_function(form, gate) * up
 

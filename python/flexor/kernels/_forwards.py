@@ -59,7 +59,7 @@ def reaches(module: nn.Module, *words: str) -> bool:
 
 
 def skips_child(parent: nn.Module, name: str) -> bool:
-    """Whether it never calls that child. One that no code names, as in a container, is taken to be called."""
+    """Whether the module never calls that child. A child that no code names, as in a container, counts as called."""
     is_named = any(name in code.co_names for code in declared_code(parent))
     for code in reachable_code(parent):
         if name in code.co_names:
@@ -70,7 +70,7 @@ def skips_child(parent: nn.Module, name: str) -> bool:
 
 
 def _may_call(code: CodeType, attribute: str) -> bool:
-    """False if it only looks into the attribute, as ``self.child.weight`` and ``getattr(self.child, "weight")`` do."""
+    """False if the code only reads the attribute, as ``self.child.weight`` and ``getattr(self.child, "weight")`` do."""
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for load, after in itertools.pairwise(instructions):
         if load.opname in _ATTRIBUTE_LOADS and load.argval == attribute:

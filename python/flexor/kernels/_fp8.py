@@ -11,7 +11,7 @@ from ._arguments import FLOATS, check, check_count
 from ._library import aligned, launch
 from ._movement import finalize_op, gather_scales, permute_op
 from ._paths import choose
-from ._routing import Routing, check_routing, too_many
+from ._routing import Routing, check_routing, size_obstacle
 
 ScaleLayout = Literal["linear", "r128c4", "r8c4", "r8c16"]
 
@@ -140,7 +140,7 @@ def _dequantize(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 @torch.library.custom_op("flexor::permute_fp8", mutates_args=())
 def _permute(data: Tensor, scales: Tensor, index_map: Tensor, row_slots: Tensor) -> tuple[Tensor, Tensor]:
     top_k = index_map.shape[1]
-    native = choose("permute_fp8", data, _E4M3, obstacle=too_many(top_k)) != "torch"
+    native = choose("permute_fp8", data, _E4M3, obstacle=size_obstacle(top_k)) != "torch"
     return permute_op(data, index_map, row_slots), gather_scales(scales, row_slots, top_k, native=native)
 
 
@@ -157,7 +157,7 @@ def _swiglu(data: Tensor, scales: Tensor, gate_first: bool) -> tuple[Tensor, Ten
 def _finalize(
     data: Tensor, scales: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    if choose("finalize_fp8", data, _E4M3, obstacle=too_many(index_map.shape[1])) == "torch":
+    if choose("finalize_fp8", data, _E4M3, obstacle=size_obstacle(index_map.shape[1])) == "torch":
         return _plain_quantize(finalize_op(_plain_dequantize(data, scales), index_map, row_slots, weights))
     out = _empty(data, index_map.shape[0], data.shape[1])
     weights = None if weights is None else weights.contiguous()

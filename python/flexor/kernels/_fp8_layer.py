@@ -17,7 +17,7 @@ from ._library import Panels, aligned
 from ._movement import sum_slots
 from ._paths import Path, choose, last_path, limit, record
 from ._products import WHOLE, kept_rows
-from ._routing import Routing, too_many
+from ._routing import Routing, size_obstacle
 
 
 def fp8_layer(
@@ -48,7 +48,7 @@ def _products(
     maps: tuple[Tensor, Tensor, Tensor],
     form: ExpertForm,
 ) -> SimulatedFp8:
-    obstacle = too_many(maps[0].shape[1])
+    obstacle = size_obstacle(maps[0].shape[1])
     if any(stack.dtype not in FLOATS[:3] for stack in stacks):
         obstacle = "there is no kernel for weights in torch.float64"
     if choose(op, x, obstacle=obstacle, has_hopper=True) == "hopper":
@@ -168,7 +168,7 @@ def _experts_fp8_backward(
 
 
 def _packed(panels: Panels) -> tuple[Tensor, Tensor]:
-    """As bytes, since tools that inspect an op's results, such as ``opcheck``, do arithmetic that FP8 lacks."""
+    """Views the data as bytes: tools such as ``opcheck`` do arithmetic on results, which FP8 lacks."""
     return panels.data.view(torch.uint8), panels.scales
 
 

@@ -172,7 +172,7 @@ class HopperFp8(SimulatedFp8):
     def forward(
         self, rows: Panels, stack: Tensor, bias: Tensor | None, dtype: torch.dtype, *, keep: bool, activate: bool
     ) -> Projection:
-        """One kernel, but for the parts that it cannot take."""
+        """Runs as one kernel where it can. Separate kernels take the other parts."""
         plain = self.plain
         matrices = stack.mT if plain.form.transposed else stack
         quantizes = stack.dtype == dtype and stack.shape[1] * stack.shape[2] <= _FUSED_WEIGHTS
@@ -217,13 +217,13 @@ class HopperFp8(SimulatedFp8):
 
 
 def new_weight_panels(stack: Tensor, wanted: bool) -> Panels:
-    """Room for these matrices by rows, or for none."""
+    """Allocates panels for these matrices by rows. They are empty unless ``wanted``."""
     experts, height, width = stack.shape
     return _new_panels(stack, experts * _blocks(width) if wanted else 0, height)
 
 
 def to_panels(matrix: Tensor, height: int) -> Panels:
-    """By rows, in blocks of ``height`` x 128. The last blocks may be smaller."""
+    """Quantises by rows, in blocks of ``height`` x 128. The last blocks may be smaller."""
     rows, columns = matrix.shape
     padded = pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % height))
     count = padded.shape[1] // BLOCK
@@ -235,7 +235,7 @@ def to_panels(matrix: Tensor, height: int) -> Panels:
 
 
 def from_panels(panels: Panels, which: slice) -> Tensor:
-    """Those panels side by side, in float32."""
+    """Dequantises those panels to float32, side by side."""
     return (panels.data[which].float() * panels.scales[which, :, None]).transpose(0, 1).flatten(1)
 
 

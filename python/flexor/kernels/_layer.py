@@ -15,7 +15,7 @@ from ._library import aligned
 from ._movement import gather_scales, sum_slots
 from ._paths import PathName, choose
 from ._products import PRODUCTS, CudaProducts, RowGradients, TorchProducts, kept_rows
-from ._routing import Routing, too_many
+from ._routing import Routing, size_obstacle
 
 # A layer's op takes this many tensors that may have gradients, then three maps, the form's numbers and `keep`.
 _DIFFERENTIABLE = 5
@@ -46,19 +46,19 @@ def products_on(
 
 
 def sum_shares(products: TorchProducts, shares: Tensor) -> Tensor:
-    """The gradient of the router's weights."""
+    """Returns the gradient of the router's weights."""
     index_map = products.index_map
     native = isinstance(products, CudaProducts)
     return gather_scales(shares.sum(1)[None], index_map.flatten(), 1, native=native).view(index_map.shape)
 
 
 def needed_like(grad: Tensor, needs: list[bool], kept: list[Tensor], *inputs: Any) -> list[Tensor]:
-    """The shapes of a backward op's results."""
+    """Returns empty tensors in the shapes of a backward op's results."""
     return [tensor.new_empty(tensor.shape) for tensor, needed in zip(inputs, needs, strict=False) if needed]
 
 
 def differentiate_layer(forward: CustomOpDef, backward: CustomOpDef) -> None:
-    """``forward`` gives the result and what to keep. ``backward`` takes that, and the same inputs but for ``keep``."""
+    """``forward`` gives the result and what to keep. ``backward`` takes that, and the same inputs except ``keep``."""
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.save_for_backward(*inputs[:_TENSORS], *output[1:])
@@ -92,13 +92,16 @@ def _experts(
 ) -> tuple[Tensor, Tensor]:
     """The result, and the first rows of the preactivation."""
     form = from_numbers(numbers)
-    path = choose("moe", x, obstacle=too_many(index_map.shape[1]), has_hopper=True)
+    path = choose("moe", x, obstacle=size_obstacle(index_map.shape[1]), has_hopper=True)
     products = products_on(path, weights, index_map, row_slots, offsets, form)
-    x, gate_up = aligned(x), aligned(gate_up)
+    x = aligned(x)
+    gate_up = aligned(gate_up)
     bias = None if bias is None else aligned(bias)
-    rows, kept = len(row_slots), kept_rows(row_slots, keep)
+    rows = len(row_slots)
+    kept = kept_rows(row_slots, keep)
     inner = down.shape[1 if form.transposed else 2]
-    activated, preactivation = x.new_empty(rows, inner), x.new_empty(0, 2 * inner)
+    activated = x.new_empty(rows, inner)
+    preactivation = x.new_empty(0, 2 * inner)
     if kept < rows:
         products.within(kept, rows).activate(x, gate_up, bias, activated[kept:])
     if kept:
@@ -141,7 +144,7 @@ def _experts_backward(
 ) -> list[Tensor]:
     """The gradients of those of ``x``, ``weights``, ``gate_up``, ``down`` and ``bias`` that ``needs`` asks for."""
     form = from_numbers(numbers)
-    path = choose("moe_backward", x, obstacle=too_many(index_map.shape[1]), has_hopper=True)
+    path = choose("moe_backward", x, obstacle=size_obstacle(index_map.shape[1]), has_hopper=True)
     products = products_on(path, weights, index_map, row_slots, offsets, form)
     grad, x, gate_up, down, preactivation = map(aligned, (grad, x, gate_up, down, *kept))
     bias = None if bias is None else aligned(bias)
@@ -173,10 +176,12 @@ def _row_gradients(
 ) -> RowGradients:
     """The rows that ``preactivation`` lacks are computed again."""
     gradient, activation, shares = products.new_gradients(x, preactivation.shape[1] // 2)
-    rows, kept = len(gradient), len(preactivation)
+    rows = len(gradient)
+    kept = len(preactivation)
     for start, stop in ((0, kept), (kept, rows)):
         if start < stop:
-            part, out = products.within(start, stop), (gradient[start:stop], activation[start:stop], shares[start:stop])
+            part = products.within(start, stop)
+            out = gradient[start:stop], activation[start:stop], shares[start:stop]
             own = preactivation if start < kept else part.activate(x, gate_up, bias, out[1])
             part.differentiate(grad, down, own, out)
     return gradient, activation, shares

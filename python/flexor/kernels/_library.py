@@ -31,7 +31,7 @@ class Panels(NamedTuple):
     scales: Tensor
 
 
-#: Bytes are a struct of the header's.
+#: A ``bytes`` argument is a packed struct of the C header.
 _Argument = Tensor | Panels | bytes | float | None
 
 
@@ -72,7 +72,7 @@ def load() -> ctypes.CDLL:
 
 
 def compile_error(capability: tuple[int, int]) -> str | None:
-    """Why NVRTC cannot build a small kernel for such a card, if it cannot. This needs no GPU, and runs nothing."""
+    """Compiles a small kernel for such a card, and returns NVRTC's error or None. This needs no GPU."""
     library = load()
     stream = _STREAM.pack(0, -1, 10 * capability[0] + capability[1])
     x, out = (_TENSORS[2].pack(256, -1, _DTYPES[torch.bfloat16], 2, 1, width, width, 1) for width in (16, 8))

@@ -58,7 +58,11 @@ class MoE(nn.Module):
         #: Set where ranks divide the experts. It takes a function that runs this rank's, and that function's arguments.
         self.dispatcher: Callable[..., Tensor] | None = None
         self.top_groups = check_rule(experts, top_k, score, scale, groups, top_groups)
-        self.top_k, self.score, self.renormalize, self.scale, self.groups = top_k, score, renormalize, scale, groups
+        self.top_k = top_k
+        self.score = score
+        self.renormalize = renormalize
+        self.scale = scale
+        self.groups = groups
         self.router = nn.Linear(hidden, experts, bias=False, device=device, dtype=dtype)
 
         def stacked(*shape: int) -> nn.Parameter:

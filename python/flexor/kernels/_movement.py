@@ -8,7 +8,7 @@ from torch import Tensor
 from ._arguments import check, wide
 from ._library import launch
 from ._paths import HALVES, choose
-from ._routing import Routing, check_routing, too_many
+from ._routing import Routing, check_routing, size_obstacle
 
 
 def permute(x: Tensor, routing: Routing) -> Tensor:
@@ -48,7 +48,7 @@ def gather_scales(scales: Tensor, index: Tensor, divisor: int, *, native: bool) 
 @torch.library.custom_op("flexor::permute", mutates_args=())
 def permute_op(x: Tensor, index_map: Tensor, row_slots: Tensor) -> Tensor:
     top_k = index_map.shape[1]
-    if choose("permute", x, (*HALVES, torch.float8_e4m3fn), obstacle=too_many(top_k)) == "torch":
+    if choose("permute", x, (*HALVES, torch.float8_e4m3fn), obstacle=size_obstacle(top_k)) == "torch":
         bits = x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
         return take_rows(bits, row_slots // top_k).view(x.dtype).contiguous()
     out = _permute_output(x, index_map, row_slots)
@@ -57,8 +57,8 @@ def permute_op(x: Tensor, index_map: Tensor, row_slots: Tensor) -> Tensor:
 
 
 def sum_slots(x: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor | None) -> Tensor:
-    """What ``finalize_op`` runs. Within another op, this spares the host a dispatch."""
-    if choose("finalize", x, obstacle=too_many(index_map.shape[1])) == "torch":
+    """The body of ``finalize_op``. Other ops call it directly, which saves a dispatch."""
+    if choose("finalize", x, obstacle=size_obstacle(index_map.shape[1])) == "torch":
         parts = take_rows(x, index_map).to(wide(x.dtype))
         if weights is not None:
             parts *= weights.where(index_map >= 0, 0)[..., None]
@@ -76,7 +76,7 @@ def _finalize_backward(
     grad: Tensor, x: Tensor, index_map: Tensor, row_slots: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     inputs = [tensor.contiguous() for tensor in (grad, x, index_map, row_slots, weights)]
-    if choose("finalize_backward", x, obstacle=too_many(index_map.shape[1])) == "torch":
+    if choose("finalize_backward", x, obstacle=size_obstacle(index_map.shape[1])) == "torch":
         grad, x, index_map, row_slots, weights = inputs
         grad = grad.to(weights.dtype)
         grad_x = take_rows(grad, row_slots // index_map.shape[1]) * take_rows(weights.view(-1, 1), row_slots)

@@ -41,7 +41,8 @@ def limit_path(name: PathName) -> Iterator[None]:
     global _limit
     if name not in get_args(PathName):
         raise ValueError(f"`name` is {name!r}, and must be one of {get_args(PathName)}")
-    previous, _limit = _limit, name
+    previous = _limit
+    _limit = name
     try:
         yield
     finally:
@@ -55,7 +56,8 @@ def deterministic() -> Iterator[None]:
     It holds for the whole process, and must cover both passes.
     """
     global _deterministic
-    previous, _deterministic = _deterministic, True
+    previous = _deterministic
+    _deterministic = True
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from ._movement import permute_op
 from ._paths import HALVES, capability_of
 
 GEMM_ALIGN = 64  # as in the crate
-WHOLE = 1024  # the ops take the share of rows to keep in parts of this, since symbolic sizes are integers
+WHOLE = 1024  # the denominator of the share of rows to keep, since symbolic sizes are integers
 
 _COLUMNS_PER_SHARE = 256  # as in the crate
 _MAX_GROUPS = 1023  # of torch._grouped_mm
@@ -41,7 +41,7 @@ class TorchProducts:
     form: ExpertForm
 
     def within(self, start: int, stop: int) -> "TorchProducts":
-        """The products of these rows alone."""
+        """Returns the products restricted to these rows."""
         if stop - start == len(self.row_slots):
             return self
         offsets = (self.offsets - start).clamp_(0, stop - start)
@@ -148,7 +148,7 @@ class CudaProducts(TorchProducts):
         launch("weighted_swiglu_backward", grad, preactivation, self.row_weights, self.encoded_form, *out)
 
     def clear_padding(self, rows: Tensor) -> None:
-        launch("permute", rows[:0], self.index_map[:0], self.row_slots, rows)  # with no tokens, that is all it does
+        launch("permute", rows[:0], self.index_map[:0], self.row_slots, rows)  # no tokens: only clears padding
 
     def _shares(self, inner: int) -> int:
         return (inner + _COLUMNS_PER_SHARE - 1) // _COLUMNS_PER_SHARE

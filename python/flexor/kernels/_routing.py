@@ -88,11 +88,13 @@ def sort_slots(
         raise ValueError("`weights` has no columns, and must have one for each choice")
     check_count("num_experts", num_experts, 1 << 20)
     check_count("align", align, 1024)
-    first, stop = 0, num_experts
+    first = 0
+    stop = num_experts
     if local_experts is not None:
         if not isinstance(local_experts, range):
             raise TypeError(f"`local_experts` is a {type(local_experts).__name__}, and must be a range")
-        first, stop = local_experts.start, local_experts.stop
+        first = local_experts.start
+        stop = local_experts.stop
         if local_experts.step != 1 or not 0 <= first < stop <= num_experts:
             raise ValueError(f"`local_experts` is {local_experts}, and must be a run within range({num_experts})")
     if experts.dtype == torch.int64:
@@ -128,8 +130,8 @@ def check_routing(routing: Routing, beside: Tensor) -> tuple[int, int]:
     return routing.index_map.shape[0], routing.row_slots.shape[0]
 
 
-def too_many(top_k: int, experts: int = 1, groups: int = 1) -> str | None:
-    """Why these sizes rule the kernels out, if they do."""
+def size_obstacle(top_k: int, experts: int = 1, groups: int = 1) -> str | None:
+    """Returns the reason why the kernels cannot take these sizes, or None."""
     if top_k <= _MAX_TOP_K and experts <= _MAX_EXPERTS and groups <= _MAX_GROUPS:
         return None
     return f"the kernels take up to {_MAX_EXPERTS} experts, {_MAX_GROUPS} groups and a top_k of {_MAX_TOP_K}"
@@ -152,7 +154,10 @@ def _select(
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
     logits = logits.contiguous()
-    if choose("route", logits, (*HALVES, torch.float32), obstacle=too_many(top_k, logits.shape[1], groups)) != "torch":
+    if (
+        choose("route", logits, (*HALVES, torch.float32), obstacle=size_obstacle(top_k, logits.shape[1], groups))
+        != "torch"
+    ):
         weights, chosen = _select_outputs(logits, bias, top_k)
         bias = None if bias is None else bias.contiguous()
         launch("select_experts", logits, bias, sigmoid, renormalize, float(scale), groups, top_groups, weights, chosen)
@@ -175,7 +180,7 @@ def _select(
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
-    """Like ``topk``, which makes no promise about ties."""
+    """Like ``topk``, but ties go to the lower index."""
     return keys.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
@@ -188,8 +193,10 @@ def _select_outputs(logits: Tensor, bias: Tensor | None, top_k: int, *_: object)
 def _select_backward(
     grad: Tensor, logits: Tensor, chosen: Tensor, sigmoid: bool, renormalize: bool, scale: float
 ) -> Tensor:
-    grad, logits, chosen = grad.contiguous(), logits.contiguous(), chosen.contiguous()
-    obstacle = too_many(chosen.shape[1], logits.shape[1])
+    grad = grad.contiguous()
+    logits = logits.contiguous()
+    chosen = chosen.contiguous()
+    obstacle = size_obstacle(chosen.shape[1], logits.shape[1])
     if choose("route_backward", logits, (*HALVES, torch.float32), obstacle=obstacle) != "torch":
         out = torch.empty_like(logits)
         launch("select_experts_backward", grad, logits, chosen, sigmoid, renormalize, float(scale), out)
@@ -226,11 +233,11 @@ _select.register_autograd(_differentiate_selection, setup_context=_save_selectio
 @torch.library.custom_op("flexor::sort_slots", mutates_args=())
 def _sort(chosen: Tensor, experts: int, first: int, local: int, align: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     index_map, row_slots, offsets, counts = outputs = _sort_outputs(chosen, experts, first, local, align)
-    if choose("sort_slots", chosen, (torch.int32,), obstacle=too_many(chosen.shape[1], experts)) != "torch":
+    if choose("sort_slots", chosen, (torch.int32,), obstacle=size_obstacle(chosen.shape[1], experts)) != "torch":
         launch("sort_slots", chosen.contiguous(), first, align, chosen.new_empty(_SORT_CHUNKS, experts), *outputs)
         return outputs
 
-    # Dropped slots go to one expert more, and slots without a row to one row more.
+    # Dropped slots go to an extra expert, and slots without a row to an extra row.
     flat = chosen.flatten().long()
     flat = flat.where((flat >= 0) & (flat < experts), experts)
     tally = flat.new_zeros(experts + 1).scatter_add_(0, flat, torch.ones_like(flat))

@@ -11,7 +11,7 @@ from ._module import MoE
 from ._transformers import register_with_transformers, takes_padding_mask
 from ._transformers_experts import is_experts, obstacle_in_experts, obstacle_in_gating
 
-#: What code has that looks up the configuration's choice in transformers' interface of that name.
+#: The words that appear in code that looks its implementation up in transformers' interface of that name.
 _DISPATCH = {
     "attention": ("ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
     "experts": ("get_interface", "_experts_implementation"),
@@ -109,7 +109,7 @@ def _experts_layers(model: nn.Module, kernel: str) -> dict[str, Any]:
 
 
 def _bypass(model: nn.Module, name: str, interface: str) -> str | None:
-    """Why the layer of that name would not call what its configuration chooses, if so."""
+    """Returns the reason why the named layer would ignore the configured implementation, or None."""
     if not reaches(model.get_submodule(name), *_DISPATCH[interface]):
         return f"its `forward` never calls transformers' {interface} interface for the configured implementation"
     parent_name, _, child = name.rpartition(".")
@@ -139,7 +139,7 @@ def _has_sinks(layer: nn.Module) -> bool:
 
 
 def _passes_sinks(layer: nn.Module) -> bool:
-    """Otherwise only its own eager attention would read them."""
+    """Whether the layer passes its sinks on. If not, only its own eager attention reads them."""
     return reaches(layer, "s_aux")
 
 

@@ -42,7 +42,7 @@ def takes_padding_mask(config_module: str) -> bool:
 
 
 def _make_mask(*, q_length: int, kv_length: int, attention_mask: Tensor | None = None, **rest: Any) -> Tensor | None:
-    """The least that says everything: the padding mask (2-D), packed sequences' bounds (1-D), or all pairs (4-D).
+    """Returns the smallest full mask: the padding mask (2-D), packed sequences' bounds (1-D), or all pairs (4-D).
 
     Under a sliding window, the first two become 3-D: see :func:`_with_window`.
     """
@@ -182,12 +182,14 @@ def _attend(
         if rest.get(name) is not None and rest[name] is not False:
             raise ValueError(f'`{name}` is set, which "flexor" attention lacks: use attn_implementation="eager"')
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    bias, bounds = rest.get("position_bias"), None
+    bias = rest.get("position_bias")
+    bounds = None
     attention_mask, window = _split_window(attention_mask)
     if window is not None:  # which only a causal mask has
         causal = True
     if attention_mask is not None and attention_mask.dim() == 1:
-        bounds, attention_mask = attention_mask, None
+        bounds = attention_mask
+        attention_mask = None
     elif attention_mask is None and causal and query.shape[2] == key.shape[2]:
         # Models hand their arguments to vision towers and cross attention too, whose tokens these do not bound.
         bounds = rest.get("cu_seq_lens_q")
@@ -202,13 +204,17 @@ def _attend(
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal, **rest)
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q = query.transpose(1, 2)
+    k = key.transpose(1, 2)
+    v = value.transpose(1, 2)
     # Without a causal mask this may be cross attention, where the keys' padding is not the queries'.
     real_queries = None if causal or attention_mask is None else attention_mask.new_ones(q.shape[:2])
     if q.shape[1] == 1:  # the newest token, which sees every key
-        causal, window = False, None
+        causal = False
+        window = None
     # Latent attention has narrower values than keys. Columns of zeros change nothing, and open more kernels to it.
-    dim, value_dim = q.shape[3], v.shape[3]
+    dim = q.shape[3]
+    value_dim = v.shape[3]
     if value_dim < dim and not ((dim, value_dim) in HEAD_SIZES and _is_hopper(q.device)):
         v = pad(v, (0, dim - value_dim))
     if bounds is None:
@@ -249,7 +255,9 @@ def _attend_pairs(
     """With a mask over all pairs, and sinks, which transformers' ``"sdpa"`` would ignore."""
     if pairs.dtype == torch.bool:
         pairs = query.new_zeros(pairs.shape).masked_fill(~pairs, -torch.inf)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q = query.transpose(1, 2)
+    k = key.transpose(1, 2)
+    v = value.transpose(1, 2)
     bias = pairs if bias is None else pairs + bias
     return attention(q, k, v, bias=bias, dropout=dropout, scale=scale, sinks=sinks).contiguous()
 

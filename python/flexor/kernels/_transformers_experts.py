@@ -23,7 +23,7 @@ class _Gate(NamedTuple):
     interleaved: bool = False
 
 
-#: By the module that defines the function.
+#: The keys are the modules that define the functions.
 _GATES = {
     "transformers.integrations.moe": _Gate(uses_act_fn=True),
     "transformers.models.deepseek_v4.modeling_deepseek_v4": _Gate(uses_act_fn=True, limit="limit"),
@@ -77,7 +77,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def obstacle_in_experts(module: Any) -> str | None:
-    """Why :func:`apply_experts` would not compute what this experts module does, if so."""
+    """Returns the reason why :func:`apply_experts` cannot replace this experts module, or None."""
     if getattr(getattr(module, "down_proj", None), "dtype", None) not in FLOATS:
         return "its weights are quantised"
     if not module.has_gate:
@@ -93,7 +93,7 @@ def obstacle_in_experts(module: Any) -> str | None:
 
 
 def form_of(module: Any) -> ExpertForm:
-    """Of an experts module that has no obstacle."""
+    """Returns the form of an experts module that has no obstacle."""
     gate = _GATES[type(module)._apply_gate.__module__]
     limit = getattr(module, gate.limit) if gate.limit else None
     return ExpertForm(
@@ -108,7 +108,7 @@ def form_of(module: Any) -> ExpertForm:
 
 @torch.compiler.disable(reason="a replaced activation is tried on the CPU once: call flexor.kernels.swap_in first")  # type: ignore[no-untyped-call, untyped-decorator]
 def obstacle_in_gating(module: Any) -> str | None:
-    """What trying the gating function shows. A replaced activation that passes is marked, so as to be tried once."""
+    """Tests the gating function, and returns what is wrong or None. A replaced activation is tested only once."""
     with _disable_current_modes():  # Selective checkpointing would expect the same ops when it computes again.
         if not gates_as_described(module):
             return f"its gating function does not compute {form_of(module)}"

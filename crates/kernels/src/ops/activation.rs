@@ -30,7 +30,8 @@ pub fn weighted_swiglu(
 /// The gradient of [`swiglu`] without weights.
 pub fn swiglu_backward(stream: &Stream, grad: &Tensor, x: &Tensor, gate_first: bool, grad_x: &Tensor) -> Result<()> {
     let [rows, width] = backward_shape(stream, grad, x, grad_x)?;
-    let (lane, gate) = (lane_width(width, &[grad, x, grad_x]), gate_column(gate_first, width));
+    let lane = lane_width(width, &[grad, x, grad_x]);
+    let gate = gate_column(gate_first, width);
     let kernel = kernel!("swiglu_backward", T = x.dtype, PER_LANE = lane, WEIGHTED = false);
     let grid = Grid::of_warps("x", segments(rows, width, lane));
     // SAFETY: the shapes are checked above, and this variant leaves the null tensors alone.
@@ -88,7 +89,8 @@ fn activate(
     let [rows, width] = halved(stream, "x", x, DType::HALVES)?;
     stream.expect("row_weights", row_weights, F32, [rows])?;
     stream.expect("out", out, x.dtype, [rows, width])?;
-    let (lane, gate) = (lane_width(width, &[x, out]), gate_column(gate_first, width));
+    let lane = lane_width(width, &[x, out]);
+    let gate = gate_column(gate_first, width);
     let kernel = form.apply(kernel!("swiglu", T = x.dtype, PER_LANE = lane))?;
     let grid = Grid::of_warps("x", segments(rows, width, lane));
     // SAFETY: the shapes are checked above.

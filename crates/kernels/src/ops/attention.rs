@@ -86,7 +86,7 @@ pub fn general_attention(
 ) -> Result<()> {
     #[repr(C)]
     struct Problem {
-        sources: [Source; 3],
+        sources: [TiledInput; 3],
         plan: Plan,
         sinks: u64,
         outputs: [u64; 2],
@@ -193,7 +193,8 @@ pub fn general_attention_backward(
 ) -> Result<()> {
     let batch = Batch::new(stream, [q, k, v], [query_extent, key_extent], scale, plan, out, log_sums)?;
     let [sequences, rows, heads, dim] = batch.queries;
-    let (plan, tiles) = (batch.plan, batch.plan.query_tiles as usize);
+    let plan = batch.plan;
+    let tiles = batch.plan.query_tiles as usize;
     let found = stream.strided::<4>("grad", grad, &[q.dtype])?;
     require!(found == out.shape(), "grad", "has shape {found:?}, and must have that of `out`");
     stream.expect("grad_log_sums", grad_log_sums, F32, [sequences, heads, rows])?;
@@ -258,7 +259,7 @@ pub fn attention_decode(
     out: &Tensor,
 ) -> Result<()> {
     const MOST_SPLITS: usize = 8; // the largest cluster that every Hopper card runs
-    const LONG_SHARE: usize = 4096; // keys, beside which starting a block and merging its result cost little
+    const LONG_SHARE: usize = 4096; // keys, enough to hide the cost of starting a block and merging its result
 
     let [queries @ [batch, rows, heads, dim], [_, keys, key_heads, _], _] = shapes(stream, [q, k, v], scale)?;
     require!(dim <= 128, "q", "has heads of {dim}, and decoding takes 64 or 128");
@@ -277,7 +278,9 @@ pub fn attention_decode(
     let kernel = kernel!("attention_decode", T = q.dtype, DIM = dim, VALUE_DIM = dim, SPLITS = splits);
     let kernel = kernel.shared_bytes(67 * 1024);
     let grid = Grid { blocks: clusters * splits, threads: 256, argument: "q" };
-    let (q, k, v) = (View::new("q", q)?, View::new("k", k)?, View::new("v", v)?);
+    let q = View::new("q", q)?;
+    let k = View::new("k", k)?;
+    let v = View::new("v", v)?;
     // SAFETY: the shapes are checked.
     unsafe {
         stream.launch(kernel, grid, arguments![q, k, v, query_mask, key_mask, out, keys, key_heads, group, scale])
@@ -311,7 +314,7 @@ struct Extent {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Source {
+struct TiledInput {
     map: TensorMap,
     view: View,
 }
@@ -323,12 +326,13 @@ struct View {
     strides: [usize; 3],
 }
 
-pass_by_value!(Plan, Extent, Source, View);
+pass_by_value!(Plan, Extent, TiledInput, View);
 
 impl View {
-    /// Of a tensor with four dimensions.
+    /// The tensor must have four dimensions.
     fn new(name: &'static str, tensor: &Tensor) -> Result<Self> {
-        let (shape, found) = (tensor.shape(), tensor.strides());
+        let shape = tensor.shape();
+        let found = tensor.strides();
         let strides = [0, 1, 2].map(|i| if shape[i] == 1 { shape[3] } else { found[i] });
         let fits = found[3] == 1 && strides.iter().all(|stride| *stride > 0 && stride.is_multiple_of(8));
         require!(fits, name, "has strides {found:?}, which the kernels cannot follow: pass a contiguous copy");
@@ -337,7 +341,7 @@ impl View {
     }
 }
 
-/// What both passes share, checked.
+/// The checked arguments that both passes share.
 struct Batch<'a> {
     stream: &'a Stream,
     dtype: DType,
@@ -391,17 +395,19 @@ impl<'a> Batch<'a> {
     }
 
     /// A tensor of four dimensions, to be read `rows` rows of one head at a time.
-    fn source(&self, name: &'static str, tensor: &Tensor, rows: usize) -> Result<Source> {
-        let (shape, view) = (tensor.shape(), View::new(name, tensor)?);
+    fn source(&self, name: &'static str, tensor: &Tensor, rows: usize) -> Result<TiledInput> {
+        let shape = tensor.shape();
+        let view = View::new(name, tensor)?;
         let [batch, row, head] = view.strides;
         let sizes = [shape[3], shape[1], shape[2], shape[0]];
         let map = self.stream.tensor_map(tensor.address, &sizes, &[row, head, batch], &[64, rows as u32, 1, 1])?;
-        Ok(Source { map, view })
+        Ok(TiledInput { map, view })
     }
 
     fn write_plan(&self) -> Result<()> {
         let sequences = self.packed.map_or(self.queries[0], |sequences| sequences + 2);
-        let (grid, [queries, keys]) = (Grid { blocks: sequences, threads: 1024, argument: "q" }, self.extents);
+        let grid = Grid { blocks: sequences, threads: 1024, argument: "q" };
+        let [queries, keys] = self.extents;
         // SAFETY: the extents and the plan's size are checked against the same shapes.
         unsafe { self.stream.launch(kernel!("attention_plan"), grid, arguments![queries, keys, self.plan]) }
     }
@@ -438,7 +444,7 @@ impl Backward<'_> {
     unsafe fn run_fused(&self, sums: u64, turns: Option<&Tensor>) -> Result<()> {
         #[repr(C)]
         struct Problem {
-            sources: [Source; 4],
+            sources: [TiledInput; 4],
             plan: Plan,
             scratch: [u64; 3],
             outputs: [u64; 3],
@@ -476,7 +482,7 @@ impl Backward<'_> {
 
         #[repr(C)]
         struct Problem<const OUTPUTS: usize> {
-            sources: [Source; 4],
+            sources: [TiledInput; 4],
             plan: Plan,
             statistics: u64,
             outputs: [u64; OUTPUTS],
@@ -513,7 +519,7 @@ impl Backward<'_> {
     }
 
     /// `q`, `k`, `v` and `grad`, to be read this many queries and keys at a time.
-    fn sources(&self, queries: usize, keys: usize) -> Result<[Source; 4]> {
+    fn sources(&self, queries: usize, keys: usize) -> Result<[TiledInput; 4]> {
         Ok([
             self.batch.source("q", self.q, queries)?,
             self.batch.source("k", self.k, keys)?,

@@ -43,7 +43,8 @@ pub fn swiglu_fp8(
     let [rows, width] = halved(stream, "x", x, &[E4m3])?;
     expect_quantized(stream, ("x", x), ("scales", scales), [rows, 2 * width])?;
     expect_quantized(stream, ("out", out), ("out_scales", out_scales), [rows, width])?;
-    let (grid, gate) = (Grid::of_warps("x", segments(rows, width, 16)), gate_column(gate_first, width));
+    let grid = Grid::of_warps("x", segments(rows, width, 16));
+    let gate = gate_column(gate_first, width);
     // SAFETY: the shapes and alignments are checked above.
     unsafe { stream.launch(kernel!("swiglu_fp8"), grid, arguments![x, scales, out, out_scales, rows, width, gate]) }
 }
@@ -63,7 +64,8 @@ pub fn finalize_fp8(
     expect_quantized(stream, ("x", x), ("scales", scales), [rows, width])?;
     stream.expect("weights", weights, F32, [tokens, top_k])?;
     expect_quantized(stream, ("out", out), ("out_scales", out_scales), [tokens, width])?;
-    let (kernel, grid) = (kernel!("finalize_fp8", TOP_K = top_k), Grid::of_warps("out", segments(tokens, width, 16)));
+    let kernel = kernel!("finalize_fp8", TOP_K = top_k);
+    let grid = Grid::of_warps("out", segments(tokens, width, 16));
     // SAFETY: the shapes and alignments are checked above.
     unsafe {
         stream.launch(kernel, grid, arguments![x, scales, index_map, weights, out, out_scales, tokens, rows, width])
@@ -113,7 +115,8 @@ pub fn convert_scales(
     let size = target.size(rows, columns);
     stream.expect("scales", scales, U8, [source.size(rows, columns)])?;
     stream.expect("out", out, U8, [size])?;
-    let (from, to) = (source.tile(), target.tile());
+    let from = source.tile();
+    let to = target.tile();
     let kernel =
         kernel!("convert_scales", FROM_ROWS = from[0], FROM_COLUMNS = from[1], TO_ROWS = to[0], TO_COLUMNS = to[1]);
     // SAFETY: the sizes are checked above.

@@ -111,7 +111,8 @@ pub fn grouped_weight_gradient(
 ) -> Result<()> {
     let [_, token_width] = stream.shape("tokens", tokens, DType::HALVES)?;
     let [rows, sorted_width] = stream.shape("sorted", sorted, &[tokens.dtype])?;
-    let (gathered, other) = (("tokens", tokens), ("sorted", sorted));
+    let gathered = ("tokens", tokens);
+    let other = ("sorted", sorted);
     let (side, a, b, m, n) = match tokens_first {
         true => (Side::A, gathered, other, token_width, sorted_width),
         false => (Side::B, other, gathered, sorted_width, token_width),
@@ -235,7 +236,8 @@ impl<'a> Gemm<'a> {
         require!((1..=MAX_TOP_K).contains(&top_k), "top_k", "is {top_k}, and must be 1 to {MAX_TOP_K}");
         require!(tokens.shape()[0] * top_k <= MAX_SIZE, "tokens", "has over 2^30 slots: split the batch");
         require!(tokens.elements() < 1 << 34, "tokens", "takes 32 GiB or more: split the batch");
-        (self.gather, self.top_k) = (side, top_k);
+        self.gather = side;
+        self.top_k = top_k;
         self.problem.gathered = tokens.address;
         self.problem.tokens = tokens.shape()[0].raw();
         self.problem.row_slots = row_slots.address;
@@ -243,7 +245,8 @@ impl<'a> Gemm<'a> {
     }
 
     fn activate(&mut self, form: ExpertForm, row_weights: &Tensor, activation: &Tensor, dtype: DType) -> Result<()> {
-        let (rows, inner) = (self.problem.rows as usize, self.problem.n as usize);
+        let rows = self.problem.rows as usize;
+        let inner = self.problem.n as usize;
         self.stream.expect("row_weights", row_weights, F32, [rows])?;
         self.stream.expect("activation", activation, dtype, [rows, inner])?;
         require_vector_rows("activation", activation)?;
@@ -261,7 +264,8 @@ impl<'a> Gemm<'a> {
             return Ok(());
         }
         self.problem.out = out.1.address;
-        let (a, b) = (self.boxes(Side::A, a.1)?, self.boxes(Side::B, b.1)?);
+        let a = self.boxes(Side::A, a.1)?;
+        let b = self.boxes(Side::B, b.1)?;
         let kernel = kernel!(
             "grouped_gemm",
             T = out.1.dtype,

@@ -33,7 +33,7 @@ use crate::{DType, Result, Stream, Tensor};
 /// The most experts that a token can choose.
 pub const MAX_TOP_K: usize = 32;
 
-/// A tensor, and what the caller knows it as.
+/// A tensor and its argument name, for errors.
 type Named<'a> = (&'static str, &'a Tensor<'a>);
 
 /// `[tokens, top_k]` of a tensor with an index for each slot.
@@ -50,7 +50,7 @@ fn lane_width(width: usize, tensors: &[&Tensor]) -> usize {
     if width.is_multiple_of(most) && tensors.iter().all(|tensor| tensor.is_aligned()) { most } else { 1 }
 }
 
-/// The warps that cover a matrix, as `Segment` in `rows.cuh` deals them.
+/// The warps that cover a matrix, as `Segment` in `rows.cuh` assigns them.
 fn segments(rows: usize, width: usize, lane_width: usize) -> usize {
     rows * width.div_ceil(32 * lane_width)
 }
