@@ -40,6 +40,7 @@ def their_products() -> Callable[[], AbstractContextManager[object]]:
 
     class Theirs(HopperFp8):
         forward = SimulatedFp8.forward  # our kernels before and after `project`, and not within it
+        quantize_tokens = SimulatedFp8.quantize_tokens  # its products take a sorted buffer
 
         def project(self, rows: Panels, weights: Panels, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
             return run(_projection, self, rows, weights, dtype)

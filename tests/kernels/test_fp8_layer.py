@@ -100,7 +100,9 @@ def check_against_the_simulation(name: str, inputs: dict[str, torch.Tensor], top
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(257, 136, 144, 5, 3), (33, 50, 21, 30, 2), (900, 384, 256, 3, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(257, 136, 144, 5, 3), (33, 50, 21, 30, 2), (900, 384, 256, 3, 2), (300, 256, 128, 9, 4)], ids=str
+)
 @pytest.mark.parametrize("name", FORMS)
 def test_the_kernels_follow_the_simulation(
     hopper: Target, name: str, shape: tuple[int, ...], dtype: torch.dtype
@@ -123,6 +125,20 @@ def test_frozen_inputs_and_recomputing_change_no_bit(target: Target, name: str) 
     for (live, tensor), wanted in zip(inputs.items(), expected, strict=True):
         frozen = {key: each if key == live else each.detach() for key, each in inputs.items()}
         assert torch.equal(torch.autograd.grad(run(name, frozen, precision="fp8"), tensor, out.detach())[0], wanted)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 200])
+def test_gathering_tokens_in_the_products_changes_no_bit(
+    hopper: Target, tokens: int, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    inputs = form_inputs(hopper, "down bias", tokens, 256, 128, 9)
+    gathered = [
+        with_gradients(run("down bias", inputs, 4, precision="fp8", recompute=share), inputs) for share in (0, 0.5, 1)
+    ]
+    monkeypatch.setattr(kernels._fp8_products, "_GATHERED_TOP_K", 5)
+    expected = with_gradients(run("down bias", inputs, 4, precision="fp8"), inputs)
+    for actual in gathered:
+        assert_same(actual, expected)
 
 
 def test_a_nan_token_spoils_only_its_own_result_and_experts(target: Target) -> None:

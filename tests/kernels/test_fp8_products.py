@@ -4,7 +4,7 @@ import pytest
 import torch
 from flexor import kernels
 from flexor.kernels import ExpertForm
-from flexor.kernels._fp8_products import HopperFp8, SimulatedFp8, from_panels
+from flexor.kernels._fp8_products import HopperFp8, SimulatedFp8, TokenRows, from_panels
 from flexor.kernels._layer import products_on
 from flexor.kernels._library import Panels
 from torch import Tensor
@@ -19,6 +19,8 @@ SHAPES = [(1, 1, 8, 8), (20, 40, 136, 72), (333, 3, 256, 384), (4000, 7, 1160, 1
 MANY_IDLE = (150, 300, 264, 264)  # each block takes idle and busy experts' tiles in turn
 # The activation is fused where the last width is a multiple of 128. The last three have more jobs than run at once.
 FORWARD_SHAPES = [*SHAPES[:3], (150, 300, 264, 128), (4000, 20, 1160, 640), (4000, 20, 1096, 584)]
+# tokens, local experts, top_k, and two widths. Tiles have one step, fewer than there are stages, or more.
+GATHERED_SHAPES = [(1, 3, 4, 128, 8), (333, 5, 6, 384, 72), (150, 300, 4, 128, 128), (2000, 20, 4, 1152, 640)]
 
 
 def both(tokens: int, experts: int, form: ExpertForm = ExpertForm()) -> tuple[HopperFp8, SimulatedFp8]:  # noqa: B008
@@ -142,6 +144,41 @@ def test_the_fused_forward_product_has_the_bits_of_its_parts(
         assert torch.equal(actual.out[:used], expected.out[:used])
         assert_same_panels(actual.weights, expected.weights)
     assert_same_rows(ours, actual.activation, expected.activation)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "master"),
+    [
+        ("down bias", torch.bfloat16, torch.bfloat16),
+        ("gpt-oss", torch.float16, torch.float16),
+        ("geglu", torch.bfloat16, torch.float32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", GATHERED_SHAPES, ids=str)
+def test_a_product_that_gathers_its_tokens_has_the_bits_of_one_on_the_sorted_buffer(
+    hopper: Target, shape: tuple[int, ...], name: str, dtype: torch.dtype, master: torch.dtype
+) -> None:
+    """The first expert and the last are another rank's, so some slots have no row."""
+    tokens, experts, top_k, k, inner = shape
+    form = FORMS[name][0]
+    logits = torch.randn(tokens, experts + 2, device="cuda")
+    routing = kernels.route(logits, top_k, local_experts=range(1, experts + 1))
+    ours = HopperFp8(
+        products_on("hopper", routing.weights, routing.index_map, routing.row_slots, routing.offsets, form)
+    )
+    x = uneven(hopper, tokens, k, dtype=dtype)
+    gathered = ours.quantize_tokens(x, by_columns=False).by_rows
+    assert isinstance(gathered, TokenRows)
+    stored = ours.quantize(x, tokens=True, by_rows=True, by_columns=False).by_rows
+    stack = uneven(hopper, experts, *((k, 2 * inner) if form.transposed else (2 * inner, k)), dtype=master)
+    used = int(routing.offsets[-1])
+
+    actual, expected = (ours.forward(rows, stack, None, dtype, keep=True, activate=True) for rows in (gathered, stored))
+    assert torch.equal(actual.out[:used], expected.out[:used])
+    assert_same_rows(ours, actual.activation, expected.activation)
+    weights = ours.weights_for(stack, forward=True, backward=False)[0]
+    assert torch.equal(ours.project(gathered, weights, None, dtype)[:used], expected.out[:used])
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])

@@ -37,8 +37,10 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
 
     step(every_op, layer_inputs(cpu, 20, 256, 16, 4, dtype))
     if capability == 90:
-        for inner, recompute in ((128, False), (64, True)):  # the second needs the kernels that the first fuses
-            inputs = layer_inputs(cpu, 20, 16, inner, 4, dtype)
+        # The second case needs the kernels that the first fuses. In one type, the first also gathers its tokens.
+        monkeypatch.setattr(kernels._fp8_products, "_GATHERED_TOP_K", 2 if dtype == torch.bfloat16 else 3)
+        for hidden, inner, recompute in ((128, 128, False), (16, 64, True)):
+            inputs = layer_inputs(cpu, 20, hidden, inner, 4, dtype)
             kernels.moe(*inputs, 2, precision="fp8", recompute=recompute).sum().backward()
     kernels.route(cpu.randn(4, 256, dtype=torch.float32), 8, groups=8, top_groups=4)
     kernels.swiglu(cpu.randn(4, 6, dtype=dtype))
@@ -140,6 +142,8 @@ def test_the_fused_fp8_product_refuses_parts_that_do_not_fit(
     rows = new_weight_panels(torch.empty(1, 64, 128), True)
     arguments = {
         "x": rows,
+        "row_slots": None,
+        "top_k": 1,
         "stack": stack,
         "bias": None,
         "row_weights": torch.empty(64),

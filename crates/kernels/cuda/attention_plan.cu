@@ -44,7 +44,9 @@ inline Span measure(const Extent& extent, Entry* table, int table_tiles) {
     const bool real = !filler && row < span.length && (!extent.mask || extent.mask[i64(index) * extent.rows + row]);
     const u32 word = __ballot_sync(ALL_LANES, real);
     if (lane_index() == 0) reinterpret_cast<u32*>(&table[span.tile + row / TILE].real)[row % TILE / 32] = word;
-    if (real) span.end = row + 1, from_end = max(from_end, span.length - row);
+    if (!real) continue;
+    span.end = row + 1;
+    from_end = max(from_end, span.length - row);
   }
   span.end = block_max(span.end);
   span.first = min(span.length - block_max(from_end), span.end);

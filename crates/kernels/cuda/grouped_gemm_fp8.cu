@@ -3,13 +3,15 @@
 // scaled and added in fp32, by one warpgroup while the other multiplies.
 //
 // With QUANTIZE, the same blocks also make b's panels, from a stack of weights in T: see `Jobs`.
-// Defines: T, FORM (ROWS, SWIGLU or WEIGHTS), WIDE (for a result in f32), BIAS, COLUMN_SCALES, QUANTIZE, SHARED_BYTES,
-// and those of swiglu.cuh.
+// With GATHER, two more warps fetch a's rows from the quantised tokens: see `Gather`.
+// Defines: T, FORM (ROWS, SWIGLU or WEIGHTS), WIDE (for a result in f32), BIAS, COLUMN_SCALES, QUANTIZE, GATHER, TOP_K,
+// SHARED_BYTES, and those of swiglu.cuh.
 #include "gemm_schedule.cuh"
 #include "panel_tiles.cuh"
 #include "swiglu.cuh"
 
 constexpr int MULTIPLYING_WARPS = 8;
+constexpr int GATHERING_THREADS = GATHER ? 64 : 0;
 constexpr int HALF_N = 128;  // registers have room for the sums, and for a product half as wide
 constexpr int HALF_BYTES = HALF_N * PANEL;
 constexpr int PATCH_BYTES = 16 * ROW_BYTES;  // a warp's results leave through patches of 16 x 64
@@ -23,18 +25,24 @@ struct Shared {
   struct { u8 a[TILE_M * PANEL], b[2 * HALF_BYTES]; } stages[STAGES];
   u8 patches[MULTIPLYING_WARPS][PATCHES][PATCH_BYTES];
   struct alignas(16) { float a[TILE_M], b[2][HALF_SCALES]; } scales[STAGES];
+  float4 largest[2];  // of each warp's part of a block of weights
   Barrier full[STAGES], empty[STAGES];
   Tile tiles[STAGES];  // a tile's description travels with its first stage
+  Tile announced[2];   // to the gathering warps, in turn
+  Barrier job_done, job_taken;  // see `count_jobs`
+  int job_expert;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-static_assert(sizeof(TileScratch) <= sizeof(Shared::patches), "a job borrows the patches");
+static_assert(!QUANTIZE || sizeof(Shared::patches) == 2 * PANEL * PANEL, "a warpgroup's patches hold a job's block");
+static_assert(!GATHER || FORM != WEIGHTS, "a sum over rows needs them transposed");
 static_assert(FORM != SWIGLU || !INTERLEAVED, "a tile has the gates in one half, and their ups in the other");
 
 struct Operands {
-  TensorMap a, b, out, activation, stack;
+  TensorMap a, b, out, activation, stack, columns;
   const float *a_scales, *b_scales;
   float* activation_scales;
   WeightPanels weights;
+  bool multiplies_columns;  // whether b is `weights.by_columns`
 };
 
 // A job quantises a few blocks of 128 x 128 of one expert's weights, a step for each. It travels as a tile, whose `k`
@@ -50,7 +58,7 @@ class Jobs {
   explicit Jobs(const WeightPanels& weights) : blocks(QUANTIZE ? weights.down() * weights.across() : 0) {}
 
   static bool includes(const Tile& tile) { return QUANTIZE && tile.m_end < 0; }
-  // Of an expert's jobs that are done.
+  // Counts the expert's jobs that are done.
   static int* counter(const Problem& p, int expert) { return p.tickets + 1 + expert; }
   u32 per_expert() const { return ceil_div(blocks, BLOCKS); }
 
@@ -60,9 +68,74 @@ class Jobs {
   }
 };
 
+// Counting a job takes a fence, which waits for the job's stores. A spare warp does that, while the others go on.
+inline void count_jobs(Shared& shared, const Problem& p) {
+  for (int parity = 0;; parity ^= 1) {
+    shared.job_done.wait(parity);
+    const int expert = uniform(shared.job_expert);
+    if (expert < 0) return;
+    shared.job_taken.arrive_as_warp();
+    if (lane_index() == 0) count_done(Jobs::counter(p, expert));
+  }
+}
+
 // The lines of b, or the columns of the result, and where a tile's halves have theirs.
 inline int result_width(const Problem& p) { return FORM == SWIGLU ? 2 * p.n : p.n; }
 inline int half_start(const Problem& p, int n, int half) { return n + half * (FORM == SWIGLU ? p.n : HALF_N); }
+
+// The producer announces each tile at this barrier.
+inline void sync_loaders() { sync_named<32 + GATHERING_THREADS>(2); }
+
+// A warp that copies one warpgroup's 64 rows of a. Each lane takes 16 bytes of every fourth row.
+class Gather {
+  static constexpr int COUNT = BOX / 4;
+  static constexpr u32 NOWHERE = ~0u;
+  Shared& shared;
+  const Problem& p;
+  const int group, row = lane_index() / 8, chunk = lane_index() % 8;
+  Ring<STAGES> ring;
+  u32 starts[COUNT];  // of the tokens' rows, in 16-byte chunks
+
+ public:
+  Gather(Shared& shared, const Problem& p, int group) : shared(shared), p(p), group(group) {}
+
+  // Every stage counts this warp's arrival, even a job's and the last one, which ends the work.
+  void run() {
+    for (int turn = 0;; turn ^= 1) {
+      sync_loaders();
+      const Tile& tile = shared.announced[turn];
+      const int steps = uniform(tile.steps), first = tile.m + group * BOX;
+      const bool has_rows = uniform(first < tile.m_end);
+      if (has_rows) look_up(first);
+#pragma unroll 1
+      for (int step = 0; step < max(steps, 1); ++step, ring.advance()) {
+        shared.empty[ring.stage()].wait(!ring.parity());
+        if (has_rows) copy(step);
+        shared.full[ring.stage()].arrive_after_copies();
+      }
+      if (steps == 0) return wait_for_copies();
+    }
+  }
+
+ private:
+  void look_up(int first) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int slot = __ldg(p.row_slots + first + 32 * half + lane_index());
+      const u32 start = within(slot, p.tokens * TOP_K) ? u32(slot) / TOP_K * (u32(p.k) / 16) : NOWHERE;
+#pragma unroll
+      for (int i = 0; i < COUNT / 2; ++i) starts[COUNT / 2 * half + i] = __shfl_sync(ALL_LANES, start, 4 * i + row);
+    }
+  }
+
+  void copy(int step) const {
+    const u32 to = shared_address(shared.stages[ring.stage()].a) + group * BOX_BYTES;
+    const uint4* from = reinterpret_cast<const uint4*>(p.gathered) + step * (PANEL / 16) + chunk;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      copy_16(to + i / 2 * 8 * ROW_BYTES + swizzled(i % 2 * 4 + row, chunk), from + starts[i], starts[i] != NOWHERE);
+  }
+};
 
 class Producer {
   Shared& shared;
@@ -71,6 +144,7 @@ class Producer {
   const Jobs jobs{operands.weights};
   Schedule schedule{p, jobs.per_expert()};
   Ring<STAGES> ring;
+  int turn = 0;
 
  public:
   Producer(Shared& shared, const Operands& operands, const Problem& p) : shared(shared), operands(operands), p(p) {}
@@ -78,6 +152,7 @@ class Producer {
   void run() {
     // A block that has not started must not own a job that others wait for.
     for (Tile tile = find(QUANTIZE ? uniform(draw()) : blockIdx.x); tile.steps;) {
+      announce(tile);
       if (QUANTIZE && !Jobs::includes(tile)) await_turn(Jobs::counter(p, tile.expert), jobs.per_expert());
       int ticket = 0;
 #pragma unroll 1
@@ -94,6 +169,7 @@ class Producer {
       }
       tile = find((QUANTIZE ? 0 : gridDim.x) + uniform(ticket));
     }
+    announce({});
     shared.empty[ring.stage()].wait(!ring.parity());
     if (elect()) {
       shared.tiles[ring.stage()].steps = 0;
@@ -102,6 +178,14 @@ class Producer {
   }
 
  private:
+  void announce(const Tile& tile) {
+    if (!GATHER) return;
+    if (elect()) shared.announced[turn] = tile;
+    __syncwarp();
+    sync_loaders();
+    turn ^= 1;
+  }
+
   int draw() const { return lane_index() == 0 ? take_ticket(p.tickets) : 0; }
 
   Tile find(u32 number) { return QUANTIZE ? find_among_jobs(number) : in_panels(schedule.find(number)); }
@@ -142,7 +226,7 @@ class Producer {
     Barrier& full = shared.full[ring.stage()];
     const int b_panel = tile.k + step, a_panel = FORM == WEIGHTS ? b_panel : step;
     const int a_lines = FORM == WEIGHTS ? p.m : p.rows, b_lines = result_width(p);
-    load_box(shared_address(stage.a), operands.a, full, 0, tile.m, a_panel);
+    if (!GATHER) load_box(shared_address(stage.a), operands.a, full, 0, tile.m, a_panel);
     load_box(shared_address(stage.b), operands.b, full, 0, tile.n, b_panel);
     if (FORM == SWIGLU) load_box(shared_address(stage.b + HALF_BYTES), operands.b, full, 0, p.n + tile.n, b_panel);
     if (FORM == WEIGHTS && tile.k == NO_PANEL) {
@@ -160,7 +244,7 @@ class Producer {
       load_bytes(shared_address(scales.b[half]), operands.b_scales + i64(b_panel) * b_lines + line, more, full);
       bytes += more;
     }
-    full.arrive_expecting(bytes + sizeof(stage));
+    full.arrive_expecting(bytes + (GATHER ? sizeof(stage.b) : sizeof(stage)));
   }
 };
 
@@ -256,12 +340,65 @@ struct OutputTile {
   }
 };
 
+// A block of 128 x 128 weights, which one warpgroup quantises as `WeightPanels::store` would. A thread holds 16 x 8.
+class WeightBlock {
+  const int down = threadIdx.x % WARPGROUP / 16, across = threadIdx.x % 16;
+  Vector<T, 8> values[2][8];
+
+ public:
+  void load(u32 stage) {
+    const u32 from = stage + across / 8 * HALF_BYTES + 16 * down * ROW_BYTES;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) values[i / 8][i % 8] = load_shared(from + swizzled(i, across % 8));
+  }
+
+  // The rows leave from registers as they are rounded. The columns leave through the patches, in the background.
+  void store(Shared& shared, const Operands& operands, int group, int expert, int x, int y) const {
+    const WeightPanels& weights = operands.weights;
+    const int thread = threadIdx.x % WARPGROUP, warp = uniform(thread / 32);
+    const float own = warp_max(fmaxf(largest_of(values[0]), largest_of(values[1])));
+    if (lane_index() == 0) reinterpret_cast<float*>(&shared.largest[group])[warp] = own;
+    wait_for_stores<0>();
+    sync_named<WARPGROUP>(3 + group);
+    const float4 largest = shared.largest[group];
+    const float scale = scale_of(fmaxf(fmaxf(largest.x, largest.y), fmaxf(largest.z, largest.w)));
+    const float inverse = __frcp_rn(scale);
+
+    const Panels rows = weights.by_rows.from(i64(expert) * weights.across() + x, y * PANEL);
+    const int rows_wanted = weights.by_rows.data ? rows.lines : 0;
+    if (thread < rows_wanted) rows.scales[thread] = scale;
+    Vector<e4m3, 8> bytes[2][8];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      bytes[i / 8][i % 8] = quantized(values[i / 8][i % 8].widen(), inverse);
+      if (16 * down + i / 8 * 8 < rows_wanted)
+        ::store(rows.data + (16 * down + i) * PANEL + 8 * across, bytes[i / 8][i % 8]);
+    }
+    if (!weights.by_columns.data) return sync_named<WARPGROUP>(3 + group);
+
+    const int panel = expert * weights.down() + y;
+    const Panels columns = weights.by_columns.from(panel, x * PANEL);
+    if (thread < columns.lines) columns.scales[thread] = scale;
+    // Column 8 * across + j takes row 16 * j + across of the patches, which avoids bank conflicts.
+    const u32 patches = shared_address(shared.patches[4 * group]);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const uint2 upper = column_of(bytes[0], j), lower = column_of(bytes[1], j);
+      store_shared(patches + swizzled(16 * j + across, down), uint4{upper.x, upper.y, lower.x, lower.y});
+    }
+    publish_shared();
+    sync_named<WARPGROUP>(3 + group);
+    if (elect()) store_box(operands.columns, patches + warp * 32 * ROW_BYTES, 0, 16 * x, 2 * warp, panel);
+  }
+};
+
 class Consumer {
   Shared& shared;
   const Operands& operands;
   const Problem& p;
   const int warp = uniform(threadIdx.x / 32), group = warp / 4, lane = lane_index();
   Ring<STAGES> ring;
+  Ring<1> reports;
   float sums[2][64], product[64];
   OutputTile output = {-1};  // of the last tile, which is stored under the next one's first products
 
@@ -276,8 +413,8 @@ class Consumer {
       if (steps == 0 || uniform(Jobs::includes(tile))) {
         store(0);
         store(1);
-        wait_for_stores<0>();
-        if (!QUANTIZE || steps == 0) return;
+        if (QUANTIZE && steps == 0) report_job(-1);
+        if (!QUANTIZE || steps == 0) return wait_for_stores<0>();
         run_job(uniform(tile.expert), uniform(tile.k), steps);
         continue;
       }
@@ -285,10 +422,7 @@ class Consumer {
       // With nothing in these rows of the tile, leave the tensor cores to the other warpgroup.
       if (uniform(tile.m + group * BOX >= tile.m_end)) {
 #pragma unroll 1
-        for (int step = 0; step < steps; ++step, ring.advance()) {
-          await_stage();
-          release_stage();
-        }
+        for (int step = 0; step < steps; ++step) skip_stage();
         continue;
       }
 
@@ -307,6 +441,12 @@ class Consumer {
   void await_stage() { shared.full[ring.stage()].wait(ring.parity()); }
   void release_stage() { shared.empty[ring.stage()].arrive_as_warp(); }
 
+  void skip_stage() {
+    await_stage();
+    release_stage();
+    ring.advance();
+  }
+
   void store(int half) {
     if (output.expert < 0) return;
     const u32 patches = shared_address(shared.patches[warp]);
@@ -316,23 +456,32 @@ class Consumer {
     if (activates) output.activate_and_store(sums, weights, patches, operands, p);
   }
 
+  // Passes a finished job's expert to `count_jobs`, or -1 to end it.
+  void report_job(int expert) {
+    shared.job_taken.wait(!reports.parity());
+    shared.job_expert = expert;  // by every thread: a branch here keeps the descriptors out of uniform registers
+    shared.job_done.arrive_as_warp();
+    reports.advance();
+  }
+
+  // The warpgroups take alternate blocks, so that one computes while the other waits for its stores.
   void run_job(int expert, u32 first, int blocks) {
-    TileScratch& scratch = *reinterpret_cast<TileScratch*>(shared.patches);
-    const u32 across = operands.weights.across(), chunk = own_column() / 8;
-    sync_tile();  // every warp's results have left its patches
+    const u32 across = operands.weights.across();
 #pragma unroll 1
-    for (u32 block = first; block < first + blocks; ++block, ring.advance()) {
+    for (int pair = 0; pair < blocks; pair += 2) {
+      const int own = pair + group;
+      WeightBlock block;
+      if (group == 1) skip_stage();
+      if (own >= blocks) break;
       await_stage();
-      const u32 from = shared_address(shared.stages[ring.stage()].b) + chunk / 8 * HALF_BYTES + own_row() * ROW_BYTES;
-      Vector<T, 8> values[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = load_shared(from + swizzled(i, chunk % 8));
+      block.load(shared_address(shared.stages[ring.stage()].b));
       release_stage();
-      operands.weights.store(values, expert, block % across, block / across, scratch);
+      ring.advance();
+      if (group == 0 && own + 1 < blocks) skip_stage();
+      block.store(shared, operands, group, expert, (first + own) % across, (first + own) / across);
     }
-    sync_tile();
-    if (threadIdx.x == 0) count_done(Jobs::counter(p, expert));
-    __syncwarp();  // without it, the compiler keeps the products' descriptors out of uniform registers
+    if (operands.multiplies_columns) finish_stores();
+    report_job(expert);
     // Nothing is left to store. Clearing the sums tells the compiler so, and the job gets their registers.
     output.expert = -1;
 #pragma unroll
@@ -344,6 +493,7 @@ class Consumer {
     const auto& stage = shared.stages[ring.stage()];
     const auto& scales = shared.scales[ring.stage()];
     const Operand<K_MAJOR> a(shared_address(stage.a + group * BOX_BYTES), BOX_BYTES);
+    if (GATHER) publish_shared();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Operand<K_MAJOR> b(shared_address(stage.b + half * HALF_BYTES), BOX_BYTES);
@@ -385,14 +535,21 @@ grouped_gemm_fp8(const __grid_constant__ Operands operands, const __grid_constan
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1);
+    shared.full[threadIdx.x].init(1 + GATHERING_THREADS);
     shared.empty[threadIdx.x].init(MULTIPLYING_WARPS);
+  }
+  if (QUANTIZE && threadIdx.x == 0) {
+    shared.job_done.init(MULTIPLYING_WARPS);
+    shared.job_taken.init(1);
   }
   __syncthreads();
 
   if (uniform(threadIdx.x / WARPGROUP) == 2) {
     shrink_registers<40>();
-    if (uniform(threadIdx.x / 32) == MULTIPLYING_WARPS) Producer(shared, operands, p).run();
+    const int warp = uniform(threadIdx.x / 32) - MULTIPLYING_WARPS;
+    if (warp == 0) Producer(shared, operands, p).run();
+    else if (warp <= GATHERING_THREADS / 32) Gather(shared, p, warp - 1).run();
+    else if (QUANTIZE && warp == 3) count_jobs(shared, p);
   } else {
     grow_registers<232>();
     Consumer(shared, operands, p).run();

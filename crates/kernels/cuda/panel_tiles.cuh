@@ -4,9 +4,6 @@
 
 constexpr int TILE_THREADS = 256;
 
-// The tile's threads are the block's first. The GEMM has more, which take no part.
-inline void sync_tile() { asm volatile("bar.sync 1, %0;" ::"n"(TILE_THREADS) : "memory"); }
-
 inline int own_row() { return threadIdx.x / 16 * 8; }
 inline int own_column() { return threadIdx.x % 16 * 8; }
 
@@ -91,7 +88,7 @@ inline float warp_max(float magnitude) {
 inline float tile_scale(float own_largest, TileScratch& scratch) {
   const float largest = warp_max(own_largest);
   if (lane_index() == 0) scratch.warp_largest[threadIdx.x / 32] = largest;
-  sync_tile();
+  __syncthreads();
   return scale_of(warp_max(scratch.warp_largest[lane_index() % 8]));
 }
 
@@ -118,23 +115,22 @@ inline void store_rows(Panels to, const Vector<T, 8> (&values)[8]) {
           quantized(values[i].widen(), __shfl_sync(ALL_LANES, inverse, 2 * i, 16)));
 }
 
+// Column j of 8 x 8 bytes. Neighbouring columns share the first four permutations.
+inline uint2 column_of(const Vector<e4m3, 8> (&bytes)[8], int j) {
+  u32 pairs[4];  // of two rows: an even column's bytes, then the next column's
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = __byte_perm(bytes[2 * i].words[j / 4], bytes[2 * i + 1].words[j / 4], j & 2 ? 0x7362 : 0x5140);
+  const u32 halves = j % 2 ? 0x7632 : 0x5410;
+  return {__byte_perm(pairs[0], pairs[1], halves), __byte_perm(pairs[2], pairs[3], halves)};
+}
+
 // Stores the tile's columns as lines. All its threads must call it.
 inline void store_transposed(Panels to, const Vector<e4m3, 8> (&bytes)[8], TileScratch& scratch) {
   const int down = threadIdx.x / 16, across = threadIdx.x % 16;
 #pragma unroll
-  for (int j = 0; j < 8; j += 2) {
-    u32 pairs[4];  // of two rows: column j's bytes, then the next column's
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = __byte_perm(bytes[2 * i].words[j / 4], bytes[2 * i + 1].words[j / 4], j % 4 ? 0x7362 : 0x5140);
-#pragma unroll
-    for (int next = 0; next < 2; ++next) {
-      const u32 halves = next ? 0x7632 : 0x5410;
-      scratch.transposed[8 * across + j + next][down ^ across] = {__byte_perm(pairs[0], pairs[1], halves),
-                                                                  __byte_perm(pairs[2], pairs[3], halves)};
-    }
-  }
-  sync_tile();
+  for (int j = 0; j < 8; ++j) scratch.transposed[8 * across + j][down ^ across] = column_of(bytes, j);
+  __syncthreads();
 #pragma unroll
   for (int line = down, i = 0; i < 8; ++i, line += 16)
     if (line < to.lines)
@@ -162,7 +158,7 @@ inline void store_columns(Panels to, const Vector<T, 8> (&values)[8], TileScratc
     word = larger<T>(word, __shfl_xor_sync(ALL_LANES, word, 16));
   }
   if (lane_index() < 16) scratch.largest[threadIdx.x / 32][lane_index()] = largest;
-  sync_tile();
+  __syncthreads();
   if (const int line = threadIdx.x; line < PANEL) {
     float most = 0.f;
 #pragma unroll
@@ -174,7 +170,7 @@ inline void store_columns(Panels to, const Vector<T, 8> (&values)[8], TileScratc
     scratch.inverses[line / 8][line % 8] = __frcp_rn(scale);
     if (line < to.lines) to.scales[line] = scale;
   }
-  sync_tile();
+  __syncthreads();
   const Floats<8> inverses = scratch.inverses[threadIdx.x % 16];
   Vector<e4m3, 8> bytes[8];
 #pragma unroll
@@ -207,7 +203,7 @@ struct WeightPanels {
       for (int i = 0; i < 8; ++i)
         if (own_row() < to.lines) ::store(to.data + (own_row() + i) * PANEL + own_column(), bytes[i]);
     }
-    if (!by_columns.data) return sync_tile();
+    if (!by_columns.data) return __syncthreads();
     const Panels to = by_columns.from(expert * down() + y, x * PANEL);
     if (threadIdx.x < min(PANEL, to.lines)) to.scales[threadIdx.x] = scale;
     store_transposed(to, bytes, scratch);

@@ -151,6 +151,16 @@ inline void store_box(const TensorMap& map, u32 from, int x, int y, int z) {
                ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
+inline void store_box(const TensorMap& map, u32 from, int x, int y, int z, int w) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "  cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+               "  [%0, {%2, %3, %4, %5}], [%1], policy; cp.async.bulk.commit_group; }"
+               ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+
+// Waits until this thread's bulk stores have reached global memory, so that a release covers them.
+inline void finish_stores() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+
 // Waits until all but a lane's last PENDING `store_box`es have read their sources, in each lane of this warp.
 template <int PENDING> void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
@@ -169,7 +179,7 @@ inline void await_turn(const int* counter, int turn) {
 
 // The release is needed although the copy is complete: with relaxed accesses, sums come out wrong on an H100.
 inline void end_turn(int* counter, int turn) {
-  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+  finish_stores();
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn + 1) : "memory");
 }
 
@@ -218,6 +228,11 @@ inline void store_shared(u32 to, float value) {
 
 inline void store_shared(u32 to, u16 value) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+}
+
+inline void store_shared(u32 to, uint4 value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
 }
 
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -278,6 +278,8 @@ FLEXOR_API int flexor_swiglu_backward_panels(
 FLEXOR_API int flexor_grouped_gemm_fp8(
     const FlexorStream* stream,
     const FlexorPanels* x,
+    const FlexorOptionalTensor* row_slots,
+    int64_t top_k,
     const FlexorPanels* weights,
     const FlexorOptionalTensor* bias,
     const FlexorTensor* offsets,
@@ -287,6 +289,8 @@ FLEXOR_API int flexor_grouped_gemm_fp8(
 FLEXOR_API int flexor_grouped_forward_fp8(
     const FlexorStream* stream,
     const FlexorPanels* x,
+    const FlexorOptionalTensor* row_slots,
+    int64_t top_k,
     const FlexorOptionalTensor* stack,
     const FlexorOptionalTensor* bias,
     const FlexorOptionalTensor* row_weights,

@@ -328,10 +328,14 @@ export! {
         grad: Required, x: Required, row_weights: Required, offsets: Required, form: ExpertForm, by_rows: Panels,
         by_columns: Panels, activation: Panels, shares: Required,
     );
-    grouped_gemm_fp8(x: Panels, weights: Panels, bias: Optional, offsets: Required, scratch: Required, out: Required);
+    grouped_gemm_fp8(
+        x: Panels, row_slots: Optional, top_k: usize, weights: Panels, bias: Optional, offsets: Required,
+        scratch: Required, out: Required,
+    );
     grouped_forward_fp8(
-        x: Panels, stack: Optional, bias: Optional, row_weights: Optional, offsets: Required, scratch: Required,
-        form: ExpertForm, weights: Panels, for_backward: OptionalPanels, out: Required, activation: OptionalPanels,
+        x: Panels, row_slots: Optional, top_k: usize, stack: Optional, bias: Optional, row_weights: Optional,
+        offsets: Required, scratch: Required, form: ExpertForm, weights: Panels, for_backward: OptionalPanels,
+        out: Required, activation: OptionalPanels,
     );
     grouped_weight_gradient_fp8(
         left: Panels, right: Panels, offsets: Required, scratch: Required, rows: usize, right_in_blocks: bool,

@@ -192,13 +192,34 @@ fn a_form_is_checked() {
 }
 
 #[test]
+fn gathered_fp8_tokens_must_fit_their_scales_and_slots() {
+    let weights = Panels { data: tensor(E4m3, &[6, 8, 128]), scales: tensor(F32, &[6, 8]) };
+    let offsets = tensor(I32, &[4]);
+    let scratch = tensor(I32, &[1]);
+    let out = tensor(Bf16, &[64, 8]);
+    for (width, scale_rows, slots, top_k, name, cause) in [
+        (128, 64, 64, 4, "x", "[5, 256]"),
+        (256, 5, 64, 4, "x", "[2, 64]"),
+        (256, 64, 20, 4, "row_slots", "[64]"),
+        (256, 64, 64, 0, "top_k", "is 0"),
+    ] {
+        let x = Panels { data: tensor(E4m3, &[5, width]), scales: tensor(F32, &[2, scale_rows]) };
+        let slots = tensor(I32, &[slots]);
+        let result =
+            ops::grouped_gemm_fp8(&hopper(), &x, Some(&slots), top_k, &weights, None, &offsets, &scratch, &out);
+        assert_refused(result, name, cause);
+    }
+}
+
+#[test]
 fn fp8_operands_must_have_a_panel_for_each_step() {
     let panels =
         |count, lines| Panels { data: tensor(E4m3, &[count, lines, 128]), scales: tensor(F32, &[count, lines]) };
     let offsets = tensor(I32, &[4]);
     let scratch = tensor(I32, &[1]);
     let out = tensor(Bf16, &[64, 8]);
-    let result = ops::grouped_gemm_fp8(&hopper(), &panels(2, 64), &panels(3, 8), None, &offsets, &scratch, &out);
+    let x = panels(2, 64);
+    let result = ops::grouped_gemm_fp8(&hopper(), &x, None, 1, &panels(3, 8), None, &offsets, &scratch, &out);
     assert_refused(result, "weights", "[6, 8, 128]");
     let result = ops::sorted_panels(&hopper(), &out, None, &offsets, 1, false, None, Some(&panels(1, 8)));
     assert_refused(result, "by_columns", "[2, 8, 128]");

@@ -146,7 +146,7 @@ def _experts_fp8_backward(
         left, right = (inputs, outputs) if form.transposed else (outputs, inputs)
         return products.weight_gradient(left, right, stack.dtype, right_in_blocks=not form.transposed)
 
-    grad_rows, grad_columns = products.quantize(aligned(grad), tokens=True, by_rows=True, by_columns=needs[3])
+    grad_rows, grad_columns = products.quantize_tokens(aligned(grad), by_columns=needs[3])
     grad_activation = products.project(grad_rows, down_panels, None, x.dtype)
     del grad_rows, down_panels
     inner = products.differentiate(grad_activation, preactivation, has_bias=needs[4])
@@ -179,7 +179,7 @@ def _unpacked(data: Tensor, scales: Tensor) -> Panels:
 def _first_product(
     products: SimulatedFp8, x: Tensor, gate_up: Tensor, bias: Tensor | None, keep: bool, *, activate: bool
 ) -> Projection:
-    rows = products.quantize(aligned(x), tokens=True, by_rows=True, by_columns=False).by_rows
+    rows = products.quantize_tokens(aligned(x), by_columns=False).by_rows
     bias = None if bias is None else aligned(bias)
     return products.forward(rows, aligned(gate_up), bias, x.dtype, keep=keep, activate=activate)
 

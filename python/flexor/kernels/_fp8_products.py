@@ -15,11 +15,18 @@ from torch.nn.functional import pad
 
 from ._fp8 import BLOCK, block_scales
 from ._library import Panels, launch
+from ._movement import gather_scales
 from ._products import GEMM_ALIGN, TorchProducts
 
 # The product quantises an expert's weights itself up to this many. A larger expert would fill the card with that work
 # alone, which the separate kernel does faster.
 _FUSED_WEIGHTS = 1 << 22
+# From this many slots a token, a product gathers the quantised tokens itself, and no sorted copy of them is stored.
+_GATHERED_TOP_K = 4
+
+
+class TokenRows(Panels):
+    """Rows that a product gathers: the tokens in E4M3 [tokens, width], and each row's scales [width / 128, rows]."""
 
 
 class Operands(NamedTuple):
@@ -84,6 +91,10 @@ class SimulatedFp8:
             for span, places in zip(self.plain.spans(), self.places(), strict=True):
                 columns.data[places], columns.scales[places] = to_panels(rows[span].T, BLOCK if in_blocks else 1)
         return Operands(to_panels(rows, 1) if by_rows else self._new_rows(x, 0), columns)
+
+    def quantize_tokens(self, x: Tensor, *, by_columns: bool) -> Operands:
+        """Quantises the permuted tokens for ``project`` or ``forward``, and if asked for ``weight_gradient``."""
+        return self.quantize(x, tokens=True, by_rows=True, by_columns=by_columns)
 
     def project(self, rows: Panels, weights: Panels, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         """``rows @ weights[expert].T + bias[expert]``."""
@@ -161,12 +172,24 @@ class HopperFp8(SimulatedFp8):
         width = x.shape[1]
         out = Operands(self._new_rows(x, width if by_rows else 0), self._new_columns(x, width, by_columns))
         row_slots = self.plain.row_slots if tokens else None
-        launch("sorted_panels", x, row_slots, self.plain.offsets, self.plain.top_k, in_blocks, *out.wanted())
+        if by_rows or by_columns:
+            launch("sorted_panels", x, row_slots, self.plain.offsets, self.plain.top_k, in_blocks, *out.wanted())
         return out
 
+    def quantize_tokens(self, x: Tensor, *, by_columns: bool) -> Operands:
+        tokens, width = x.shape
+        if self.plain.top_k < _GATHERED_TOP_K or width % BLOCK:
+            return super().quantize_tokens(x, by_columns=by_columns)
+        columns = self.quantize(x, tokens=True, by_rows=False, by_columns=by_columns).by_columns
+        data = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(width // BLOCK, tokens, dtype=torch.float32)
+        launch("quantize", x, data, scales)
+        row_scales = gather_scales(scales, self.plain.row_slots, self.plain.top_k, native=True)
+        return Operands(TokenRows(data, row_scales), columns)
+
     def project(self, rows: Panels, weights: Panels, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        out = rows.data.new_empty(rows.data.shape[1], weights.data.shape[1], dtype=dtype)
-        launch("grouped_gemm_fp8", rows, weights, bias, *self.plain.schedule(), out)
+        out = rows.data.new_empty(rows.scales.shape[1], weights.data.shape[1], dtype=dtype)
+        launch("grouped_gemm_fp8", rows, *self._slots(rows), weights, bias, *self.plain.schedule(), out)
         return out
 
     def forward(
@@ -188,7 +211,7 @@ class HopperFp8(SimulatedFp8):
         inputs = stack if quantizes else None, bias, plain.row_weights if activates else None
         settings = plain.offsets, torch.empty_like(plain.offsets), plain.encoded_form
         outputs = weights, kept if quantizes and keep else None, out, activation
-        launch("grouped_forward_fp8", rows, *inputs, *settings, *outputs)
+        launch("grouped_forward_fp8", rows, *self._slots(rows), *inputs, *settings, *outputs)
         return Projection(out, kept, self.activate(out) if activate and not activates else activation)
 
     def weight_gradient(self, left: Panels, right: Panels, dtype: torch.dtype, *, right_in_blocks: bool) -> Tensor:
@@ -214,6 +237,10 @@ class HopperFp8(SimulatedFp8):
         settings = plain.row_weights, plain.offsets, plain.encoded_form
         launch("swiglu_backward_panels", grad, preactivation, *settings, *both, activation, shares)
         return QuantizedGradients(both, activation, shares, None)
+
+    def _slots(self, rows: Panels) -> tuple[Tensor | None, int]:
+        """A product's ``row_slots`` and ``top_k``."""
+        return self.plain.row_slots if isinstance(rows, TokenRows) else None, self.plain.top_k
 
 
 def new_weight_panels(stack: Tensor, wanted: bool) -> Panels:

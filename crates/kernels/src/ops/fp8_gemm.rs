@@ -12,16 +12,23 @@ use crate::{DType, Result, Stream, Tensor};
 /// `out[rows] = x[rows] @ weights[expert].T + bias[expert]`, with `out` `[rows, n]` and `bias` `[experts, n]`.
 ///
 /// `x` is a sorted buffer by rows, and `weights` comes from [`weight_panels`](super::weight_panels), with `n` lines.
+///
+/// With `row_slots`, the kernel gathers the rows itself. `x.data` is then `[tokens, width]`, as
+/// [`quantize`](super::quantize) gives it, and `x.scales` is `[width / FP8_BLOCK, rows]`, as
+/// [`gather_scales`](super::gather_scales) makes it from the tokens' scales. Without `row_slots`, `top_k` is ignored.
+#[expect(clippy::too_many_arguments)]
 pub fn grouped_gemm_fp8(
     stream: &Stream,
     x: &Panels,
+    row_slots: Option<&Tensor>,
+    top_k: usize,
     weights: &Panels,
     bias: Option<&Tensor>,
     offsets: &Tensor,
     scratch: &Tensor,
     out: &Tensor,
 ) -> Result<()> {
-    Gemm::projection(stream, x, weights, bias, offsets, scratch, 0, out)?.run()
+    Gemm::projection(stream, x, row_slots.zip(Some(top_k)), weights, bias, offsets, scratch, 0, out)?.run()
 }
 
 /// [`grouped_gemm_fp8`] and what comes before and after it in a layer's forward pass, as one kernel with the same bits.
@@ -36,6 +43,8 @@ pub fn grouped_gemm_fp8(
 pub fn grouped_forward_fp8(
     stream: &Stream,
     x: &Panels,
+    row_slots: Option<&Tensor>,
+    top_k: usize,
     stack: Option<&Tensor>,
     bias: Option<&Tensor>,
     row_weights: Option<&Tensor>,
@@ -47,7 +56,7 @@ pub fn grouped_forward_fp8(
     out: &Tensor,
     activation: Option<&Panels>,
 ) -> Result<()> {
-    let mut gemm = Gemm::projection(stream, x, weights, bias, offsets, scratch, 1, out)?;
+    let mut gemm = Gemm::projection(stream, x, row_slots.zip(Some(top_k)), weights, bias, offsets, scratch, 1, out)?;
     match stack {
         Some(stack) => gemm.quantize(stack, form.transposed, for_backward)?,
         None => require!(for_backward.is_none(), "for_backward", "is given without the `stack` to fill it from"),
@@ -95,10 +104,12 @@ struct Operands {
     out: TensorMap,
     activation: TensorMap,
     stack: TensorMap,
+    columns: TensorMap,
     a_scales: u64,
     b_scales: u64,
     activation_scales: u64,
     weights: WeightPanels,
+    multiplies_columns: bool,
 }
 
 pass_by_value!(Operands);
@@ -112,9 +123,14 @@ struct Gemm<'a> {
     scratch: &'a Tensor<'a>,
     out: &'a Tensor<'a>,
     column_scales: bool,
+    /// The slots of each token, if the kernel gathers `a`.
+    top_k: Option<usize>,
     /// The weights that the kernel makes `b` from.
     stack: Option<&'a Tensor<'a>>,
     weights: WeightPanels,
+    /// The data of `weights.by_columns`, if the kernel writes them.
+    columns: Option<&'a Tensor<'a>>,
+    multiplies_columns: bool,
     activation: Option<&'a Panels<'a>>,
     expert_form: ExpertForm,
 }
@@ -137,8 +153,11 @@ impl<'a> Gemm<'a> {
             scratch,
             out,
             column_scales: false,
+            top_k: None,
             stack: None,
             weights: WeightPanels::default(),
+            columns: None,
+            multiplies_columns: false,
             activation: None,
             expert_form: ExpertForm::SWIGLU,
         }
@@ -148,6 +167,7 @@ impl<'a> Gemm<'a> {
     fn projection(
         stream: &'a Stream,
         x: &'a Panels,
+        slots: Option<(&Tensor, usize)>,
         weights: &'a Panels,
         bias: Option<&Tensor>,
         offsets: &Tensor,
@@ -156,17 +176,23 @@ impl<'a> Gemm<'a> {
         out: &'a Tensor,
     ) -> Result<Self> {
         let [rows, n] = stream.shape("out", out, DType::HALVES)?;
-        let [panels, _, _] = stream.shape("x", &x.data, &[E4m3])?;
+        let [panels, _] = stream.shape("x", &x.scales, &[F32])?;
         require!((1..=1 << 23).contains(&panels), "x", "has {panels} panels, and must have 1 to 2^23");
         let mut problem = Problem::with_counters(stream, offsets, scratch, counters, rows, [0, n, panels * FP8_BLOCK])?;
         let experts = problem.experts as usize;
-        expect_panels(stream, "x", Some(x), panels, rows)?;
+        if let Some((row_slots, top_k)) = slots {
+            expect_tokens(stream, x, panels, rows)?;
+            problem.gather(stream, ("x", &x.data), row_slots, top_k)?;
+        } else {
+            expect_panels(stream, "x", Some(x), panels, rows)?;
+        }
         expect_panels(stream, "weights", Some(weights), experts * panels, n)?;
         problem.add_bias(stream, bias, out.dtype, n)?;
-        Ok(Self::new(stream, Form::Rows, problem, [x, weights], scratch, out))
+        let top_k = slots.map(|(_, top_k)| top_k);
+        Ok(Self { top_k, ..Self::new(stream, Form::Rows, problem, [x, weights], scratch, out) })
     }
 
-    fn quantize(&mut self, stack: &'a Tensor, transposed: bool, for_backward: Option<&Panels>) -> Result<()> {
+    fn quantize(&mut self, stack: &'a Tensor, transposed: bool, for_backward: Option<&'a Panels>) -> Result<()> {
         let [experts, _, _] = self.stream.shape("stack", stack, &[self.out.dtype])?;
         let wanted = self.problem.experts as usize;
         require!(experts == wanted, "stack", "has {experts} matrices, and `offsets` is for {wanted}");
@@ -174,6 +200,8 @@ impl<'a> Gemm<'a> {
         let backward = ("for_backward", for_backward);
         let (by_rows, by_columns) = if transposed { (backward, forward) } else { (forward, backward) };
         self.weights = WeightPanels::new(self.stream, stack, by_rows, by_columns)?;
+        self.columns = by_columns.1.map(|panels| &panels.data);
+        self.multiplies_columns = transposed;
         self.stack = Some(stack);
         Ok(())
     }
@@ -205,15 +233,17 @@ impl<'a> Gemm<'a> {
         let map =
             |tensor: Option<&Tensor>, lines| tensor.map_or(Ok(TensorMap::default()), |some| boxes(stream, some, lines));
         let operands = Operands {
-            a: map(has_rows.then_some(&a.data), 128)?,
+            a: map((has_rows && self.top_k.is_none()).then_some(&a.data), 128)?,
             b: boxes(stream, &b.data, if self.form == Form::Swiglu { 128 } else { 256 })?,
             out: map((has_rows && !wide).then_some(out), 16)?,
             activation: map(self.activation.filter(|_| has_rows).map(|panels| &panels.data), 16)?,
             stack: map(self.stack, 128)?,
+            columns: self.columns.map_or(Ok(TensorMap::default()), |data| column_boxes(stream, data))?,
             a_scales: a.scales.address,
             b_scales: b.scales.address,
             activation_scales: self.activation.map_or(0, |panels| panels.scales.address),
             weights: self.weights,
+            multiplies_columns: self.multiplies_columns,
         };
         let kernel = kernel!(
             "grouped_gemm_fp8",
@@ -223,6 +253,8 @@ impl<'a> Gemm<'a> {
             BIAS = self.problem.bias != 0,
             COLUMN_SCALES = self.column_scales,
             QUANTIZE = self.stack.is_some(),
+            GATHER = self.top_k.is_some(),
+            TOP_K = self.top_k.unwrap_or(1),
         );
         let kernel = self.expert_form.apply(kernel)?;
         let grid = Grid { blocks: stream.multiprocessors(), threads: 384, argument: "stream" };
@@ -230,6 +262,23 @@ impl<'a> Gemm<'a> {
         // SAFETY: each public op checks its shapes against the sizes in `problem`.
         unsafe { stream.launch(kernel.shared_bytes(227 * 1024), grid, arguments![operands, self.problem]) }
     }
+}
+
+/// Checks quantised tokens, whose scales are already in the order of the sorted buffer's `rows`.
+fn expect_tokens(stream: &Stream, x: &Panels, panels: usize, rows: usize) -> Result<()> {
+    let [tokens, _] = stream.shape("x", &x.data, &[E4m3])?;
+    stream.expect("x", &x.data, E4m3, [tokens, panels * FP8_BLOCK])?;
+    stream.expect("x", &x.scales, F32, [panels, rows])?;
+    x.data.require_aligned("x")?;
+    x.scales.require_aligned("x")
+}
+
+/// Panels whose line `8 * i + j` has the coordinates `(i, j)`. A box has 16 values of `i` and 2 of `j`.
+fn column_boxes(stream: &Stream, data: &Tensor) -> Result<TensorMap> {
+    const LINE: usize = FP8_BLOCK / 2; // the map counts 16-bit elements
+    let panels = data.shape()[0];
+    let lines = data.shape()[1];
+    stream.tensor_map(data.address, &[LINE, lines / 8, 8, panels], &[8 * LINE, LINE, lines * LINE], &[64, 16, 2, 1])
 }
 
 /// A stack of matrices, to be moved in boxes of `lines` x 128 bytes.

@@ -199,6 +199,18 @@ impl Problem {
         Ok(Self { offsets: offsets.address, tickets: scratch.address, experts, rows, m, n, k, ..Self::default() })
     }
 
+    /// Makes the kernel read one operand's rows from `tokens`, a matrix whose shape the caller has checked.
+    pub fn gather(&mut self, stream: &Stream, (name, tokens): Named, row_slots: &Tensor, top_k: usize) -> Result<()> {
+        stream.expect("row_slots", row_slots, I32, [self.rows as usize])?;
+        require!((1..=MAX_TOP_K).contains(&top_k), "top_k", "is {top_k}, and must be 1 to {MAX_TOP_K}");
+        require!(tokens.shape()[0] * top_k <= MAX_SIZE, name, "has over 2^30 slots: split the batch");
+        require!(tokens.elements() * tokens.dtype.size() < 1 << 35, name, "takes 32 GiB or more: split the batch");
+        self.gathered = tokens.address;
+        self.tokens = tokens.shape()[0].raw();
+        self.row_slots = row_slots.address;
+        Ok(())
+    }
+
     pub fn add_bias(&mut self, stream: &Stream, bias: Option<&Tensor>, dtype: DType, width: usize) -> Result<()> {
         let Some(bias) = bias else { return Ok(()) };
         stream.expect("bias", bias, dtype, [self.experts as usize, width])?;
@@ -232,15 +244,9 @@ impl<'a> Gemm<'a> {
     }
 
     fn gather(&mut self, side: Side, tokens: &Tensor, row_slots: &Tensor, top_k: usize) -> Result<()> {
-        self.stream.expect("row_slots", row_slots, I32, [self.problem.rows as usize])?;
-        require!((1..=MAX_TOP_K).contains(&top_k), "top_k", "is {top_k}, and must be 1 to {MAX_TOP_K}");
-        require!(tokens.shape()[0] * top_k <= MAX_SIZE, "tokens", "has over 2^30 slots: split the batch");
-        require!(tokens.elements() < 1 << 34, "tokens", "takes 32 GiB or more: split the batch");
+        self.problem.gather(self.stream, ("tokens", tokens), row_slots, top_k)?;
         self.gather = side;
         self.top_k = top_k;
-        self.problem.gathered = tokens.address;
-        self.problem.tokens = tokens.shape()[0].raw();
-        self.problem.row_slots = row_slots.address;
         Ok(())
     }
 
