@@ -2,6 +2,7 @@
 
 import itertools
 import pathlib
+import shutil
 import subprocess
 import sys
 
@@ -26,9 +27,17 @@ def compile_for(capability, monkeypatch):
     monkeypatch.setattr(_library, "stream_of", lambda tensor: (0, -1, capability))
 
 
+@pytest.fixture(scope="module")
+def shared_cache(tmp_path_factory: pytest.TempPathFactory) -> pathlib.Path:
+    """Kernels that an earlier test has compiled and checked for remarks."""
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("capability", "architecture"), [(80, "sm_80"), (90, "sm_90a"), (100, "sm_100")])
-def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, monkeypatch, tmp_path, capfd, any_size):
+def test_every_kernel_compiles_without_remarks(
+    capability, architecture, dtype, monkeypatch, tmp_path, shared_cache, capfd, any_size
+):
     compile_for(capability, monkeypatch)
     monkeypatch.setenv("FLEXOR_KERNEL_CACHE", str(tmp_path))
     # Nothing runs, so the offsets that PyTorch's share of the layer would read are never written.
@@ -57,15 +66,18 @@ def test_every_kernel_compiles_without_remarks(capability, architecture, dtype, 
     expected = {source.stem for source in CRATE.glob("cuda/*.cu")} - (set() if capability == 90 else HOPPER_ONLY)
     assert {entry.name.split("-")[0] for entry in tmp_path.glob(f"*-{architecture}-*")} == expected
     assert capfd.readouterr().err == ""
+    shutil.copytree(tmp_path, shared_cache, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize(
     ("capability", "name", "precision"),
     [(80, "gpt-oss", None), (80, "geglu", None), (90, "gpt-oss", None), (90, "gpt-oss", "fp8")],
 )
-def test_the_library_accepts_each_launch_of_other_experts(capability, name, precision, monkeypatch, tmp_path, capfd):
+def test_the_library_accepts_each_launch_of_other_experts(
+    capability, name, precision, monkeypatch, shared_cache, capfd
+):
     compile_for(capability, monkeypatch)
-    monkeypatch.setenv("FLEXOR_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setenv("FLEXOR_KERNEL_CACHE", str(shared_cache))
     monkeypatch.setattr(kernels._routing, "choose", lambda *_, **__: "torch")  # PyTorch's share reads the maps
     cpu = Target("cpu", "hopper" if capability == 90 else "cuda")
     for shape, recompute in itertools.product([(90, 72, 24, 4), (9, 50, 21, 4), (0, 8, 8, 4)], [0, 0.5]):
