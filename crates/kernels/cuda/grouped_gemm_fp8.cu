@@ -52,8 +52,8 @@ class Jobs {
   const int blocks;  // of an expert
 
  public:
-  static constexpr int BLOCKS = 8;
-  static constexpr u32 AHEAD = 88;  // by this many jobs. With far fewer, tiles wait for theirs
+  static constexpr int BLOCKS = 4;
+  static constexpr u32 AHEAD = 120;  // by this many jobs. With far fewer, tiles wait for theirs
 
   explicit Jobs(const WeightPanels& weights) : blocks(QUANTIZE ? weights.down() * weights.across() : 0) {}
 
@@ -227,8 +227,13 @@ class Producer {
     const int b_panel = tile.k + step, a_panel = FORM == WEIGHTS ? b_panel : step;
     const int a_lines = FORM == WEIGHTS ? p.m : p.rows, b_lines = result_width(p);
     if (!GATHER) load_box(shared_address(stage.a), operands.a, full, 0, tile.m, a_panel);
-    load_box(shared_address(stage.b), operands.b, full, 0, tile.n, b_panel);
-    if (FORM == SWIGLU) load_box(shared_address(stage.b + HALF_BYTES), operands.b, full, 0, p.n + tile.n, b_panel);
+#pragma unroll
+    for (int half = 0; half < (FORM == SWIGLU ? 2 : 1); ++half) {
+      const u32 to = shared_address(stage.b + half * HALF_BYTES);
+      // Panels that have been read should leave L2 before those that jobs have just written.
+      if (QUANTIZE) load_box_streaming(to, operands.b, full, 0, half_start(p, tile.n, half), b_panel);
+      else load_box(to, operands.b, full, 0, half_start(p, tile.n, half), b_panel);
+    }
     if (FORM == WEIGHTS && tile.k == NO_PANEL) {
       scales = {};
       publish_shared();  // or these zeros could land after the scales that a later step copies here
