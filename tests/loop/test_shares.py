@@ -117,7 +117,7 @@ def test_a_collective_that_another_rank_has_no_micro_batch_for_is_refused_before
                 group.allgather([[torch.ones(1)]], [torch.ones(1)])
 
 
-@pytest.mark.parametrize("least", [0, 1])
+@pytest.mark.parametrize("minimum", [0, 1])
 def test_a_weighted_deal_gives_out_each_micro_batch_once_and_none_is_faster(minimum):
     draw = random.Random(0)
     for _ in range(100):
