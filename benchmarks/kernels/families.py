@@ -1,7 +1,9 @@
 """A whole training step of a few layers of each kind of model, with transformers' own kernels and with ours.
 
 Weights are in bf16, each layer is compiled, and the step includes a fused AdamW. Without our kernels, the experts are
-"grouped_mm". All contenders share one model, and take turns. Progress goes to stderr.
+"grouped_mm". All contenders share one model, and take turns. Progress goes to stderr: each contender's first step,
+and every 15 s where each thread is. A stack that stays in `measure`, `synchronize` or `launch` is waiting for the
+device. Other stacks in Inductor or Triton are compiling.
 """
 
 import argparse

@@ -282,13 +282,16 @@ def test_a_bias_counts_in_the_lse(
 
 
 def test_halves_of_the_keys_merge_by_their_lse(target: Target) -> None:
-    """As in context parallelism."""
+    """As in context parallelism, by the manual's recipe. The last queries are padding."""
     q, k, v = leaves = [x.requires_grad_() for x in make_inputs(target, 2, 90, 200, dtype=torch.float16).values()]
-    parts = [kernels.attention(q, k[:, half], v[:, half], return_lse=True) for half in (slice(70), slice(70, 200))]
+    real = (torch.arange(90, device=target.device) < 80).repeat(2, 1)
+    halves = (slice(70), slice(70, 200))
+    parts = [kernels.attention(q, k[:, it], v[:, it], query_padding_mask=real, return_lse=True) for it in halves]
     outs, lses = map(torch.stack, zip(*parts, strict=True))
-    merged = (outs * lses.softmax(0).mT[..., None]).sum(0).half()
+    merged = (outs * lses.clamp(min=-1e30).softmax(0).mT[..., None]).sum(0).half()
     grad = torch.randn_like(merged)
-    assert_alike(*([out, *torch.autograd.grad(out, leaves, grad)] for out in (merged, kernels.attention(q, k, v))))
+    whole = kernels.attention(q, k, v, query_padding_mask=real)
+    assert_alike(*([out, *torch.autograd.grad(out, leaves, grad)] for out in (merged, whole)))
 
 
 def test_the_lse_alone_has_gradients(target: Target) -> None:
