@@ -7,9 +7,9 @@ PYTHON ?= $(shell /usr/bin/python3 -c '$(IS_SUITABLE)' 2>/dev/null && echo /usr/
 PYTHON_ENV := $(VENV)/.installed
 TENSORFLOW_ENV := $(VENV)/tensorflow/.installed
 PYTEST := $(VENV)/bin/python -m pytest
-# These tests spend half of their time waiting for timeouts and saves.
-TWO_AT_ONCE := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
-# Folders with long files come first, so that the two processes end together.
+# These tests spend much of their time waiting for timeouts and saves, so it takes three to keep two cores busy.
+SEVERAL_AT_ONCE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+# Folders with long files come first, so that the processes end together.
 CHECKPOINT_TESTS := tests/loop tests/accelerate tests/integrations tests/checkpoint
 AGENT_TESTS := tests/agent tests/strategy tests/servers/test_tasks.py tests/shards tests/api
 PROCESS_TESTS := $(CHECKPOINT_TESTS) $(AGENT_TESTS) tests/manual tests/console tests/brain
@@ -25,7 +25,7 @@ AFTER_SETUP = $(MAKE) --assume-old=setup --assume-old=kernels
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
-# Without bytecode, every import of PyTorch compiles it again.
+# Without bytecode, which PYTHONDONTWRITEBYTECODE keeps Python from writing, every import compiles its source again.
 $(PYTHON_ENV): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q uv
@@ -47,6 +47,7 @@ executable:
 	install -D $(or $(CARGO_TARGET_DIR),target)/$(HOST)/release/flexor dist/flexor
 
 setup: $(PYTHON_ENV) executable kernels ## Install flexor, its Python package and PyTorch in .venv
+	$(VENV)/bin/python -m compileall -q python/flexor
 	install dist/flexor $(VENV)/bin/flexor
 	ln -sf flexor $(VENV)/bin/kubectl-flexor
 
@@ -77,13 +78,13 @@ test-rust: ## Test the controller's crates
 	cargo test --locked $(CONTROLLER)
 
 test-agent: setup ## Test the agent and the command line, with real processes and PyTorch
-	$(PYTEST) $(TWO_AT_ONCE) $(AGENT_TESTS)
+	$(PYTEST) $(SEVERAL_AT_ONCE) $(AGENT_TESTS)
 
 test-brain: setup ## Test the simulator through the command line. `test-rust` has the allocator's tests
 	$(PYTEST) tests/brain
 
 test-checkpoints: setup ## Test checkpoints, the loop, auto_accelerate and the integrations, through faults and resizes
-	$(PYTEST) $(TWO_AT_ONCE) $(CHECKPOINT_TESTS)
+	$(PYTEST) $(SEVERAL_AT_ONCE) $(CHECKPOINT_TESTS)
 
 test-newest: ## Run `test-agent` and `test-checkpoints` on the newest PyTorch, in .venv/newest
 	$(MAKE) setup VENV=$(VENV)/newest
@@ -132,7 +133,7 @@ test-cluster-and-kernels:
 	scripts/beside.sh "$(AFTER_SETUP) test-kernels" $(AFTER_SETUP) test-cluster
 
 test-processes: setup
-	$(PYTEST) $(TWO_AT_ONCE) $(PROCESS_TESTS)
+	$(PYTEST) $(SEVERAL_AT_ONCE) $(PROCESS_TESTS)
 
 build-tests:
 	cargo test --locked $(CONTROLLER) --no-run

@@ -9,8 +9,8 @@ kernels: ## Build the kernels' library into the Python package
 
 # The CPU cases are small, so further threads mostly spin.
 test-kernels: kernels $(PYTHON_ENV) ## Test the kernels; without a GPU, compile them and test the rest
-	cargo test --locked -p flexor-kernels
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest tests/kernels
+	cargo test --locked -p flexor-kernels
 
 # A GPU machine may have its own PyTorch and no Rust: it then uses those, and a library that was built elsewhere.
 # To go on after a run that was out of time: SANITIZE_FLAGS="--only target/sanitize-kernels/remaining.txt"

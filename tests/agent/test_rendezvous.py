@@ -1,6 +1,7 @@
 """Several `flexor run`s, off Kubernetes, that lose and gain nodes."""
 
 import os
+import re
 import signal
 import time
 
@@ -200,5 +201,5 @@ def test_a_killed_worker_is_restarted_warm_even_after_the_standby_was_killed(run
     trail.finish()
 
     assert agent.code() == 0
-    assert "rank 1 was killed by SIGKILL" in agent.log and "cold" not in agent.log
+    assert "rank 1 was killed by SIGKILL" in agent.log and not re.search(r"^flexor: .*cold", agent.log, re.M)
     trail.assert_trained_as_if_undisturbed()

@@ -8,6 +8,7 @@ import time
 
 import flexor
 import torch
+import torch._dynamo  # As in `trainer.py`.
 import torch.distributed as dist
 import trail
 

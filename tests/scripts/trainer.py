@@ -8,6 +8,7 @@ import signal
 import time
 
 import torch
+import torch._dynamo  # The optimizer imports it anyway. Up here, the standby need not trace its calls, which is slow.
 import torch.distributed as dist
 import trail
 
