@@ -101,11 +101,11 @@ def kept_in_a_callable_object(module: nn.Module) -> None:
 
 def wrapped_and_compiled(module: nn.Module) -> None:
     _forward.compile_forward(module)
-    _forward.surround(module, lambda forward, *inputs, **named: forward(*inputs, **named))
+    _forward.wrap_forward(module, lambda forward, *inputs, **named: forward(*inputs, **named))
 
 
 def wrapped_by_a_strategy(module: nn.Module) -> None:
-    _forward.surround_within_layer(module, lambda forward, *inputs, **named: forward(*inputs, **named))
+    _forward.wrap_forward_within_layer(module, lambda forward, *inputs, **named: forward(*inputs, **named))
 
 
 def changed_model(place: str, change: Change) -> Any:
