@@ -80,8 +80,11 @@ fn give_up(job: &mut JobState, pod: &PodName, now: Instant) {
     } else {
         LossReason::Closed
     };
-    if !agent.is_departure_reported && !job.roster.halted {
-        job.notify(Cause::PodLost(Some(pod.clone()), reason), Remedy::Resume);
+    // A pod that stops quickly says that it leaves and closes its connection between two decisions.
+    let cause = if agent.is_leaving { Cause::PodLeft(pod.clone()) } else { Cause::PodLost(Some(pod.clone()), reason) };
+    let is_planned = agent.is_leaving && job.roster.is_retiring(pod);
+    if !agent.is_departure_reported && !is_planned && !job.roster.halted {
+        job.notify(cause, Remedy::Resume);
     }
     job.tasks.seats.remove(&id);
     job.tasks.stop_dependents(id.role, reason);

@@ -277,3 +277,13 @@ fn a_failover_between_two_chiefs_keeps_the_servers_and_workers() {
     job.add("c1");
     assert_eq!(job.starts_within(2), "c1");
 }
+
+#[test]
+fn a_pod_that_says_it_leaves_and_is_gone_before_the_next_decision_has_left_and_is_not_lost() {
+    let mut job = Job::running();
+    let pod = PodName::from("w0");
+    job.coordinator.handle_report(&pod, Report { leaving: true, ..job.agents[&pod].clone() }, job.now);
+    job.delete("w0");
+    job.tick();
+    assert_eq!(job.incidents, [("PodLeft", false)]);
+}
