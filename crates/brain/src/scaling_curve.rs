@@ -98,7 +98,7 @@ impl ScalingCurve {
         Self { points, per_node, packing_gain, weight: work.max(1.0).powf(-SHORT_JOB_BIAS), pod_share, is_measuring }
     }
 
-    /// The point above `from`, with at most `most` pods, that gains most speed per added pod, if that is worthwhile.
+    /// The point above `from`, with up to `maximum` pods, that gains most speed per added pod, if that is worthwhile.
     /// It comes with the weighted gain per share of the cluster.
     pub fn best_growth(&self, from: usize, maximum: u32) -> Option<(usize, f64)> {
         let base = self.points[from];
@@ -152,7 +152,7 @@ impl ScalingCurve {
     }
 }
 
-/// The sizes to consider: the job's smallest, and those up to `most`. If it `is_settled`, its next size is included
+/// The sizes to consider: the job's smallest, and those up to `maximum`. If it `is_settled`, its next size is included
 /// however large it is.
 fn worth_trying(job: &Job<'_>, maximum: u32, is_settled: bool) -> Vec<u32> {
     let held = job.held.len() as u32;

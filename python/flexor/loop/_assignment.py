@@ -48,7 +48,7 @@ def even(micro_batches: int, size: int) -> Assignment:
 
 @functools.lru_cache(maxsize=8)
 def weighted(micro_batches: int, costs: Costs, minimum: int = 0) -> Assignment:
-    """The assignment in which the slowest rank is done soonest, of those that give each rank `least` or more."""
+    """The assignment in which the slowest rank is done soonest, of those that give each rank `minimum` or more."""
     if micro_batches <= minimum * len(costs):
         return even(micro_batches, len(costs))
     # Micro-batches are alike, so it is optimal to give each to the rank that would finish it first.

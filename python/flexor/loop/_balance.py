@@ -22,7 +22,7 @@ class Balance:
     """One window of steps proposes an assignment and the next tests it, so one burst of noise cannot change it."""
 
     def __init__(self, micro_batches: int, size: int, minimum: int = 0, pools: Sequence[range] = ()) -> None:
-        """`micro_batches` are those of a whole step. `least` is the share below which no rank is pushed.
+        """`micro_batches` are those of a whole step. `minimum` is the share below which no rank is pushed.
 
         The ranks of each of `pools` get equal shares, so that a straggler among them can still be detected.
         """
