@@ -80,7 +80,7 @@ def plain_steps(first: int) -> Iterator[int]:
 def under_flexor() -> None:
     import flexor
 
-    flexor.init()
+    flexor.init(resizable=True)
     sizes = {"global_batch": NODES * MICRO_BATCH, "micro_batch": MICRO_BATCH, "steps": 10**6}
     for turn in flexor.Loop(model, optimizer, data, **sizes, checkpoint=folder / "saved"):
         with logged() as step:

@@ -1,7 +1,9 @@
 """Times faults and joins under Flexor's defaults and under tuned torchrun, on three nodes of one worker on loopback.
 
-The cost of an event is the time from it to the next step of the new workers. For a join it is the pause between
+The cost of an event is the time from it to the first step of the next round. For a join it is the pause between
 the last step at the old size and the first at the new. Both include one step of 50 ms.
+
+"in-place" is Flexor with a resizable Loop. Its step on two nodes takes 100 ms, since the global batch stays the same.
 """
 
 import argparse
@@ -23,6 +25,7 @@ import psutil
 BIN = Path(sys.executable).parent
 LAUNCHERS = {
     "flexor": ([str(BIN / "flexor"), "run"], {}),
+    "in-place": ([str(BIN / "flexor"), "run"], {}),
     "torchrun": (
         [str(BIN / "torchrun"), "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"],
         {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
@@ -40,6 +43,12 @@ class Step(NamedTuple):
     node: str
     pid: int
     size: int
+    #: It tells apart the rounds of a worker that outlives them.
+    round: int
+
+    @property
+    def generation(self) -> tuple[int, int]:
+        return self.pid, self.round
 
 
 class Job:
@@ -54,7 +63,8 @@ class Job:
     def start(self, node: str) -> None:
         command, env = LAUNCHERS[self.launcher]
         flags = ["--nnodes=2:3", "--max-restarts=100", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}"]
-        script = [str(Path(__file__).with_name("train.py")), str(self.folder), node]
+        name = "train_resizable.py" if self.launcher == "in-place" else "train.py"
+        script = [str(Path(__file__).with_name(name)), str(self.folder), node]
         env = {**os.environ, **env, "OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
         with (self.folder / f"{node}.log").open("a") as log:
             self.nodes[node] = subprocess.Popen([*command, *flags, *script], env=env, stdout=log, stderr=log)
@@ -75,19 +85,19 @@ class Job:
 
     def steps(self, node: str = "a") -> list[Step]:
         rows = (line.split() for line in (self.folder / "steps").read_text().split("\n")[:-1])
-        return [Step(float(at), name, int(pid), int(size)) for at, name, pid, size in rows if name == node]
+        return [Step(float(at), name, *map(int, numbers)) for at, name, *numbers in rows if name == node]
 
     def next_round(self, size: int, after: float = 0) -> Step:
-        """Wait until new workers have settled at `size`, and return their first step."""
-        old = {step.pid for step in self.steps() if step.time <= after}
+        """Wait until a new round has settled at `size`, and return its first step."""
+        old = {step.generation for step in self.steps() if step.time <= after}
 
         def settled() -> bool:
             steps = self.steps()
-            new = [step for step in steps if step.pid == steps[-1].pid and step.pid not in old and step.size == size]
-            return len(new) >= SETTLE_STEPS
+            latest = [step for step in steps if step.generation == steps[-1].generation]
+            return sum(step.generation not in old and step.size == size for step in latest) >= SETTLE_STEPS
 
         self.wait(settled)
-        return next(step for step in self.steps() if step.pid not in old and step.size == size)
+        return next(step for step in self.steps() if step.generation not in old and step.size == size)
 
     def wait(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + TIMEOUT_S
@@ -119,7 +129,10 @@ def measure(job: Job, results: dict[str, list[float]]) -> None:
 
     os.kill(job.steps("c")[-1].pid, signal.SIGKILL)
     began = time.time()
-    note("worker killed", job.next_round(3, began).time - began)
+    first = job.next_round(3, began)
+    if job.launcher == "in-place":  # The survivors have gone on before the worker is back.
+        first = next(step for step in job.steps() if step.time > began and step.size == 2)
+    note("worker killed", first.time - began)
 
     began = job.signal("c", signal.SIGKILL)
     note("node killed", job.next_round(2, began).time - began)
@@ -137,7 +150,7 @@ def measure(job: Job, results: dict[str, list[float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=LAUNCHERS, help="leave the other launcher out")
+    parser.add_argument("--only", choices=LAUNCHERS, help="leave the other launchers out")
     args = parser.parse_args()
 
     results: dict[str, dict[str, list[float]]] = {name: {} for name in LAUNCHERS if args.only in (None, name)}
@@ -160,11 +173,11 @@ def main() -> None:
         median, minimum, maximum = (f"{of(values):.{digits}f}" for of in (statistics.median, min, max))
         return f"{median} ({minimum}-{maximum}, n={len(values)})"
 
-    print(f"| median (range) | {' | '.join(results)} | ratio |\n|---{'|--:' * (len(results) + 1)}|")
+    print(f"| median (range) | {' | '.join(results)} | torchrun to flexor |\n|---{'|--:' * (len(results) + 1)}|")
     for name in (*EVENTS, "launcher", "standby", "standby, not shared"):
         columns = [found.get(name) for found in results.values()]
         medians = [statistics.median(values) for values in columns if values]
-        ratio = f"{medians[1] / medians[0]:.1f}x" if len(medians) == 2 else ""
+        ratio = f"{medians[-1] / medians[0]:.1f}x" if len(medians) == len(LAUNCHERS) else ""
         unit, digits = ("s", 2) if name in EVENTS else ("MiB", 0)
         print(f"| {name}, {unit} | {' | '.join(cell(values, digits) for values in columns)} | {ratio} |")
 

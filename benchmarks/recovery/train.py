@@ -26,7 +26,7 @@ with (folder / "steps").open("a", buffering=1) as log:
         optimizer.zero_grad()
         parallel(torch.randn(8, 64)).square().mean().backward()
         optimizer.step()
-        log.write(f"{time.time()} {node} {os.getpid()} {dist.get_world_size()}\n")
+        log.write(f"{time.time()} {node} {os.getpid()} {dist.get_world_size()} 0\n")
         if dist.get_rank() == 0:
             torch.save(model.state_dict(), checkpoint.with_suffix(".new"))
             checkpoint.with_suffix(".new").replace(checkpoint)

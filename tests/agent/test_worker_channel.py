@@ -105,7 +105,8 @@ def test_training_goes_on_with_no_agent_to_reach(address, trail):
 
         shim.start()
         shim.send_and_wait("step_begin")
-        channel = package.LoopChannel(0)
+        channel = package.LoopChannel()
+        channel.begin(0, 1)
         assert not channel.wants_pause()
         channel.pause()
         package.begin_save(1)(True)
@@ -121,13 +122,14 @@ def test_a_loop_keeps_a_request_that_follows_its_release_and_outlives_its_agent(
         import sys
         from flexor.runtime.agent import LoopChannel
 
-        channel = LoopChannel(10, 20)
+        channel = LoopChannel()
+        channel.begin(10, 20)
         for _ in range(3):
             channel.pause()
             sys.stdin.readline()
             print(channel.wants_pause(), flush=True)
     """)
-    assert agent.receive() == {"type": "loop_begin", "first_step": 10, "total_steps": 20}
+    assert agent.receive() == {"type": "loop_begin", "first_step": 10, "total_steps": 20, "in_place": None}
     for answers, expected in [(["pause", "proceed"], "False\n"), (["proceed", "pause"], "True\n")]:
         assert agent.receive() == {"type": "loop_paused"}
         for answer in answers:
@@ -169,7 +171,8 @@ def test_a_package_with_no_shim_is_paused_before_a_planned_stop(run, script):
         from flexor.runtime.agent import LoopChannel
 
         assert "flexor_shim" not in sys.modules
-        channel = LoopChannel(0)
+        channel = LoopChannel()
+        channel.begin(0, 1)
         print("training", flush=True)
         while not channel.wants_pause():
             time.sleep(0.01)

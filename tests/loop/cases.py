@@ -123,7 +123,7 @@ def pause(world, checkpoint):
     class Channel:
         asked = 0
 
-        def __init__(self, first_step, total_steps):
+        def begin(self, first_step, total_steps, in_place):
             calls.append(("open", first_step))
 
         def wants_pause(self):

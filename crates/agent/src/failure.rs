@@ -43,8 +43,9 @@ const TIMEOUTS: [&str; 3] = [
     "ms for recv operation to complete",
     "ms for send operation to complete",
 ];
-/// What gloo, NCCL, the TCPStore and `flexor.Shards` say when a peer has gone.
-const PEER_GONE: [&str; 10] = [
+/// What gloo, NCCL, the TCPStore and Flexor say when a peer has gone.
+const PEER_GONE: [&str; 11] = [
+    "the process group has lost a member",
     "the queue of shards has gone",
     "Connection closed by peer",
     "Connection reset by peer",

@@ -6,7 +6,7 @@ use std::{io, time::Duration};
 
 use flexor_api::defaults;
 use flexor_rendezvous::{
-    Directive, HEARTBEATS_PER_TIMEOUT, Hello, Identity, Report,
+    Directive, HEARTBEATS_PER_TIMEOUT, Hello, Identity, QUICK_HEARTBEAT, Report, Work,
     client::{self, Client},
 };
 use tokio::{
@@ -141,6 +141,9 @@ impl HeartbeatLoop {
         let mut received_at = Instant::now();
         let mut sent_at = Instant::now();
         loop {
+            let is_quick = self.reports.borrow().0.work.as_ref().is_some_and(Work::has_quick_heartbeats);
+            let usual_interval = heartbeat_timeout / HEARTBEATS_PER_TIMEOUT;
+            let interval = if is_quick { usual_interval.min(QUICK_HEARTBEAT) } else { usual_interval };
             tokio::select! {
                 biased;
                 directive = client.receive() => {
@@ -155,7 +158,7 @@ impl HeartbeatLoop {
                 changed = self.reports.changed() => if changed.is_err() {
                     return Ok(());
                 },
-                () = sleep_until(sent_at + heartbeat_timeout / HEARTBEATS_PER_TIMEOUT) => {
+                () = sleep_until(sent_at + interval) => {
                     if received_at.elapsed() > heartbeat_timeout {
                         return Err(silent().into());
                     }

@@ -23,6 +23,7 @@ pub mod init;
 mod leftovers;
 mod network;
 pub mod parameter_server;
+mod parking;
 pub mod process;
 mod progress;
 mod python;

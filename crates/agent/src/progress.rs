@@ -138,8 +138,18 @@ impl ProgressTracker {
         if self.steps == Step(0) {
             self.resumed_at = Some(first_step);
         }
+        self.add_loop(responder);
+    }
+
+    /// A planned stop waits for this Loop from now on. One that has outlived its round has steps that are not saved.
+    pub fn add_loop(&mut self, responder: Responder) {
         self.loops
             .insert(responder.connection, Loop { responder, earlier_steps: self.steps, state: LoopState::Running });
+    }
+
+    /// A parked Loop cannot pause or save, so nothing waits for it.
+    pub fn loop_parks(&mut self, connection: ConnectionId) {
+        self.loops.remove(&connection);
     }
 
     pub fn loop_saves(&mut self, connection: ConnectionId, steps: Step) {

@@ -1,6 +1,7 @@
 //! This pod's part in one round: its assignment, the store, the workers' progress, and the outcome.
 //!
-//! The round decides when the workers must stop, and [`Workers`] stops them. It only borrows them.
+//! The round decides when the workers must stop, and [`Workers`] stops them. It only borrows them, and workers that
+//! have parked go on to the next round. Joiners run under a provisional round, which is never reported as work.
 
 use std::{
     process::ExitStatus,
@@ -8,12 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_rendezvous::{Assignment, Failure, FailureKind, Outcome, Rank, RoundLayout, Stage, Step, Work};
+use flexor_rendezvous::{Assignment, Failure, FailureKind, Joiner, Outcome, Rank, RoundLayout, Stage, Step, Work};
 
 use crate::{
     error::Error,
     failure,
     network::Ports,
+    parking::Parking,
     process::{self, Pid, Signal},
     progress::{ProgressTracker, SaveWait},
     spawner::{STORE_HAS_NO_STANDBY, Spawner},
@@ -28,6 +30,13 @@ use crate::{
 
 /// How long a pod that stays waits for a file that a worker is writing. Cutting it may destroy the only checkpoint.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long workers get to park, beyond the time of two steps. One that is busy with something else is then stopped.
+const PARKING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long parked workers wait for a round. It outlasts a change of operators.
+const PARKED_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long joiners may take to come to their Loop, and how often they may fail, before the pod joins by a restart.
+const PREPARATION_TIMEOUT: Duration = Duration::from_secs(900);
+const MAX_FAILED_PREPARATIONS: u32 = 3;
 
 #[derive(Debug)]
 pub struct RoundState {
@@ -45,7 +54,16 @@ pub struct RoundState {
     xids: XidLog,
     busy_times: BusyTimes,
     usage: UsageMeter,
+    parking: Parking,
+    /// Present if the round is provisional.
+    preparation: Option<Preparation>,
     outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Preparation {
+    deadline: Instant,
+    earlier_failures: u32,
 }
 
 /// What a round needs to know of the pod in order to stop its workers.
@@ -80,7 +98,49 @@ impl RoundState {
             xids: XidLog::default(),
             busy_times: BusyTimes::default(),
             usage: UsageMeter::new(),
+            parking: Parking::new(worker_count),
+            preparation: None,
             outcome: None,
+        }
+    }
+
+    /// Makes this a provisional round for joiners. `earlier` is the pod's last round, of either kind.
+    pub fn for_joiners(self, earlier: Option<&Self>, now: Instant) -> Self {
+        let earlier_failures = earlier.map_or(0, Self::failed_preparations);
+        Self { preparation: Some(Preparation { deadline: now + PREPARATION_TIMEOUT, earlier_failures }), ..self }
+    }
+
+    /// Takes over the waiting workers of the pod's `earlier` round, whose store has then served its purpose.
+    pub fn take_over(&mut self, earlier: Self) {
+        self.parking = earlier.parking.for_next_round();
+        self.parking.responders().for_each(|responder| self.progress.add_loop(responder.clone()));
+        if let Some(store) = earlier.store {
+            _ = nix::sys::signal::kill(store, Signal::SIGKILL);
+        }
+    }
+
+    /// The connections of the workers that it has taken over, by local rank.
+    pub fn loops(&self) -> impl Iterator<Item = &Responder> {
+        self.parking.responders()
+    }
+
+    pub fn is_provisional(&self) -> bool {
+        self.preparation.is_some()
+    }
+
+    /// Whether its workers can join a round in place.
+    pub fn is_waiting(&self) -> bool {
+        let is_ready = self.is_provisional() && self.is_training() && self.parking.are_all_waiting();
+        is_ready || matches!(self.phase, Phase::Parked { .. })
+    }
+
+    /// What to tell the coordinator of a provisional round.
+    pub fn joiner(&self) -> Option<Joiner> {
+        match self.phase {
+            _ if !self.is_provisional() => None,
+            Phase::Ended => (self.failed_preparations() >= MAX_FAILED_PREPARATIONS).then_some(Joiner::GaveUp),
+            _ if self.is_waiting() => Some(Joiner::Ready),
+            _ => Some(Joiner::Preparing),
         }
     }
 
@@ -124,7 +184,7 @@ impl RoundState {
     /// Begins to stop the workers. The first outcome stands, and a stop that was ever planned stays planned.
     pub fn stop(&mut self, outcome: Outcome, is_planned: bool, signal: Signal, now: Instant) {
         match &mut self.phase {
-            Phase::Starting | Phase::Running => {
+            Phase::Starting | Phase::Running | Phase::Parking { .. } | Phase::Parked { .. } => {
                 self.phase = Phase::AwaitingSave { since: now, planned: is_planned, signal };
             }
             Phase::AwaitingSave { planned, .. } | Phase::Stopping { planned } => *planned |= is_planned,
@@ -144,7 +204,7 @@ impl RoundState {
 
     /// Call it after [`Workers::handle_exit`].
     pub fn handle_worker_exit(&mut self, status: ExitStatus, workers: &Workers, now: Instant) {
-        if self.phase == Phase::Running
+        if matches!(self.phase, Phase::Running | Phase::Parking { .. } | Phase::Parked { .. })
             && !status.success()
             && let Some(failure) = self.first_failure(workers)
         {
@@ -167,7 +227,10 @@ impl RoundState {
             WorkerEvent::Message(message, responder) => {
                 self.handle_message(local_rank, message, responder, workers, now)
             }
-            WorkerEvent::Disconnected(connection) => self.progress.disconnected(connection, now),
+            WorkerEvent::Disconnected(connection) => {
+                self.progress.disconnected(connection, now);
+                self.parking.disconnected(connection);
+            }
             WorkerEvent::Connected | WorkerEvent::StderrClosed(_) => {}
         }
     }
@@ -195,6 +258,8 @@ impl RoundState {
             self.progress.release_expired(now);
         }
         let mut deadlines = vec![
+            self.park(now),
+            self.await_joiners(now),
             self.watch(workers, now),
             self.await_announced_exit(workers, now),
             self.await_save(workers, policy, now),
@@ -228,6 +293,9 @@ impl RoundState {
             load: self.busy_times.report(),
             usage: self.usage.report(),
             restored: None,
+            in_place: self.parking.support(),
+            parked: self.parking.parked(),
+            collective_failure: self.parking.collective_failure().cloned().map(Box::new),
         }
     }
 
@@ -243,7 +311,9 @@ impl RoundState {
         let stage = match self.phase {
             Phase::Running => Some(self.stage),
             Phase::AwaitingSave { planned, .. } => Some(Stage::Stop { planned }),
-            Phase::Starting | Phase::Stopping { .. } | Phase::Ended => None,
+            Phase::Starting | Phase::Parking { .. } | Phase::Parked { .. } | Phase::Stopping { .. } | Phase::Ended => {
+                None
+            }
         };
         match message {
             WorkerMessage::StepBegin => self.progress.step_begins(responder, stage, now),
@@ -256,12 +326,24 @@ impl RoundState {
             }
             WorkerMessage::SaveBegin { collective } => self.progress.save_begins(responder, collective, stage, now),
             WorkerMessage::SaveEnd { collective, ok } => self.progress.save_ends(connection, collective, ok, now),
-            WorkerMessage::LoopBegin { first_step, total_steps } => {
+            WorkerMessage::LoopBegin { first_step, total_steps, in_place } => {
+                self.parking.loop_begins(local_rank, responder.clone(), in_place);
                 self.progress.loop_begins(responder, first_step);
                 self.usage.loop_begins(total_steps);
             }
             WorkerMessage::LoopSnapshot { steps } => self.progress.loop_saves(connection, steps),
             WorkerMessage::LoopPaused => self.progress.loop_pauses(connection, now),
+            WorkerMessage::Parked { between_steps, error } => {
+                let classify =
+                    |error: String| failure::classify(self.rank_of(local_rank), "lost its peers".into(), &error);
+                self.parking.loop_parks(local_rank, between_steps, error.map(classify));
+                self.progress.loop_parks(connection);
+            }
+            WorkerMessage::JoinerReady => self.parking.joiner_is_ready(local_rank, responder),
+            WorkerMessage::NeedsRestart { why } => {
+                self.progress.loop_parks(connection);
+                self.stop_after_fault(Outcome::NeedsRestart(why), now);
+            }
             WorkerMessage::StackSample(sample) => self.watchdog.record_sample(local_rank, sample),
             WorkerMessage::Xid(xid) => self.xids.record(self.rank_of(local_rank), xid, now),
             WorkerMessage::BusyTime { percent } => self.busy_times.record(self.rank_of(local_rank), percent),
@@ -288,6 +370,45 @@ impl RoundState {
 
     fn stop_after_fault(&mut self, outcome: Outcome, now: Instant) {
         self.stop(outcome, false, Signal::SIGTERM, now);
+    }
+
+    /// Has the workers park once the stage says so, or once one has by itself. If they cannot, they are stopped.
+    fn park(&mut self, now: Instant) -> Option<Instant> {
+        let is_due = self.stage == Stage::Park || self.parking.collective_failure().is_some();
+        if is_due && self.phase == Phase::Running && self.is_training() {
+            self.parking.abort();
+            self.progress.release_all(now);
+            let step_time = self.progress.report(now).time_of(Step(1));
+            self.phase = Phase::Parking { deadline: now + PARKING_TIMEOUT + 2 * step_time };
+        }
+        if matches!(self.phase, Phase::Parking { .. }) && self.parking.parked().is_some() {
+            self.phase = Phase::Parked { deadline: now + PARKED_TIMEOUT };
+        }
+        let (Phase::Parking { deadline } | Phase::Parked { deadline }) = self.phase else { return None };
+        if now < deadline && self.parking.can_park() {
+            return Some(deadline);
+        }
+        self.stop_after_fault(Outcome::Stopped, now);
+        None
+    }
+
+    fn await_joiners(&mut self, now: Instant) -> Option<Instant> {
+        let deadline = self.preparation.filter(|_| self.is_training() && !self.is_waiting())?.deadline;
+        if now < deadline {
+            return Some(deadline);
+        }
+        let why = format!("they did not come to their Loop in {PREPARATION_TIMEOUT:?}");
+        self.stop_after_fault(Outcome::NeedsRestart(why), now);
+        None
+    }
+
+    fn failed_preparations(&self) -> u32 {
+        let Some(Preparation { earlier_failures, .. }) = self.preparation else { return 0 };
+        match self.outcome {
+            None | Some(Outcome::Stopped | Outcome::Fenced) => earlier_failures,
+            Some(Outcome::NeedsRestart(_)) => MAX_FAILED_PREPARATIONS,
+            Some(_) => earlier_failures + 1,
+        }
     }
 
     /// Runs the watchdog, and fails the round for a broken GPU or a worker that a signal has stopped.
@@ -401,6 +522,14 @@ enum Phase {
     /// The store and the workers are about to be started.
     Starting,
     Running,
+    /// The workers have been told to abort, and some have yet to park.
+    Parking {
+        deadline: Instant,
+    },
+    /// They wait for the next round.
+    Parked {
+        deadline: Instant,
+    },
     /// The round is to stop. It waits for a save to finish before the workers get `signal`.
     AwaitingSave {
         since: Instant,

@@ -107,8 +107,8 @@ impl Snapshots {
         }
     }
 
-    /// Call it before the workers of `round` start.
-    pub fn handle_round(&mut self, number: Round) {
+    /// Call it before the workers start in a round, or join it.
+    pub fn handle_round(&mut self, number: Round, is_in_place: bool) {
         let status = self.keeper_status.borrow();
         let earlier_loads = status.resumed.as_ref().map_or(0, |resumed| resumed.count);
         self.round = RoundSnapshots {
@@ -116,6 +116,7 @@ impl Snapshots {
             earlier_loads,
             loads_at_start: earlier_loads,
             earlier_snapshot: status.snapshot_step,
+            restored: is_in_place.then_some(Restored { is_live: true, ..Restored::default() }),
             ..RoundSnapshots::default()
         };
         self.evacuation = None;
@@ -132,7 +133,8 @@ impl Snapshots {
             self.round.has_found |= resumed.step.is_some();
             let is_one_of_several = self.round.has_found && resumed.count > self.round.earlier_loads + 1;
             let from_storage = resumed.from_storage;
-            self.round.restored = Some(Restored { step: resumed.step, from_storage, is_one_of_several });
+            self.round.restored =
+                Some(Restored { step: resumed.step, from_storage, is_one_of_several, is_live: false });
         }
     }
 

@@ -14,7 +14,7 @@ use std::{
 };
 
 use axum::serve::Listener;
-use flexor_rendezvous::{PendingCollective, Step};
+use flexor_rendezvous::{InPlaceSupport, PendingCollective, Step};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -25,6 +25,7 @@ use tokio::{
 
 use crate::{
     standby::import::{Import, ImportMismatch},
+    worker_env::Variables,
     xid::Xid,
 };
 
@@ -49,10 +50,12 @@ pub enum WorkerMessage {
         collective: bool,
         ok: bool,
     },
-    /// A Loop runs until this connection closes, and obeys [`AgentMessage::Pause`].
+    /// A Loop runs until this connection closes, and obeys [`AgentMessage::Pause`]. It says so again in each round.
     LoopBegin {
         first_step: Step,
         total_steps: Option<u64>,
+        /// Present if the script has asked to recover in place.
+        in_place: Option<InPlaceSupport>,
     },
     /// The Loop has a snapshot that holds this many steps since it began.
     LoopSnapshot {
@@ -60,6 +63,19 @@ pub enum WorkerMessage {
     },
     /// The Loop has paused between two steps, with the last one saved. The worker waits.
     LoopPaused,
+    /// The Loop has left its process group, and waits for [`AgentMessage::Join`].
+    Parked {
+        /// The finished steps, if it stands between two.
+        between_steps: Option<Step>,
+        /// What a collective raised, unless the Loop was told to abort before that.
+        error: Option<String>,
+    },
+    /// A joiner has come to its Loop, and waits for [`AgentMessage::Join`].
+    JoinerReady,
+    /// Training cannot go on in place. The worker waits to be stopped.
+    NeedsRestart {
+        why: String,
+    },
     /// A thread of the interpreter `pid` now answers [`AgentMessage::SampleStack`].
     WatchdogReady {
         pid: i32,
@@ -97,13 +113,17 @@ pub enum WorkerMessage {
 }
 
 /// What the agent sends.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum AgentMessage {
     /// Ends one wait of the worker's.
     Proceed,
     /// Take a snapshot after the current step, and answer with [`WorkerMessage::LoopPaused`].
     Pause,
+    /// Leave the process group, and answer with [`WorkerMessage::Parked`].
+    Abort,
+    /// Take these variables, and join the process group that they describe.
+    Join { env: Variables },
     /// Answer with [`WorkerMessage::StackSample`].
     SampleStack,
 }

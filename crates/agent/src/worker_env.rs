@@ -7,9 +7,9 @@ use std::{collections::BTreeMap, env, fmt::Display, fs, io, path::Path};
 
 use flexor_api::{
     env::{
-        BACKEND, CROSS_VENDOR, DEVICE_TYPES, EXECUTABLE, HOSTFILE, KEEPER, LAUNCH, LAYER_SPLIT, PARALLEL_SIZES,
-        PRECISION, PROCESS_MESHES, ROUND, ROUND_LAYOUT_FILE, SHARDING, SHARDS, SHARDS_KEY, STRATEGY_FILE,
-        WORKER_CHANNEL,
+        BACKEND, CROSS_VENDOR, DEVICE_TYPES, EXECUTABLE, HOSTFILE, JOINING, KEEPER, LAUNCH, LAYER_SPLIT,
+        PARALLEL_SIZES, PRECISION, PROCESS_MESHES, ROUND, ROUND_LAYOUT_FILE, SHARDING, SHARDS, SHARDS_KEY,
+        STRATEGY_FILE, WORKER_CHANNEL,
     },
     strategy::{Degrees, Fitted},
 };
@@ -120,24 +120,10 @@ pub fn for_round(layout: &RoundLayout, first_rank: Rank, folder: &Path) -> io::R
 
 /// What gives one worker its place in a round, or in a health check.
 pub fn for_worker(config: &Config, assignment: &Assignment, local_rank: u32, error_file: &Path) -> Variables {
-    let rank = assignment.first_rank.0 + local_rank;
-    let store = assignment.store;
-    let mut variables = Variables::from([
-        ("RANK", rank.to_string()),
-        ("ROLE_RANK", rank.to_string()),
+    let mut variables = for_seat(assignment, local_rank);
+    variables.extend([
         ("LOCAL_RANK", if config.virtual_local_rank.is_some() { 0 } else { local_rank }.to_string()),
-        ("GROUP_RANK", assignment.seat.to_string()),
-        ("WORLD_SIZE", assignment.world_size.to_string()),
-        ("ROLE_WORLD_SIZE", assignment.world_size.to_string()),
-        ("GROUP_WORLD_SIZE", assignment.seats.to_string()),
-        ("MASTER_ADDR", store.address.ip().to_string()),
-        ("MASTER_PORT", store.address.port().to_string()),
-        ("TORCHELASTIC_USE_AGENT_STORE", if store.served { "True" } else { "False" }.into()),
-        ("TORCHELASTIC_RESTART_COUNT", assignment.restarts.to_string()),
-        ("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts.to_string()),
         ("TORCHELASTIC_ERROR_FILE", error_file.display().to_string()),
-        (ROUND, assignment.round.to_string()),
-        (SHARDS, shards::queue_address(assignment).to_string()),
     ]);
     debug_assert!(variables.keys().all(|name| WORKER_VARIABLES.contains(name)));
 
@@ -151,9 +137,30 @@ pub fn for_worker(config: &Config, assignment: &Assignment, local_rank: u32, err
     variables
 }
 
+/// The part of that which changes when a running worker joins another round.
+pub fn for_seat(assignment: &Assignment, local_rank: u32) -> Variables {
+    let rank = assignment.first_rank.0 + local_rank;
+    let store = assignment.store;
+    Variables::from([
+        ("RANK", rank.to_string()),
+        ("ROLE_RANK", rank.to_string()),
+        ("GROUP_RANK", assignment.seat.to_string()),
+        ("WORLD_SIZE", assignment.world_size.to_string()),
+        ("ROLE_WORLD_SIZE", assignment.world_size.to_string()),
+        ("GROUP_WORLD_SIZE", assignment.seats.to_string()),
+        ("MASTER_ADDR", store.address.ip().to_string()),
+        ("MASTER_PORT", store.address.port().to_string()),
+        ("TORCHELASTIC_USE_AGENT_STORE", if store.served { "True" } else { "False" }.into()),
+        ("TORCHELASTIC_RESTART_COUNT", assignment.restarts.to_string()),
+        ("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts.to_string()),
+        (ROUND, assignment.round.to_string()),
+        (SHARDS, shards::queue_address(assignment).to_string()),
+    ])
+}
+
 /// The names of all variables that differ between workers or rounds.
 pub fn varying_names(config: &Config) -> Vec<&'static str> {
-    let per_worker = WORKER_VARIABLES.into_iter().chain([WORKER_CHANNEL]).chain(config.virtual_local_rank);
+    let per_worker = WORKER_VARIABLES.into_iter().chain([WORKER_CHANNEL, JOINING]).chain(config.virtual_local_rank);
     per_worker.chain(ROUND_VARIABLES).chain(PARALLEL_SIZES).collect()
 }
 

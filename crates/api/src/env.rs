@@ -60,6 +60,8 @@ pub const WORKER_CHANNEL: &str = "FLEXOR_WORKER_CHANNEL";
 pub const KEEPER: &str = "FLEXOR_KEEPER";
 /// From the agent to a worker: the number of its round.
 pub const ROUND: &str = "FLEXOR_ROUND";
+/// From the agent to a worker: 1 if it is started to join a job that is training, so that its rank is provisional.
+pub const JOINING: &str = "FLEXOR_JOINING";
 /// From the agent to a worker: the address of the job's queue of shards.
 pub const SHARDS: &str = "FLEXOR_SHARDS";
 /// From the agent to a worker: the key for that queue.

@@ -63,10 +63,16 @@ pub fn status(job: &Summary, now: Timestamp) -> String {
     let stored_age = job.stored_time.map(|time| format!(" ({} ago)", age(time, now))).unwrap_or_default();
     let stored = job.stored_step.map(|step| format!(", and step {step} is in storage{stored_age}"));
     add("Progress", &format!("{unit} {}{}{}", job.step, total.unwrap_or_default(), stored.unwrap_or_default()));
-    match job.resume {
+    match &job.resume {
+        Some(Resume { round, step, in_place: true, .. }) => {
+            add("Resumed", &format!("round {round} at step {step}, in place"))
+        }
         Some(Resume { source: ResumeSource::Nothing, lost_steps: 0, .. }) | None => {}
-        Some(Resume { round, step, source, .. }) => {
-            add("Resumed", &format!("round {round} at step {step}, from {}", format!("{source:?}").to_lowercase()))
+        Some(Resume { round, step, source, why_restarted, .. }) => {
+            let source = format!("{source:?}").to_lowercase();
+            let why =
+                why_restarted.as_ref().map(|why| format!(". It was a restart, because {why}")).unwrap_or_default();
+            add("Resumed", &format!("round {round} at step {step}, from {source}{why}"))
         }
     }
     if let Some(speed) = job.steps_a_second {

@@ -29,6 +29,8 @@ pub enum Cause {
     Partitioned(PodName),
     /// A worker has to start again without what its standby imported, for this reason.
     ColdStart(PodName, String),
+    /// Workers found that they cannot go on in place, for this reason.
+    InPlaceFailed(String),
     /// The job changes size, or swaps pods.
     Resize {
         /// The pods before.
@@ -80,6 +82,7 @@ impl Cause {
             Self::PodLeft(_) => "PodLeft",
             Self::Partitioned(_) => "Partitioned",
             Self::ColdStart(..) => "ColdStart",
+            Self::InPlaceFailed(_) => "InPlaceFailed",
             Self::Resize { .. } => "Resized",
             Self::Halted => "Halted",
         }
@@ -96,13 +99,13 @@ impl Cause {
             | Self::Partitioned(pod)
             | Self::ColdStart(pod, _) => Some(pod),
             Self::PodLost(pod, _) | Self::WorkerHung(pod, _) => pod.as_ref(),
-            Self::Resize { .. } | Self::Halted => None,
+            Self::InPlaceFailed(_) | Self::Resize { .. } | Self::Halted => None,
         }
     }
 
     /// Whether it is a fault, and not something that Flexor chose to do.
     pub fn is_incident(&self) -> bool {
-        !matches!(self, Self::Resize { .. } | Self::Halted | Self::ColdStart(..))
+        !matches!(self, Self::Resize { .. } | Self::Halted | Self::ColdStart(..) | Self::InPlaceFailed(_))
     }
 
     /// The cause for a failure that the agent of `pod` has reported.
@@ -148,6 +151,7 @@ impl fmt::Display for Cause {
             Self::PodLeft(pod) => write!(f, "pod {pod} was told to stop"),
             Self::Partitioned(pod) => write!(f, "pod {pod} lost both the coordinator and a peer"),
             Self::ColdStart(pod, why) => write!(f, "pod {pod} needs a colder start: {why}"),
+            Self::InPlaceFailed(why) => write!(f, "training cannot go on in place: {why}"),
             Self::Resize { from, to } if from == to => f.write_str("new pods, or a new strategy, take over"),
             Self::Resize { from, to } => write!(f, "the job goes from {from} to {to} pods"),
             Self::Halted => f.write_str("the job was stopped"),

@@ -40,7 +40,7 @@ pub use coordinator::Coordinator;
 pub use host::Host;
 pub use ids::{PodName, Rank, Round, Step};
 pub use incident::{Cause, ContainerFailure, LossReason};
-pub use member::{AgentAction, Destination, Member};
+pub use member::{AgentAction, Destination, Member, Occupancy};
 pub use message::*;
 pub use notice::{Notice, Restart};
 pub use parameter_server::ParameterServerCoordinator;

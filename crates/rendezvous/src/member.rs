@@ -20,13 +20,30 @@ pub struct Member {
     round: Option<Assignment>,
     check: Option<Assignment>,
     leaving_since: Option<Instant>,
+    /// Whether the latest workers were started as joiners, and have had no round.
+    has_joiners: bool,
+    /// As it was when the directive was last acted on.
+    occupancy: Occupancy,
+}
+
+/// What a pod has running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// Nothing is left of its last round or health check.
+    Idle,
+    /// Its workers are parked, or are joiners that are ready. They can take a round that goes on in place.
+    Waiting,
+    /// Anything else.
+    Busy,
 }
 
 /// What an agent is to do with its workers. Doing one twice changes nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AgentAction {
-    /// Start them.
+    /// Start them or, if the round is in place, have them join it.
     Begin(Assignment),
+    /// Start them as joiners, with a provisional seat.
+    Prepare(Assignment),
     /// Tell them the round's stage.
     Enter(Stage),
     /// Stop them. If they already have an outcome, that is kept.
@@ -54,7 +71,16 @@ pub enum Destination {
 impl Member {
     /// The member of a pod that has `grace` to leave in.
     pub fn new(grace: Duration) -> Self {
-        Self { grace, directive: None, disconnected: None, round: None, check: None, leaving_since: None }
+        Self {
+            grace,
+            directive: None,
+            disconnected: None,
+            round: None,
+            check: None,
+            leaving_since: None,
+            has_joiners: false,
+            occupancy: Occupancy::Idle,
+        }
     }
 
     /// The latest directive.
@@ -83,33 +109,20 @@ impl Member {
         }
     }
 
-    /// Takes a directive. It `is_idle` if nothing is left of its last round or check.
-    pub fn handle_directive(&mut self, directive: Directive, is_idle: bool, now: Instant) -> Vec<AgentAction> {
-        let mut actions = Vec::new();
-        match directive.order {
-            Order::Round { assignment, .. } if is_idle && self.round.is_none_or(|it| it.round < assignment.round) => {
-                actions.push(AgentAction::Begin(*self.round.insert(assignment)));
-            }
-            Order::HealthCheck { assignment, .. } if is_idle && self.check != Some(assignment) => {
-                actions.push(AgentAction::Check(*self.check.insert(assignment)));
-            }
-            Order::Leave(_) => self.leave(now),
-            _ => {}
+    /// Takes a directive.
+    pub fn handle_directive(&mut self, directive: Directive, occupancy: Occupancy, now: Instant) -> Vec<AgentAction> {
+        if matches!(directive.order, Order::Leave(_)) {
+            self.leave(now);
         }
-        if !matches!(directive.order, Order::HealthCheck { abandon: false, .. }) {
-            actions.push(AgentAction::CancelHealthCheck);
-        }
-        let stop =
-            |planned| Some(AgentAction::Stop { outcome: Outcome::Stopped, planned: planned || self.is_leaving() });
-        actions.extend(self.round.and_then(|own| match directive.order {
-            Order::Round { assignment, .. } if assignment.round < own.round => None,
-            Order::Round { assignment, stage: Stage::Stop { planned } } if assignment == own => stop(planned),
-            Order::Round { assignment, stage } if assignment == own => Some(AgentAction::Enter(stage)),
-            _ => stop(false),
-        }));
         self.directive = Some(directive);
         self.disconnected = None;
-        actions
+        self.obey(occupancy)
+    }
+
+    /// Acts on the directive again if the occupancy has changed, since an order may have had to wait for that.
+    pub fn handle_occupancy(&mut self, occupancy: Occupancy) -> Vec<AgentAction> {
+        let is_due = occupancy != self.occupancy && self.disconnected.is_none();
+        if is_due { self.obey(occupancy) } else { Vec::new() }
     }
 
     /// Notes that there is no connection. If there was one until now, returns the neighbour's beacon and a timeout.
@@ -139,5 +152,52 @@ impl Member {
         let stop = stops_alone.then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
         let call_off = (self.is_leaving() || self.disconnected.is_some()).then_some(AgentAction::CancelHealthCheck);
         (stop.into_iter().chain(call_off).collect(), waits_until)
+    }
+
+    fn obey(&mut self, occupancy: Occupancy) -> Vec<AgentAction> {
+        self.occupancy = occupancy;
+        let Some(directive) = &self.directive else { return Vec::new() };
+        let is_idle = occupancy == Occupancy::Idle;
+        let is_leaving = self.is_leaving();
+        let mut actions = Vec::new();
+        match directive.order {
+            Order::Round { assignment, .. } => {
+                let is_free = is_idle || (assignment.is_in_place && occupancy == Occupancy::Waiting);
+                if is_free && self.round.is_none_or(|own| own.round < assignment.round) {
+                    self.has_joiners = false;
+                    actions.push(AgentAction::Begin(*self.round.insert(assignment)));
+                }
+            }
+            Order::HealthCheck { assignment, .. } if is_idle && self.check != Some(assignment) => {
+                actions.push(AgentAction::Check(*self.check.insert(assignment)));
+            }
+            _ => {
+                if let Some(assignment) = directive.prepare.filter(|_| is_idle && !is_leaving) {
+                    self.has_joiners = true;
+                    actions.push(AgentAction::Prepare(assignment));
+                }
+            }
+        }
+        if !matches!(directive.order, Order::HealthCheck { abandon: false, .. }) {
+            actions.push(AgentAction::CancelHealthCheck);
+        }
+
+        let stop = |planned| Some(AgentAction::Stop { outcome: Outcome::Stopped, planned: planned || is_leaving });
+        actions.extend(match (&directive.order, self.round) {
+            (Order::Wait { .. }, _)
+                if directive.keeps_workers && (self.has_joiners || occupancy == Occupancy::Waiting) =>
+            {
+                None
+            }
+            _ if self.has_joiners => stop(false),
+            (_, None) => None,
+            (Order::Round { assignment, .. }, Some(own)) if assignment.round < own.round => None,
+            (&Order::Round { assignment, stage: Stage::Stop { planned } }, Some(own)) if assignment == own => {
+                stop(planned)
+            }
+            (&Order::Round { assignment, stage }, Some(own)) if assignment == own => Some(AgentAction::Enter(stage)),
+            _ => stop(false),
+        });
+        actions
     }
 }

@@ -64,12 +64,15 @@ pub struct Restart {
     pub has_lost_saves: bool,
     /// If so, some of the pods that had held them and are gone.
     pub lost_pods: Vec<PodName>,
+    /// Why the workers were started again, if their script had asked to go on in place.
+    pub why_restarted: Option<String>,
 }
 
 impl fmt::Display for Restart {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { round, restored, step, lost_steps, .. } = self;
         match restored.step {
+            _ if restored.is_live => write!(f, "round {round} goes on in place at step {step}")?,
             None => write!(f, "round {round} found no snapshot, and starts at step {step}")?,
             Some(_) if restored.from_storage => write!(f, "round {round} resumes step {step} from storage")?,
             Some(_) => write!(f, "round {round} resumes step {step} from memory")?,
@@ -80,6 +83,9 @@ impl fmt::Display for Restart {
         if !self.lost_pods.is_empty() {
             let pods = Vec::from_iter(self.lost_pods.iter().map(PodName::as_str));
             write!(f, ": later snapshots were lost with {}", pods.join(", "))?;
+        }
+        if let Some(why) = &self.why_restarted {
+            write!(f, ". It is a restart, because {why}")?;
         }
         Ok(())
     }

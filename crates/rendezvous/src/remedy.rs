@@ -167,6 +167,7 @@ fn by_default(cause: &Cause, given: Circumstances<'_>) -> Remedy {
         | Cause::PodLeft(_)
         | Cause::Partitioned(_)
         | Cause::ColdStart(..)
+        | Cause::InPlaceFailed(_)
         | Cause::Resize { .. }
         | Cause::Halted => Remedy::Resume,
     }

@@ -12,7 +12,7 @@ import torch
 
 from .. import strategy
 from ..runtime import agent
-from . import agreement, boxes, joining, restoring, writing
+from . import boxes, joining, restoring, writing
 from .background import Background
 from .contents import Found, Targets
 from .errors import CheckpointError
@@ -82,9 +82,8 @@ class Checkpointer:
         self._timeout = timeout
         self._copier = writing.Copier(overlap)
         self._background = Background(self._keeper)
-        self._last = LastSnapshot(self._keeper, self._ranks, self._background, timeout)
         self._plan: Plan | None = None
-        self._history = History()
+        self._remember(History())
         self._saves = 0
         self._busy_until = 0.0
         #: Whether a training loop would resume from these snapshots. If so, the agent counts them as progress.
@@ -227,6 +226,10 @@ class Checkpointer:
         finally:
             self._keeper.close()
 
+    def _remember(self, history: History) -> None:
+        self._history = history
+        self._last = LastSnapshot(self._keeper, self._ranks, self._background, history.latest, self._timeout)
+
     def _claim_path(self, is_at_start: bool) -> None:
         """Raise if another run owns the path. If storage does not answer, each save tries again until it does."""
         reply = self._ranks.first(lambda: self._keeper.ask("own", is_at_start=is_at_start))
@@ -239,6 +242,7 @@ class Checkpointer:
         if settlement.needs_plan or self._plan is None:
             self._plan = Plan(flat, self._ranks, self._history)
         self._plan.review(flat, thoroughly=persist)
+        self._history.latest.differing = self._plan.differing
         header, values = self._plan.frame(flat)
         sources = self._plan.sources(flat)
         self._last.check_for_divergence(step, lambda: writing.first_non_finite(header, sources))
@@ -274,22 +278,24 @@ class Checkpointer:
         If that size is unknown without a new Plan, all ranks return None.
         """
         ranks = self._ranks
-        replay = self._history.changes.replay(flat, found.contents)
-        restoration = restoring.Restoration(state, flat, found.contents, replay, ranks.rank)
-        is_all_used = restoring.check(restoration.findings, found.contents, found.step, ranks)
-
-        def fill() -> None:
-            for key, tensor in restoration.targets:
-                agreement.check_storable(key, tensor)
-            self._reader.fill(restoration.targets, found.contents)
-
-        ranks.each(fill)
-        restoration.finish()
-        self._history.changes.after_load(replay)
-        self._history.infinities.after_load(flat, found.contents)
+        is_all_used = restoring.restore(state, flat, found, self._history, ranks, self._reader.fill)
         sizes = found.contents.sizes
-        self._history.ownership.after_load(flat, is_resized=len(sizes) != ranks.size)
         return sizes[ranks.rank] if is_all_used and len(sizes) == ranks.size else None
+
+
+def history_of(store: Checkpointer) -> History:
+    return store._history
+
+
+def continuing(path: str, history: History) -> Checkpointer:
+    """A Checkpointer for ranks that go on in a new round with the state that they have. It is collective.
+
+    Unlike one that will load, it does not fail if storage is away: the state is then only here.
+    """
+    store = Checkpointer(path)
+    store._remember(history)
+    store._saves_count_as_progress = True
+    return store
 
 
 def _loadable(targets: Targets, found: Found) -> Targets:

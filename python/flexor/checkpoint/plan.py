@@ -57,6 +57,11 @@ class Plan:
         #: Whether most of the state is replicated on every rank, and so would also be on a rank that joins.
         self.is_common = _is_common(flat, inventory.tensors, ranks.size)
 
+    @property
+    def differing(self) -> list[str]:
+        """The keys in which the ranks differed at the last `review`."""
+        return sorted(self._differing)
+
     def review(self, flat: Flat, thoroughly: bool) -> None:
         """Check for state that differs between ranks, and for infinities. It is collective.
 

@@ -57,6 +57,15 @@ class Ranks:
         self.size = dist.get_world_size() if is_distributed else 1
         self._group = new_host_group(timedelta(seconds=timeout)) if self.size > 1 else None
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """For work that this rank does as if it were the only one."""
+        ranks = cls.__new__(cls)
+        ranks.rank = 0
+        ranks.size = 1
+        ranks._group = None
+        return ranks
+
     def check_world(self) -> None:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() != self.size:
             raise CheckpointError("this Checkpointer is older than the process group: make it after `flexor.init()`")

@@ -84,6 +84,13 @@ class Reader:
                 transfer.target.copy_(_select(staged, transfer))
 
 
+def fill_from_part(part: torch.Tensor, targets: list[tuple[str, torch.Tensor]], contents: Contents) -> None:
+    """Fill tensors from the bytes of a snapshot's only part."""
+    for transfer in transfers_by_part(targets, contents).get(0, ()):
+        rows = part[transfer.start : transfer.start + transfer.size].view(transfer.dtype).view(transfer.rows.shape)
+        transfer.target.copy_(_select(rows, transfer))
+
+
 def transfers_by_part(targets: list[tuple[str, torch.Tensor]], contents: Contents) -> dict[int, list[Transfer]]:
     by_part: dict[int, list[Transfer]] = {}
     for key, tensor in targets:

@@ -1,4 +1,4 @@
-"""Matches a user's state with a snapshot's contents. Matching only plans the load, and changes nothing."""
+"""Matches a user's state with a snapshot's contents. Matching only plans the load, which `restore` carries out."""
 
 import functools
 import itertools
@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from . import boxes, optimizers, values
-from .contents import Contents
+from . import agreement, boxes, optimizers, values
+from .contents import Contents, Found, Targets
 from .errors import ADVICE_ON_DIFFERING, CheckpointError, short_list
+from .history import History
 from .ranks import Ranks
 from .state import (
     Flat,
@@ -30,6 +31,33 @@ from .state import (
     unwrapped,
 )
 from .trainable import Replay
+
+
+def restore(
+    state: MutableMapping[str, Any],
+    flat: Flat,
+    found: Found,
+    history: History,
+    ranks: Ranks,
+    fill: Callable[[Targets, Contents], None],
+) -> bool:
+    """Load `found` into `state`, and return whether all of it was used. It is collective."""
+    contents = found.contents
+    replay = history.changes.replay(flat, contents)
+    restoration = Restoration(state, flat, contents, replay, ranks.rank)
+    is_all_used = check(restoration.findings, contents, found.step, ranks)
+
+    def fill_targets() -> None:
+        for key, tensor in restoration.targets:
+            agreement.check_storable(key, tensor)
+        fill(restoration.targets, contents)
+
+    ranks.each(fill_targets)
+    restoration.finish()
+    history.changes.after_load(replay)
+    history.infinities.after_load(flat, contents)
+    history.ownership.after_load(flat, is_resized=len(contents.sizes) != ranks.size)
+    return is_all_used
 
 
 class Findings(NamedTuple):

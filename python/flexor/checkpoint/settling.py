@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from .background import Background
 from .errors import CheckpointError
+from .history import Latest
 from .keeper import Keeper
 from .ranks import Ranks
 
@@ -37,12 +38,15 @@ class LastSnapshot:
     and drop the snapshot.
     """
 
-    def __init__(self, keeper: Keeper, ranks: Ranks, background: Background, timeout: float) -> None:
+    def __init__(self, keeper: Keeper, ranks: Ranks, background: Background, latest: Latest, timeout: float) -> None:
         #: The last snapshot's stamp, or 0 if there has been no save since the last load.
         self.stamp = 0
         self._keeper = keeper
         self._ranks = ranks
         self._background = background
+        self._latest = latest
+        #: With no load, only this tells the keepers which of their earlier snapshots to keep.
+        self._inherited = latest.whole or None
         self._timeout = timeout
         #: Why this rank's part is poisoned, and whether any rank's is.
         self._poison: str | None = None
@@ -73,7 +77,10 @@ class LastSnapshot:
             if not is_busy:
                 self._is_poisoned = bool(is_poisoned)
                 whole = self.stamp if self.stamp and not has_failed else None
-                return Settlement(stamp, whole, [pin for pin in pins if pin], bool(needs_plan))
+                self._latest.whole = whole or self._latest.whole
+                return Settlement(
+                    stamp, whole if self.stamp else self._inherited, [pin for pin in pins if pin], bool(needs_plan)
+                )
             if is_late:
                 raise CheckpointError("the last snapshot is still being written: check the storage, or raise `timeout`")
 

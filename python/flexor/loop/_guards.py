@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,21 +10,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad
 
 from ..runtime import collectives
-
-_COLLECTIVES = (
-    "allreduce",
-    "allgather",
-    "_allgather_base",
-    "alltoall",
-    "alltoall_base",
-    "barrier",
-    "broadcast",
-    "gather",
-    "reduce",
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "scatter",
-)
+from ..runtime.resizable_group import COLLECTIVES, ResizableGroup
 
 
 class CollectiveGuard:
@@ -43,8 +30,8 @@ class CollectiveGuard:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as patches:
-            for name in _COLLECTIVES:
-                patches.enter_context(preceded(dist.ProcessGroup, name, self._check))
+            for owner, name in itertools.product((dist.ProcessGroup, ResizableGroup), COLLECTIVES):
+                patches.enter_context(preceded(owner, name, self._check))
             yield
 
     def _check(self, group: dist.ProcessGroup, *_: object, **__: object) -> None:

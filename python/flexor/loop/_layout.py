@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..runtime import collectives
+from ..runtime import collectives, resizable_group
 from ..runtime.parallel.description import Parallelism, Partition
 from ..runtime.parallel.trainable import reduced_by
 
@@ -59,6 +59,11 @@ class Layout:
         #: Whether a slow rank keeps a micro-batch: DDP would give it padding, and rank 0's buffers need the updates.
         self.keeps_ranks_busy = bool(self.ddp or self._buffers)
 
+    def follow_ranks(self) -> None:
+        """After a recovery in place."""
+        self.rank = collectives.rank(self.group)
+        self.size = collectives.size(self.group)
+
     def min_share(self, micro_batches: int) -> int:
         """How many micro-batches each rank must run, in a step that has so many, for the collectives to match."""
         return math.ceil(micro_batches / self.size) if self.is_lockstep else min(1, len(self.ddp))
@@ -74,9 +79,18 @@ class Layout:
             aligned |= {each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
         collectives.take_from_rank_0((each for each in self.parameters if each not in aligned), self.group)
 
+    @torch.no_grad()
     def align_buffers(self) -> None:
         """Give all ranks rank 0's buffers, as DDP does. A checkpoint then fits any number of ranks."""
-        collectives.take_from_rank_0(map(self.model.get_buffer, self._buffers), self.group)
+        buffers = list(map(self.model.get_buffer, self._buffers))
+        if not resizable_group.default():
+            collectives.take_from_rank_0(buffers, self.group)
+            return
+        # A broadcast that a fault cuts short must leave no buffer half written.
+        copies = [each.clone() for each in buffers]
+        collectives.take_from_rank_0(copies, self.group)
+        for buffer, aligned in zip(buffers, copies, strict=True):
+            buffer.copy_(aligned)
 
     def choose_scaler(self, scaler: GradScaler | None) -> None:
         """The script's own scaler takes the place of the strategy's."""

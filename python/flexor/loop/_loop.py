@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import logging
 import os
 import warnings
 import weakref
@@ -18,15 +20,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..checkpoint import default_path
-from ..runtime import collectives
+from ..runtime import collectives, resizable_group
 from ..runtime.data import Collate, MicroBatchDataset, Plan, Samples, check_integer, length_of, seed_step
+from ..runtime.membership import GroupAbortedError
 from ..runtime.runs import fingerprint, job
 from ..runtime.runs.placement import choose_path
-from ..runtime.runs.run import MEMORY, Run
+from ..runtime.runs.run import MEMORY, Run, history
 from ..runtime.session import Session, Vote
 from ..runtime.signals import Signal, poll
-from . import _early_exit, _exact, _guards
+from . import _early_exit, _exact, _guards, _in_place
 from ._gradients import Gradients
+from ._in_place import InPlace
 from ._layout import Layout
 from ._loader import BatchLoader
 from ._state import CONVENTIONS, LoopState, settings_of
@@ -37,6 +41,8 @@ from ._unsaved import OptimizerGuard
 
 #: How long a rank that breaks out before a step's end waits for the others to do the same.
 _BREAK_TIMEOUT = timedelta(seconds=60)
+
+_log = logging.getLogger("flexor")
 
 
 class Loop:
@@ -106,7 +112,8 @@ class Loop:
         self._optimizer = optimizer
         self._scaler = scaler
         self._exact = exact
-        self._balances = bool(balance) and self._layout.size > 1 and not self._layout.is_lockstep
+        self._balances = bool(balance) and not self._layout.is_lockstep
+        self._in_place: InPlace | None = None
         self._has_begun = False
         self._is_stopping = False
         #: Whether the optimizer has stepped in the current step.
@@ -124,8 +131,15 @@ class Loop:
         choose_path(run, checkpoint, MEMORY if job.has_agent() else None, dataset)
         if not (checkpoint or default_path()) and collectives.rank() == 0:
             _warn_of_no_storage(has_memory=run.path is not None)
-        self._session.open()
-        if not self._state.resume(exact):
+        self._is_first_loop = history == [run]
+        world = resizable_group.default()
+        is_joining = resizable_group.is_joining()
+        if world and is_joining:
+            self._in_place = InPlace(world, self._session, self._layout, self._state, self.steps)
+            self._in_place.join()
+        else:
+            self._session.open()
+        if not self._state.resume(keeps_micro_batch=exact or is_joining):
             self._layout.align_parameters()
             self._layout.align_buffers()
 
@@ -164,11 +178,13 @@ class Loop:
             cleanup.enter_context(session.run.training())
             cleanup.callback(self._state.release)
             self._state.begin()
-            session.begin(self.steps, self._layout.model, self._optimizer, self._state.current)
+            self._begin_session()
             context = self._set_up_steps(cleanup)
             optimizers = self._guard_optimizers(cleanup)
             self._is_stopping = session.is_stopped(self._is_stopping)
             while not self._is_over():
+                if self._in_place:
+                    self._in_place.between_steps()
                 optimizers.step = self.finished_steps
                 step = self._begin_step(context)
                 try:
@@ -179,17 +195,32 @@ class Loop:
                     raise
                 result = step._result_for("the loop went on")
                 self._end_step(result)
-                if not self._is_over():
-                    self._between_steps(result.vote)
+                if not (self._is_over() or (self._in_place and self._in_place.has_recovered)):
+                    with self._tolerating_faults():
+                        self._between_steps(result.vote)
                     context.loader.rebalance(result, self.finished_steps)
             self._finish()
+
+    def _begin_session(self) -> None:
+        script = resizable_group.script
+        obstacle = _in_place.obstacle(self._layout, self._state) if script.is_resizable else None
+        if obstacle and collectives.rank() == 0:
+            _log.warning("flexor: a fault or a resize will restart the workers, because %s", obstacle)
+        if (world := resizable_group.default()) and not obstacle and not self._in_place:
+            self._in_place = InPlace(world, self._session, self._layout, self._state, self.steps)
+        channel = self._in_place.channel if self._in_place else None
+        refusal = {"refused": obstacle} if obstacle else None
+        self._session.begin(self.steps, self._layout.model, self._optimizer, self._state.current, channel, refusal)
+        if self._in_place:
+            self._in_place.begin(_in_place.joiner_obstacle(self._is_first_loop))
+        script.is_setting_up = False
 
     def _set_up_steps(self, cleanup: contextlib.ExitStack) -> StepContext:
         layout = self._layout
         cleanup.enter_context(self._optimizer.register_step_pre_hook(self._before_update))
         cleanup.enter_context(self._optimizer.register_step_post_hook(self._record_update))
         guard = _guards.CollectiveGuard()
-        if layout.size > 1 and not (layout.is_lockstep or layout.partition):
+        if (layout.size > 1 or self._in_place) and not (layout.is_lockstep or layout.partition):
             cleanup.enter_context(guard.watching())
         if layout.pipeline:
             cleanup.enter_context(_guards.no_clipping_by_stage())
@@ -200,19 +231,32 @@ class Loop:
         if self._scaler:
             # Its first use sets it up, and a rank may have no batch.
             self._scaler.scale(torch.zeros((), device=layout.device))
-        loader = BatchLoader(self._plan, layout, self._micro_batches, self._workers, self.steps)
-        cleanup.callback(loader.close)
-        return StepContext(
+        per_round = cleanup.enter_context(contextlib.ExitStack())
+        context = StepContext(
             plan=self._plan,
             layout=layout,
-            gradients=cleanup.enter_context(contextlib.closing(Gradients(layout, self._exact))),
             scaler=self._scaler,
-            loader=loader,
-            timer=MicroBatchTimer(layout, is_on=self._balances),
             guard=guard,
             vote=self._session.vote,
             skips=self._skips,
+            in_place=self._in_place,
+            **self._parts_for_round(per_round),
         )
+        if self._in_place:
+            self._in_place.on_new_round = lambda: vars(context).update(self._parts_for_round(per_round))
+            cleanup.callback(setattr, self._in_place, "on_new_round", lambda: None)
+        return context
+
+    def _parts_for_round(self, per_round: contextlib.ExitStack) -> dict[str, Any]:
+        """The fields of a StepContext that depend on the ranks. It closes those that it made before."""
+        layout = self._layout
+        per_round.close()
+        loader = BatchLoader(self._plan, layout, self._micro_batches, self._workers, self.steps)
+        return {
+            "loader": per_round.enter_context(contextlib.closing(loader)),
+            "gradients": per_round.enter_context(contextlib.closing(Gradients(layout, self._exact))),
+            "timer": MicroBatchTimer(layout, is_on=self._balances and layout.size > 1),
+        }
 
     def _guard_optimizers(self, cleanup: contextlib.ExitStack) -> OptimizerGuard:
         guard = OptimizerGuard(self._layout.parameters, self._state.current, self._layout.size)
@@ -234,12 +278,14 @@ class Loop:
         may_have_skipped = self._scaler is not None and self._scaler.is_enabled()
         has_new_optimizer = self._optimizers and self._optimizers.review_step(self._has_updated or may_have_skipped)
         changes = Signal.MODES.when(modes.has_changed()) | Signal.NEW_OPTIMIZER.when(has_new_optimizer)
-        signals = poll(Signal.FINISHED | Signal.STOP.when(self._is_stopping) | changes)
+        exchange = functools.partial(poll, Signal.FINISHED | Signal.STOP.when(self._is_stopping) | changes)
+        signals = self._in_place.end_step(exchange) if self._in_place else exchange()
         self._has_new_optimizer = Signal.NEW_OPTIMIZER in signals
         self._check_ranks_end_alike(signals)
         self._is_stopping = Signal.STOP in signals
         modes.end_step(Signal.MODES in signals)
-        self._layout.align_buffers()
+        with self._tolerating_faults():
+            self._layout.align_buffers()
         index = self.finished_steps
         self._session.commit(index + 1, result.loss, self._layout.parameters)
         self._state.end_step(index, result.count)
@@ -288,6 +334,10 @@ class Loop:
     def _record_update(self, *_: object) -> None:
         self._has_updated = True
 
+    def _tolerating_faults(self) -> contextlib.AbstractContextManager[None]:
+        """Surround work that a recovery in place makes up for, or can do without."""
+        return contextlib.suppress(*([GroupAbortedError] if self._in_place else []))
+
     def _is_over(self) -> bool:
         return self._is_stopping or self.finished_steps >= self.steps
 
@@ -327,6 +377,8 @@ def _total_steps(plan: Plan, steps: int | None, epochs: int | None) -> int:
 def _check_ranks_agree(arguments: dict[str, int], device: torch.device) -> None:
     if not dist.is_initialized() and (size := os.environ.get("WORLD_SIZE", "1")) != "1":
         raise RuntimeError(f"each of the {size} workers would train alone: call `flexor.init()` before making a Loop")
+    if collectives.is_alone():
+        return
     table = torch.zeros(len(arguments), collectives.size(), dtype=torch.int64, device=device)
     table[:, collectives.rank()] = table.new_tensor(list(arguments.values()))
     collectives.add_up([table])

@@ -78,6 +78,10 @@ class LoopState:
         ours = {"model": self._layout.model, "optimizer": self._optimizer, CONVENTIONS.key: own}
         return {**ours, **self._extras, **self._schedulers}
 
+    def script_entries(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The script's own `state`, and the schedulers that it has left out."""
+        return self._extras, self._schedulers
+
     def capture(self, record: dict[str, Any]) -> State:
         """The state for a snapshot, with the run's `record` in it."""
         state = self.current()
@@ -87,10 +91,10 @@ class LoopState:
             own["modes"] = modes
         return state
 
-    def resume(self, exact: bool) -> bool:
+    def resume(self, keeps_micro_batch: bool) -> bool:
         """Load the latest checkpoint, and return whether there was one. It is collective."""
         state = self.current()
-        if not self._session.resume(state, self._plan, may_change=() if exact else ("micro_batch",)):
+        if not self._session.resume(state, self._plan, may_change=() if keeps_micro_batch else ("micro_batch",)):
             return False
         own = state[CONVENTIONS.key]
         if (before := own["plan"]["micro_batch"]) != self._plan.micro_batch:

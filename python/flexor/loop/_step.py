@@ -12,20 +12,23 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ..runtime.data import Count, LossOf, MicroBatch, Plan, seed_micro_batch, seed_update
+from ..runtime.membership import GroupAbortedError
 from ..runtime.parallel.description import Backward
 from ..runtime.parallel.loss_scale import drop_unless_finite
+from ..runtime.resizable_group import swallowing_errors
 from ..runtime.session import Vote
 from ._gradients import Gradients, muted
 from ._guards import CollectiveGuard
+from ._in_place import InPlace
 from ._layout import Layout
 from ._loader import BatchLoader
 from ._timer import MicroBatchTimer
 from ._totals import StepResult, StepTotals
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepContext:
-    """What the steps of a loop have in common."""
+    """What the steps of a loop have in common. A recovery in place replaces the gradients, the loader and the timer."""
 
     plan: Plan
     layout: Layout
@@ -38,29 +41,24 @@ class StepContext:
     vote: Callable[[int], Vote]
     #: Whether a step that is not finite is to leave no gradients.
     skips: bool
+    in_place: InPlace | None
 
 
 class Step:
     """One global batch. `Loop` makes these."""
 
     def __init__(self, context: StepContext, index: int, count_per_sample: int) -> None:
-        assignment = context.loader.assignment(index)
-        share = context.loader.share(index)
         #: The number of steps before this one.
         self.index = index
         #: The number of whole passes over the data set before this step.
         self.epoch = context.plan.epoch(index)
-        #: The indices in the data set of this rank's samples, in the order of its batches and without padding.
-        self.samples = [sample for each in share if not each.is_padding for sample in each.samples]
-        #: How many micro-batches each rank computes, without padding.
-        self.shares = assignment.shares
+        #: How often the batches have begun again, after a fault in a resizable job.
+        self.retries = 0
 
         self._context = context
-        self._assignment = assignment
-        self._share = share
+        self._assign()
         # The step's count is known only at its end. Dividing by a guess until then keeps fp16 gradients in range.
         self._expected_count = len(context.plan.positions(index)) * count_per_sample
-        self._totals = StepTotals(context.plan.micro_batches(index), context.layout.device)
         self._has_begun = False
         self._current: MicroBatch | None = None
         self._needs_backward = False
@@ -82,36 +80,22 @@ class Step:
         return self._current is not None and self._current.is_padding
 
     def batches(self) -> Iterator[Any]:
-        """Yield this rank's micro-batches, which may be none. At their end the gradients are the global mean."""
+        """Yield this rank's micro-batches, which may be none. At their end the gradients are the global mean.
+
+        After a fault in a resizable job it begins again, with this rank's new share, and `retries` rises.
+        """
         context = self._context
         if context.layout.pipeline:
             raise RuntimeError(
                 "a pipeline interleaves its micro-batches, so it cannot yield them one by one: "
                 "call `step.run(loss_of)`, which works under every strategy"
             )
-        self._begin()
-        for position, micro_batch in enumerate(self._share):
-            is_whole = len(micro_batch.samples) == context.plan.micro_batch
-            with (
-                context.timer.micro_batch(is_first=micro_batch is self._share[0], is_whole=is_whole),
-                context.gradients.accumulating(is_last=micro_batch is self._share[-1]),
-            ):
-                batch = self._load(micro_batch)
-                self._current = micro_batch
-                self._needs_backward = True
-                context.guard.position = position
-                try:
-                    yield batch
-                finally:
-                    context.guard.position = None
-                self._current = None
-                if self._needs_backward:
-                    raise RuntimeError(
-                        f"a micro-batch of step {self.index} got no `step.backward(loss)`: call it once for each, "
-                        "in place of `loss.backward()`, and with `count=0` for one that is not to count"
-                    )
-            context.gradients.collect(micro_batch)
-        self._end()
+        self._claim()
+        if context.in_place is None:
+            yield from self._attempt()
+            self._result = self._end()
+        else:
+            yield from self._attempt_until_committed(context.in_place)
 
     def backward(self, loss: Tensor, count: Count | None = None) -> None:
         """Add the gradient of the current micro-batch, given its mean `loss`.
@@ -135,19 +119,81 @@ class Step:
         """Do all micro-batches and return `self.loss`. `loss_of(model, batch)` gives a loss, or it and its count."""
         layout = self._context.layout
         if layout.pipeline:
+            self._claim()
             self._begin()
             forwards = [functools.partial(self._forward, loss_of, each) for each in self._share]
             layout.pipeline.run(forwards, self._context.gradients.accumulating)
-            self._end()
+            self._result = self._end()
         else:
             for batch in self.batches():
                 self.backward(*_loss_and_count(loss_of(layout.model, batch)))
         return self.loss
 
-    def _begin(self) -> None:
+    def _attempt_until_committed(self, in_place: InPlace) -> Iterator[Any]:
+        in_place.begin_batches()
+        while True:
+            result = None
+            has_yielded = False
+            try:
+                in_place.check()
+                has_yielded = True
+                yield from self._attempt()
+                result = self._end()
+                in_place.commit()
+                break
+            except GroupAbortedError:
+                pass
+            if in_place.recover_batches(is_prepared=result is not None):
+                break
+            self.retries += has_yielded
+            self._assign()
+        self._result = result
+
+    def _attempt(self) -> Iterator[Any]:
+        context = self._context
+        self._begin()
+        for position, micro_batch in enumerate(self._share):
+            is_whole = len(micro_batch.samples) == context.plan.micro_batch
+            with (
+                context.timer.micro_batch(is_first=micro_batch is self._share[0], is_whole=is_whole),
+                context.gradients.accumulating(is_last=micro_batch is self._share[-1]),
+            ):
+                batch = self._load(micro_batch)
+                self._current = micro_batch
+                self._needs_backward = True
+                context.guard.position = position
+                try:
+                    # The script's code cannot be interrupted, so it finishes a micro-batch that is in vain.
+                    with swallowing_errors() if context.in_place else contextlib.nullcontext():
+                        yield batch
+                finally:
+                    context.guard.position = None
+                self._current = None
+                if context.in_place:
+                    context.in_place.check()
+                if self._needs_backward:
+                    raise RuntimeError(
+                        f"a micro-batch of step {self.index} got no `step.backward(loss)`: call it once for each, "
+                        "in place of `loss.backward()`, and with `count=0` for one that is not to count"
+                    )
+            context.gradients.collect(micro_batch)
+
+    def _assign(self) -> None:
+        context = self._context
+        self._assignment = context.loader.assignment(self.index)
+        self._share = context.loader.share(self.index)
+        self._totals = StepTotals(context.plan.micro_batches(self.index), context.layout.device)
+        #: The indices in the data set of this rank's samples, in the order of its batches and without padding.
+        self.samples = [sample for each in self._share if not each.is_padding for sample in each.samples]
+        #: How many micro-batches each rank computes, without padding.
+        self.shares = self._assignment.shares
+
+    def _claim(self) -> None:
         if self._has_begun:
             raise RuntimeError(f"the batches of step {self.index} were asked for twice: go through them once")
         self._has_begun = True
+
+    def _begin(self) -> None:
         self._context.gradients.begin(self._assignment)
         minimum = self._context.layout.min_share(sum(self.shares))
         self._context.guard.begin(tuple(max(share, minimum) for share in self.shares))
@@ -185,7 +231,7 @@ class Step:
 
         return backward
 
-    def _end(self) -> None:
+    def _end(self) -> StepResult:
         context = self._context
         layout = self._context.layout
         vote = context.vote(self.index + 1)
@@ -198,7 +244,7 @@ class Step:
         elif context.skips and not (context.scaler and context.scaler.is_enabled()):
             drop_unless_finite(layout.parameters, layout.device, math.isfinite(result.loss))
         seed_update(context.plan.seed, self.index, layout.device)
-        self._result = result
+        return result
 
     def _result_for(self, occasion: str) -> StepResult:
         """The result, or an error which says that `occasion` came too early."""

@@ -8,23 +8,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .worker_channel import ADDRESS_VARIABLE, AgentMessage, Connection, connect
+from .worker_channel import ADDRESS_VARIABLE, AgentMessage, Connection, WorkerMessage, connect
 
 #: The running loop's channel, if a loop is running under an agent.
 loop_channel: "LoopChannel | None" = None
 
 
 class LoopChannel:
-    """A training loop's connection to the agent. While it is open, a planned stop waits for `pause`."""
+    """A training loop's connection to the agent. From `begin` until `close`, a planned stop waits for `pause`."""
 
-    def __init__(self, first_step: int, total_steps: int | None = None) -> None:
-        global loop_channel
+    def __init__(self) -> None:
         self._connection = _connect()
-        self._first_step = first_step
+        self._first_step = 0
         self._is_pause_wanted = False
+
+    def begin(self, first_step: int, total_steps: int, in_place: object = None) -> None:
+        """`in_place` is an `InPlaceSupport` of `crates/rendezvous`, in JSON's types."""
+        global loop_channel
+        self._first_step = first_step
         if self._connection:
             loop_channel = self
-            self._connection.send("loop_begin", first_step=first_step, total_steps=total_steps)
+        self.send("loop_begin", first_step=first_step, total_steps=total_steps, in_place=in_place)
+
+    def send(self, kind: WorkerMessage, /, **fields: object) -> None:
+        if self._connection:
+            self._connection.send(kind, **fields)
 
     def wants_pause(self) -> bool:
         """Whether a planned stop is waiting. It does not block."""
@@ -42,8 +50,7 @@ class LoopChannel:
         self._is_pause_wanted = False
 
     def report_snapshot(self, step: int) -> None:
-        if self._connection:
-            self._connection.send("loop_snapshot", steps=max(step - self._first_step, 0))
+        self.send("loop_snapshot", steps=max(step - self._first_step, 0))
 
     def close(self) -> None:
         global loop_channel
@@ -66,6 +73,17 @@ def begin_save(step: int | None) -> Callable[[bool], None]:
         report_end: Callable[[bool], None] = hooks.begin_save(collective=True)
         return report_end
     return lambda ok: None
+
+
+def suspend_step_reports() -> None:
+    """The agent counts steps from the start of a round. Those until `restart_step_reports` belong to the last one."""
+    if hooks := sys.modules.get("flexor_shim.hooks"):
+        hooks.suspend_step_reports()
+
+
+def restart_step_reports() -> None:
+    if hooks := sys.modules.get("flexor_shim.hooks"):
+        hooks.restart_step_reports()
 
 
 @functools.cache

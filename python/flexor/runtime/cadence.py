@@ -8,6 +8,8 @@ from .data import check_integer
 
 #: The share of the training time that snapshots may add.
 OVERHEAD = 0.02
+#: The same where the job can lose a pod and go on in place, so that only the loss of all needs a snapshot.
+RARE_OVERHEAD = 0.002
 #: The most unspent allowance that is kept.
 RESERVE_SECONDS = 0.2
 #: Snapshots take turns in two slots. The first in each also sets its memory up, so its time is not counted.
@@ -23,6 +25,7 @@ class Cadence:
         if isinstance(every, str) and every != "auto":
             raise ValueError(f'`snapshot_every` is {every!r}, and must be "auto" or a number of steps')
         self._every = None if every == "auto" else check_integer("snapshot_every", every, minimum=1)
+        self.overhead = OVERHEAD
         self._balance = 0.0
         self._usual_cost = math.inf
         self._taken = 0
@@ -44,4 +47,4 @@ class Cadence:
         self._last_ended = ended
 
     def _allowance(self, now: float) -> float:
-        return 0.0 if self._last_ended is None else self._balance + OVERHEAD * (now - self._last_ended)
+        return 0.0 if self._last_ended is None else self._balance + self.overhead * (now - self._last_ended)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import resizable_group
+
 #: The most that is copied for one collective. A larger tensor goes alone, in place.
 BUCKET_BYTES = 32 << 20
 
@@ -18,6 +20,11 @@ def rank(group: dist.ProcessGroup | None = None) -> int:
 
 def size(group: dist.ProcessGroup | None = None) -> int:
     return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def is_alone(group: dist.ProcessGroup | None = None) -> bool:
+    """Whether there is nobody to agree with: there is one rank, or this one is a joiner that has yet to come in."""
+    return size(group) == 1 or resizable_group.is_joining()
 
 
 def count() -> int:
@@ -78,7 +85,7 @@ def unflatten(flat: Tensor, like: list[Tensor]) -> Iterator[Tensor]:
 def _in_place(
     collective: Callable[[Tensor], object], tensors: Iterable[Tensor], group: dist.ProcessGroup | None
 ) -> None:
-    if size(group) == 1:
+    if is_alone(group):
         return
     for bucket in buckets(tensors):
         if len(bucket) == 1 and bucket[0].is_contiguous():

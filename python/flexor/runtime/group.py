@@ -1,4 +1,4 @@
-"""Makes, aborts and destroys all of Flexor's process groups. No other module does.
+"""Makes, aborts and destroys all of Flexor's process groups. No other module does, but for `resizable_group.py`.
 
 Making a group is collective: all ranks must ask for the same groups in the same order. Those that are cached belong to
 the default group under which they were made, so a new default group gets new ones.
@@ -7,7 +7,6 @@ the default group under which they were made, so a new default group gets new on
 import atexit
 import contextlib
 import functools
-import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -20,16 +19,22 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.rendezvous import rendezvous
 
-from . import accelerator
+from . import accelerator, agent, resizable_group
+from .membership import disconnect_gloo
+from .runs.job import has_agent
 
 _LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
 
 
-def configure(device: torch.device, backend: str, timeout: timedelta | None) -> None:
+def configure(device: torch.device, backend: str, timeout: timedelta | None, resizable: bool = False) -> None:
     """Make the default group from torchrun's variables or, without them, a group of one. An existing group is kept."""
+    resizable_group.script.is_resizable |= resizable and has_agent()
     if not dist.is_initialized():
         if os.environ.get("FLEXOR_CROSS_VENDOR") == "1":
             _join_across_vendors(device, timeout)
+        elif resizable and has_agent() and device.type == "cpu" and "RANK" in os.environ:
+            resizable_group.make_default(timeout or dist.constants.default_pg_timeout)
+            resizable_group.script.on_new_round += [_signal_group.cache_clear, agent.round_layout.cache_clear]
         elif "RANK" in os.environ or "WORLD_SIZE" in os.environ:
             _join(backend, timeout)
         else:
@@ -39,6 +44,8 @@ def configure(device: torch.device, backend: str, timeout: timedelta | None) -> 
 
 def new_host_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
     """A new gloo group of all ranks, whose messages never wait for a device. `timeout` defaults to PyTorch's."""
+    if world := resizable_group.default():
+        return resizable_group.new_host_group(world, timeout)
     with _lazy_connections():
         group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
     return group
@@ -99,14 +106,14 @@ def as_default(group: dist.ProcessGroup) -> Iterator[None]:
 
 def abort(group: dist.ProcessGroup) -> None:
     """Make the group's pending and future collectives raise."""
-    _disconnect_gloo(group)
+    disconnect_gloo(group)
     for backend in _backends(group):
         if backend.name() != "gloo":
             backend.abort()
 
 
 def destroy(group: dist.ProcessGroup) -> None:
-    _disconnect_gloo(group)  # Caches keep the group object alive, and its sockets would stay open with it.
+    disconnect_gloo(group)  # Caches keep the group object alive, and its sockets would stay open with it.
     dist.destroy_process_group(group)
 
 
@@ -157,7 +164,8 @@ def _keep_until_exit(group: dist.ProcessGroup) -> None:
 @functools.cache
 def _signal_group(_world: dist.ProcessGroup | None) -> dist.ProcessGroup:
     group = new_host_group()
-    _inherit_timeouts(group)
+    if not resizable_group.default():
+        _inherit_timeouts(group)
     return group
 
 
@@ -204,15 +212,6 @@ def _lazy_connections() -> Iterator[None]:
         yield
     finally:
         del os.environ[_LAZY_INIT]
-
-
-def _disconnect_gloo(group: dist.ProcessGroup) -> None:
-    """Gloo has no abort, but closes all its connections when a receive over one that is still open times out."""
-    peers = set(range(group.size())) - {group.rank()}
-    for backend, peer in itertools.product(_backends(group), peers):
-        if backend.name() == "gloo":
-            with contextlib.suppress(RuntimeError):
-                backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
 
 
 def _backends(group: dist.ProcessGroup) -> list[Any]:

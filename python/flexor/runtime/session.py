@@ -6,12 +6,14 @@ An adapter, such as Loop or the Trainer, owns the training loop and says what it
     vote, commit, between_steps             for each step
     finish, hand_back                       after the last step
     release or close                        in any case
+    disconnect, parcel, reconnect           in a recovery in place
 
 All ranks make the same calls. `vote`, `track_attributes`, `release` and `close` are local, and the rest collective.
 """
 
 import dataclasses
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -20,13 +22,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..checkpoint import Checkpointer
+from ..checkpoint import Checkpointer, live
+from ..checkpoint.checkpointer import continuing, history_of
 from ..checkpoint.contents import Found
-from .agent import LoopChannel
+from ..checkpoint.history import History
+from .agent import LoopChannel, round_layout
+from .attributes import saved as saved_attributes
 from .attributes.saved import PlainScheduler, SavedAttributes
-from .cadence import Cadence
+from .cadence import OVERHEAD, RARE_OVERHEAD, Cadence
 from .data import Plan
 from .divergence import Divergence
+from .rejoin import Parcel
 from .runs.lookup import open_checkpoints
 from .runs.run import Run
 from .seeding import reseed
@@ -79,8 +85,14 @@ class Session:
         self._cadence = Cadence(snapshot_every)
         self._divergence = Divergence(conventions.divergence_advice)
         self._attributes = SavedAttributes()
+        #: After a recovery in place, there is none until the next snapshot.
         self._store: Checkpointer | None = None
-        self._may_load = False
+        #: What outlasts each store. It is None if the run cannot save.
+        self._history: History | None = None
+        #: What to resume from.
+        self._source: Checkpointer | live.LiveCopy | None = None
+        #: Whether the last snapshot has lost a copy with some rank.
+        self._owes_snapshot = False
         self._channel: LoopChannel | None = None
         self._averages: AverageGuard | None = None
 
@@ -91,33 +103,42 @@ class Session:
 
     @property
     def can_save(self) -> bool:
-        return self._store is not None
+        return self._history is not None
 
     def open(self) -> None:
         """Find the run's checkpoints, once it has been given a path."""
         if self.run.path:
             own = open_checkpoints(self.run, self._conventions.key)
             self._store = own.store
-            self._may_load = not own.is_outdated
-            self.checkpoint = own.latest if self._may_load else None
+            self._history = history_of(own.store)
+            self._source = None if own.is_outdated else own.store
+            self.checkpoint = None if own.is_outdated else own.latest
+
+    def open_parcel(self, parcel: Parcel, total_steps: int) -> None:
+        """For a joiner, in place of `open`: take the run over from a peer's `parcel`."""
+        step, peers_total, self.run.path, self.run.location, self.run.identity = parcel.description
+        if peers_total != total_steps:
+            raise ValueError(f"steps is {peers_total} on the running ranks and {total_steps} here: make it the same")
+        self._source = live.LiveCopy(step, parcel.pieces[0])
+        self._history = self._source.history
 
     def resume(self, state: State, plan: Plan, may_change: Collection[str]) -> bool:
         """Fill `state` from the latest checkpoint, and return whether there was one. See `check_plan` for the rest."""
-        if self._store is None or not self._may_load or (step := self._store.load(state)) is None:
+        if self._source is None or (step := self._source.load(state)) is None:
             self.checkpoint = None
             return False
         record = state[self._conventions.key]
         self.check_plan(plan, record["plan"], may_change)
         self.run.resume(record, step)
         if self.checkpoint is None or self.checkpoint.step != step:  # The latest has turned out to be damaged.
-            self.checkpoint = self._store.peek(step=step)
-        self._attributes.load(self._store, self.checkpoint)
+            self.checkpoint = self._source.peek(step=step)
+        self._attributes.load(self._source, self.checkpoint)
         return True
 
     def load_more(self, state: State) -> None:
         """Fill further entries from the checkpoint that was resumed. Call it before the first step."""
-        assert self._store is not None
-        self._store.load(state, step=self.finished_steps)
+        assert self._source is not None
+        self._source.load(state, step=self.finished_steps)
 
     def check_plan(self, plan: Plan, saved: Mapping[str, Any], may_change: Collection[str]) -> None:
         """Refuse to go on from a run whose plan differed in a field that is not one of `may_change`."""
@@ -132,13 +153,25 @@ class Session:
                 f"Restore these values to continue it, or {self._conventions.new_path_advice}"
             )
 
-    def begin(self, total_steps: int, model: nn.Module, optimizer: Optimizer, saved: Callable[[], object]) -> None:
+    def begin(
+        self,
+        total_steps: int,
+        model: nn.Module,
+        optimizer: Optimizer,
+        saved: Callable[[], object],
+        channel: LoopChannel | None = None,
+        in_place: object = None,
+    ) -> None:
         """Tell the agent that training begins. From now on, a planned stop waits for `between_steps`.
 
         `saved` returns what snapshots hold. A running average of the weights that is not in there is refused.
+        An adapter that recovers in place brings its own `channel`, and tells the agent itself. Any other may say why
+        it does not, as `in_place` of `LoopChannel.begin`.
         """
         self.run.check_may_train()  # An adapter may have resumed only after it entered `Run.training`.
-        self._channel = LoopChannel(self.finished_steps, total_steps)
+        self._channel = channel or LoopChannel()
+        if channel is None:
+            self._channel.begin(self.finished_steps, total_steps, in_place)
         if self.can_save:
             self._averages = AverageGuard(model, optimizer, saved, self._conventions.average_advice)
 
@@ -156,8 +189,10 @@ class Session:
     def vote(self, finished_steps: int) -> Vote:
         """This rank's vote on what to do once that many steps are finished. It does not block."""
         assert self._channel is not None
-        store = self._store
-        is_due = store is not None and self._cadence.is_due(finished_steps, time.monotonic(), store.is_busy)
+        is_busy = self._store.is_busy if self._store else lambda: False
+        is_due = self.can_save and (
+            self._owes_snapshot or self._cadence.is_due(finished_steps, time.monotonic(), is_busy)
+        )
         return Vote(pause=self._channel.wants_pause(), skip_snapshot=not is_due)
 
     def before_update(self) -> None:
@@ -185,8 +220,8 @@ class Session:
     def finish(self, capture: Capture, parameters: Iterable[Tensor], is_stopped: bool) -> None:
         """Save the result, and wait until it is in storage. `is_stopped` says that the run is short of its limit."""
         self._divergence.check_result(self._number_of(self.finished_steps), parameters)
+        self._save(capture, self.run.record(is_final=True, is_stopped=is_stopped), persist=True)
         if self._store is not None:
-            self._save(capture, self.run.record(is_final=True, is_stopped=is_stopped), persist=True)
             self._store.wait(timeout=math.inf)  # The pods may hold the only copy.
         self.close()
 
@@ -195,6 +230,42 @@ class Session:
         self.run.finish(is_stopped, dataset)
         reseed(seed, *self.run.seed_position(), device=device)
 
+    def allow_rare_snapshots(self) -> None:
+        """For an adapter that recovers in place. They are rare only while the job has a pod more than it needs."""
+        pools = round_layout().get("sizes", {}).get("pools", [])
+        needed = max(1, sum(pool["minimum"] for pool in pools))
+        self._cadence.overhead = RARE_OVERHEAD if int(os.environ["GROUP_WORLD_SIZE"]) > needed else OVERHEAD
+
+    def disconnect(self) -> int:
+        """Leave the round's keepers, and return the stamp of the last snapshot that is known to be whole."""
+        store = self._store
+        self._store = None
+        self._source = None
+        if store is not None:
+            store.close()
+        return self._history.latest.whole if self._history else 0
+
+    def parcel(self, capture: Capture, total_steps: int) -> Parcel:
+        """What a snapshot would hold now, for a joiner's `open_parcel`. It is local."""
+        assert self._history is not None
+        run = self.run
+        pieces = live.pieces_of(capture(run.record()) | self._attributes.entry(), self._history)
+        return Parcel((self.finished_steps, total_steps, run.path, run.location, run.identity), pieces)
+
+    def differing_entries(self) -> list[str]:
+        """The script's keys in which the ranks differed at the last snapshot. A lost rank has taken its own along."""
+        ours = (self._conventions.key, saved_attributes.KEY)
+        keys = self._history.latest.differing if self._history else []
+        return [key for key in keys if key.partition("/")[0] not in ours]
+
+    def reconnect(self, whole_snapshot: int, has_lost_a_rank: bool) -> None:
+        """Go on in a new round, whose keepers the next snapshot meets. It is local."""
+        assert self._history is not None
+        self._history.latest.whole = whole_snapshot
+        self._source = None
+        self._owes_snapshot = has_lost_a_rank
+        self.allow_rare_snapshots()
+
     def release(self) -> None:
         """Let planned stops go ahead, and let go of the script's objects. It never waits."""
         if self._channel is not None:
@@ -202,6 +273,8 @@ class Session:
         self._channel = None
         self.checkpoint = None
         self._store = None
+        self._source = None
+        self._history = None
         self._averages = None
         self._attributes = SavedAttributes()
 
@@ -213,8 +286,12 @@ class Session:
             store.close()
 
     def _save(self, capture: Capture, record: dict[str, Any], persist: bool) -> None:
-        if self._store is None:
+        if self._history is None:
             return
+        if self._store is None:
+            assert self.run.path is not None
+            self._store = continuing(self.run.path, self._history)
+        self._owes_snapshot = False
         began = time.monotonic()
         state = capture(record) | self._attributes.entry()
         self._store.save(self.finished_steps, state, persist=persist)

@@ -40,7 +40,12 @@ class Signal(enum.IntFlag):
 
 def poll(mine: Signal, timeout: timedelta | None = None) -> Signal:
     """The union of all ranks' signals. It is collective. `timeout` defaults to that of the default group."""
-    if collectives.size() == 1:
+    return Signal(union(mine, timeout))
+
+
+def union(mine: int, timeout: timedelta | None = None) -> int:
+    """The bitwise or of all ranks' numbers. No rank returns before all have called it."""
+    if collectives.is_alone():
         return mine
     with contextlib.nullcontext() if timeout is None else signal_timeout(timeout):
         return _exchange(mine, signal_group())
@@ -49,25 +54,25 @@ def poll(mine: Signal, timeout: timedelta | None = None) -> Signal:
 def gather(mine: T) -> list[T]:
     """Each rank's object, by way of the host whatever the default group's backend is."""
     gathered = [mine] * collectives.size()
-    if len(gathered) > 1:
+    if not collectives.is_alone():
         dist.all_gather_object(gathered, mine, signal_group())
     return gathered
 
 
 def from_rank_0(mine: T) -> T:
     box = [mine]
-    if collectives.size() > 1:
+    if not collectives.is_alone():
         dist.broadcast_object_list(box, 0, signal_group(), torch.device("cpu"))
     return box[0]
 
 
-def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:
+def _exchange(mine: int, group: dist.ProcessGroup) -> int:
     rank = group.rank()
     size = group.size()
     known = torch.tensor([int(mine)], device="cpu")
     if size <= RING_RANKS:
         group.allreduce(known, dist.ReduceOp.BOR).wait()
-        return Signal(int(known))
+        return int(known)
     group.barrier().wait()  # The agent sees a wait for a late rank only if it is in a collective.
     received = torch.empty_like(known)
     for level in range((size - 1).bit_length()):
@@ -75,4 +80,4 @@ def _exchange(mine: Signal, group: dist.ProcessGroup) -> Signal:
         group.recv([received], (rank - 2**level) % size, level).wait()
         sent.wait()
         known |= received
-    return Signal(int(known))
+    return int(known)

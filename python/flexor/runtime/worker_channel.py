@@ -15,13 +15,13 @@ import json
 import os
 import select
 import socket
-from typing import Literal
+from typing import Any, Literal
 
 #: The agent sets it to `WORKER:SOCKET`. `WORKER` names the process that the agent started, for its whole life.
 ADDRESS_VARIABLE = "FLEXOR_WORKER_CHANNEL"
 #: Longer than the agent ever delays an answer, so that it runs out only when the agent is frozen.
 TIMEOUT_S = 5.0
-_MAX_MESSAGE_BYTES = 4096
+_MAX_MESSAGE_BYTES = 65536
 
 WorkerMessage = Literal[
     "hello",
@@ -32,6 +32,9 @@ WorkerMessage = Literal[
     "loop_begin",
     "loop_snapshot",
     "loop_paused",
+    "parked",
+    "joiner_ready",
+    "needs_restart",
     "watchdog_ready",
     "stack_sample",
     "xid",
@@ -49,6 +52,8 @@ WorkerMessage = Literal[
 class AgentMessage(enum.Enum):
     PROCEED = "proceed"
     PAUSE = "pause"
+    ABORT = "abort"
+    JOIN = "join"
     SAMPLE_STACK = "sample_stack"
 
 
@@ -70,8 +75,16 @@ class Connection:
 
     def receive(self) -> AgentMessage | None:
         """Wait for the next message. None means that none came in time, or that the connection has closed."""
+        message = self.receive_with_fields()
+        return message[0] if message else None
+
+    def receive_with_fields(self, waits: bool = False) -> tuple[AgentMessage, dict[str, Any]] | None:
+        """A thread that only listens `waits` for as long as the connection is open."""
+        while waits and not self.poll(TIMEOUT_S):
+            pass
         try:
-            return AgentMessage(json.loads(self._socket.recv(_MAX_MESSAGE_BYTES))["type"])
+            fields = json.loads(self._socket.recv(_MAX_MESSAGE_BYTES))
+            return AgentMessage(fields["type"]), fields
         except (OSError, ValueError):
             return None
 

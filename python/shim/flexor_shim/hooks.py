@@ -25,6 +25,8 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.count = 0
+        #: The count when the current round began, or None between two rounds.
+        self.earlier: int | None = 0
         self.follows_a_save = False
         self._leader: int | None = None
         self._others: set[int] = set()
@@ -49,7 +51,8 @@ class StepCounter:
             self.count += 1
             if self.count == 1:  # Below a wrapper, only a step shows which process trains.
                 watchdog.start(BusyTimeSampler(lambda: self.count))
-            agent.send_nowait("step_end", steps=self.count)
+            if self.earlier is not None:
+                agent.send_nowait("step_end", steps=self.count - self.earlier)
             if samples := _batch_size.step_ends():
                 agent.send("batch_size", samples=samples)
         else:
@@ -92,6 +95,15 @@ def begin_save(collective: bool) -> Callable[[bool], None]:
 
     agent.send_and_wait("save_begin", collective=collective)
     return report_end
+
+
+def suspend_step_reports() -> None:
+    _steps.earlier = None
+
+
+def restart_step_reports() -> None:
+    """For a worker that goes on in another round, whose steps are counted from 0."""
+    _steps.earlier = _steps.count
 
 
 def _is_worker() -> bool:

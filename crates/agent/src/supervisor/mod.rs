@@ -5,7 +5,7 @@ mod start;
 
 use std::{net::IpAddr, process::ExitStatus, time::Instant};
 
-use flexor_rendezvous::{AgentAction, Directive, Member, Order, Outcome, Report, Settings, Work};
+use flexor_rendezvous::{AgentAction, Directive, Member, Occupancy, Order, Outcome, Report, Settings, Work};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use self::shutdown::Shutdown;
@@ -124,6 +124,9 @@ impl Supervisor {
 
     /// Brings the workers in line with the directive, reports, and returns when to do so again at the latest.
     async fn advance(&mut self) -> Result<Option<Instant>, Error> {
+        let occupancy = self.occupancy();
+        let actions = self.member.handle_occupancy(occupancy);
+        self.apply(actions, Instant::now())?;
         let (actions, deadline) = self.member.advance(Instant::now());
         self.apply(actions, Instant::now())?;
         let mut deadlines = vec![deadline, self.strategy.advance(Instant::now())];
@@ -145,9 +148,13 @@ impl Supervisor {
         if self.round.as_ref().is_none_or(RoundState::is_training) {
             deadlines.push(self.spawner.advance(now).await?);
         }
+        if self.is_idle() || self.occupancy() == Occupancy::Waiting {
+            self.open_next_ports()?;
+        }
         if self.is_idle() {
             deadlines.push(self.await_round(now)?);
         }
+        deadlines.push((self.occupancy() != occupancy).then_some(now));
         self.coordinator.publish(self.report(now));
         Ok(deadlines.into_iter().flatten().min())
     }
@@ -162,28 +169,37 @@ impl Supervisor {
             spared,
         };
         let deadline = round.advance(&mut self.workers, policy, now)?;
-        if let Some(Outcome::Failed(failure)) = round.outcome() {
-            self.shards.report_failure(&round.assignment, failure);
+        match round.outcome() {
+            Some(Outcome::Failed(failure)) if !round.is_provisional() => {
+                self.shards.report_failure(&round.assignment, failure);
+            }
+            _ if !(round.is_provisional() && round.has_ended()) => {}
+            Some(Outcome::Failed(failure)) => tracing::warn!("the workers failed before they could join: {failure}"),
+            Some(Outcome::NeedsRestart(why)) => tracing::warn!("the workers cannot join in place: {why}"),
+            _ => {}
         }
         self.idle_since = now;
         Ok(deadline)
     }
 
-    /// Opens the next round's ports. Off Kubernetes it also gives up once the wait for a round has been too long.
-    fn await_round(&mut self, now: Instant) -> Result<Option<Instant>, Error> {
-        let peers = match &self.config.rendezvous {
-            Rendezvous::Peers(peers) => Some(peers),
-            Rendezvous::Pod => None,
-        };
+    fn open_next_ports(&mut self) -> Result<(), Error> {
         if self.next_ports.is_none() {
-            let port = peers.and_then(|peers| peers.first_store_port).filter(|_| self.round.is_none());
+            let port = match &self.config.rendezvous {
+                Rendezvous::Peers(peers) if self.round.is_none() => peers.first_store_port,
+                _ => None,
+            };
             self.next_ports = Some(Ports::open(self.address, port).context(format!("listen on {}", self.address))?);
         }
+        Ok(())
+    }
+
+    /// Off Kubernetes, gives up once the wait for a round has been too long.
+    fn await_round(&mut self, now: Instant) -> Result<Option<Instant>, Error> {
         let is_spare = |directive: &Directive| matches!(directive.order, Order::Wait { spare: true, .. });
         if self.member.disconnect_reason().is_none() && self.member.directive().is_some_and(is_spare) {
             return Ok(None);
         }
-        let Some(peers) = peers else { return Ok(None) };
+        let Rendezvous::Peers(peers) = &self.config.rendezvous else { return Ok(None) };
         if now < self.idle_since + peers.join_timeout {
             return Ok(Some(self.idle_since + peers.join_timeout));
         }
@@ -205,7 +221,8 @@ impl Supervisor {
     }
 
     fn report(&self, now: Instant) -> Report {
-        let work = self.round.as_ref().map(|round| self.report_round(round, now));
+        let work =
+            self.round.as_ref().filter(|round| !round.is_provisional()).map(|round| self.report_round(round, now));
         // The pod in seat 0 tells new pods what to import.
         let has_first_seat = work.as_ref().is_some_and(|work| work.assignment.seat == 0);
         let imports = self.spawner.preloaded().filter(|_| has_first_seat).map(|preloaded| preloaded.imports.clone());
@@ -214,6 +231,7 @@ impl Supervisor {
             offer: ports.map(|ports| ports.offer(self.spawner.serves_store(), self.shards.server.port())),
             leaving: self.member.is_leaving(),
             work,
+            joiner: self.round.as_ref().and_then(RoundState::joiner),
             imports: imports.unwrap_or_default(),
             cold_import: self.spawner.cold_import().cloned(),
             checkpoints: self.snapshots.report(),
@@ -286,7 +304,7 @@ impl Supervisor {
         }
         self.neighbour_watch = JoinSet::new();
         self.idle_since = now;
-        let actions = self.member.handle_directive(directive, self.has_no_processes(), now);
+        let actions = self.member.handle_directive(directive, self.occupancy(), now);
         self.apply(actions, now)
     }
 
@@ -315,6 +333,7 @@ impl Supervisor {
         for action in actions {
             match (action, &mut self.round, &mut self.health_check) {
                 (AgentAction::Begin(assignment), ..) => self.begin_round(assignment, now)?,
+                (AgentAction::Prepare(assignment), ..) => self.begin_preparation(assignment, now)?,
                 (AgentAction::Enter(stage), Some(round), _) => round.stage = stage,
                 (AgentAction::Stop { outcome, planned }, Some(round), _) => {
                     round.stop(outcome, planned, self.shutdown.signal, now);
@@ -333,7 +352,20 @@ impl Supervisor {
     /// A new pod offers itself only when it is warm, with what its peers import. A survivor does not wait for that.
     fn is_ready_for_a_round(&self) -> bool {
         let is_warm = self.round.is_some() || (self.member.directive().is_some() && self.spawner.is_warm());
-        is_warm && !self.strategy.is_invalid() && !self.snapshots.is_prefetching()
+        is_warm
+            && self.occupancy() != Occupancy::Busy
+            && !self.strategy.is_invalid()
+            && !self.snapshots.is_prefetching()
+    }
+
+    fn occupancy(&self) -> Occupancy {
+        if self.has_no_processes() {
+            Occupancy::Idle
+        } else if self.round.as_ref().is_some_and(RoundState::is_waiting) {
+            Occupancy::Waiting
+        } else {
+            Occupancy::Busy
+        }
     }
 
     fn is_idle(&self) -> bool {

@@ -3,11 +3,12 @@
 use std::{
     env,
     hash::{BuildHasher, RandomState},
+    sync::Arc,
     time::Instant,
 };
 
-use flexor_api::env::{DEVICE_TYPE, POD_NAME, VENDOR, WORKER_CHANNEL};
-use flexor_rendezvous::{Assignment, Hardware, Identity, Member};
+use flexor_api::env::{DEVICE_TYPE, JOINING, POD_NAME, VENDOR, WORKER_CHANNEL};
+use flexor_rendezvous::{Assignment, Hardware, Identity, Joiner, Member, RoundLayout};
 use tokio::task::JoinSet;
 
 use super::{Supervisor, shutdown::Shutdown};
@@ -25,7 +26,7 @@ use crate::{
     spawner::Spawner,
     stacks,
     strategy::KnownStrategy,
-    worker_channel::WorkerChannel,
+    worker_channel::{AgentMessage, WorkerChannel},
     worker_env,
     worker_logs::WorkerLogs,
     workers::Workers,
@@ -85,25 +86,50 @@ impl Supervisor {
         })
     }
 
-    /// Takes a seat in a new round. Restarting is the only recovery, so the last round's workers are gone by now.
+    /// Takes a seat in a new round. Unless that is in place, the last round's workers are gone by now.
     pub(super) fn begin_round(&mut self, assignment: Assignment, now: Instant) -> Result<(), Error> {
-        let Some(layout) = self.member.directive().and_then(|directive| directive.round_layout.clone()) else {
-            return Err(Error::Job(format!("the coordinator began round {} without its layout", assignment.round)));
-        };
+        let layout = self.round_layout(&assignment)?;
         self.strategy.handle_round(&layout);
-        self.snapshots.handle_round(assignment.round);
-        self.spawner.resume_learning();
-        self.workers.reset();
-        self.round = Some(RoundState::new(assignment, layout, self.next_ports.take(), self.config.processes, now));
+        self.snapshots.handle_round(assignment.round, assignment.is_in_place);
+        let mut round = RoundState::new(assignment, layout, self.next_ports.take(), self.config.processes, now);
+        if !assignment.is_in_place {
+            self.spawner.resume_learning();
+            self.workers.reset();
+        } else if let Some(earlier) = self.round.take_if(|earlier| earlier.is_waiting()) {
+            round.take_over(earlier);
+        } else {
+            // Its workers have died since the coordinator last heard of them.
+            round.kill(&mut self.workers, now);
+        }
+        self.round = Some(round);
         Ok(())
     }
 
-    /// Starts the store and the workers of a round that has just begun.
+    /// Begins a provisional round for joiners, unless they have failed too often. The offered ports stay open.
+    pub(super) fn begin_preparation(&mut self, assignment: Assignment, now: Instant) -> Result<(), Error> {
+        if self.round.as_ref().and_then(RoundState::joiner) == Some(Joiner::GaveUp) {
+            return Ok(());
+        }
+        let round = RoundState::new(assignment, self.round_layout(&assignment)?, None, self.config.processes, now);
+        self.round = Some(round.for_joiners(self.round.as_ref(), now));
+        self.spawner.resume_learning();
+        self.workers.reset();
+        Ok(())
+    }
+
+    /// Starts the store of a round that has just begun, and starts its workers or has them join it.
     pub(super) async fn start_round(&mut self) -> Result<(), Error> {
         let Some(round) = self.round.as_mut().filter(|round| round.is_starting()) else { return Ok(()) };
-        let Assignment { round: number, first_rank, world_size, .. } = round.assignment;
+        let Assignment { round: number, first_rank, world_size, is_in_place, .. } = round.assignment;
         let last_rank = round.rank_of(self.config.processes - 1);
-        tracing::info!("round {number}: starting ranks {first_rank} to {last_rank} of {world_size}");
+        let is_in_place = is_in_place && !round.is_provisional();
+        if round.is_provisional() {
+            tracing::info!("starting workers, which join the running job once they have come to their Loop");
+        } else if is_in_place {
+            tracing::info!("round {number}: going on as ranks {first_rank} to {last_rank} of {world_size}");
+        } else {
+            tracing::info!("round {number}: starting ranks {first_rank} to {last_rank} of {world_size}");
+        }
         round.start(&mut self.spawner).await;
         if !round.is_training() {
             return Ok(());
@@ -111,6 +137,14 @@ impl Supervisor {
 
         let round_env = worker_env::for_round(&round.layout, first_rank, self.scratch.path())
             .context("tell the workers of their round")?;
+        if is_in_place {
+            for (responder, local_rank) in round.loops().zip(0..) {
+                let mut env = worker_env::for_seat(&round.assignment, local_rank);
+                env.extend(round_env.clone());
+                responder.send(AgentMessage::Join { env });
+            }
+            return Ok(());
+        }
         self.logs.begin_attempt();
         for local_rank in 0..self.config.processes {
             let id = self.workers.new_id();
@@ -121,10 +155,16 @@ impl Supervisor {
             let mut env = worker_env::for_worker(&self.config, &round.assignment, local_rank, &output.error_file);
             env.extend(round_env.clone());
             env.insert(WORKER_CHANNEL, self.channel.address_for(id));
+            env.extend(round.is_provisional().then(|| (JOINING, "1".into())));
             let pid = self.spawner.start_worker(&env, local_rank, output.streams).await?;
             self.workers.add(id, pid);
         }
         Ok(())
+    }
+
+    fn round_layout(&self, assignment: &Assignment) -> Result<Arc<RoundLayout>, Error> {
+        let layout = self.member.directive().and_then(|directive| directive.round_layout.clone());
+        layout.ok_or_else(|| Error::Job(format!("the coordinator began round {} without its layout", assignment.round)))
     }
 }
 

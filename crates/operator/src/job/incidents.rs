@@ -142,12 +142,15 @@ fn record_restart(recorder: &mut StatusRecorder, restart: &Restart, message: Str
     if since >= round {
         return;
     }
+    let in_place = restart.restored.is_live;
+    let why_restarted = restart.why_restarted.clone();
     let source = match restart.restored.step {
+        _ if in_place => ResumeSource::Memory,
         None => ResumeSource::Nothing,
         Some(_) if restart.restored.from_storage => ResumeSource::Storage,
         Some(_) => ResumeSource::Memory,
     };
-    resumes.push(Resume { round, step: restart.step.0, source, lost_steps });
+    resumes.push(Resume { round, step: restart.step.0, source, lost_steps, in_place, why_restarted });
     resumes.drain(..resumes.len().saturating_sub(MAX_INCIDENTS));
 
     let lost_pods = Vec::from_iter(restart.lost_pods.iter().map(ToString::to_string));

@@ -87,6 +87,8 @@ impl Account {
     /// other script it is worked out from the number of the snapshot that was `restored`.
     pub fn restart(&mut self, round: Round, restored: Restored, first_step: Option<Step>) -> Restart {
         let ledger = &mut self.ledger;
+        let restored =
+            Restored { step: if restored.is_live { ledger.snapshot_step } else { restored.step }, ..restored };
         let number = restored.step.unwrap_or(0);
         let last_snapshot = ledger.snapshot_step.unwrap_or(0);
         if ledger.finished_launches > 0 && ledger.reached_step == 0 && ledger.kept_steps > 0 {
@@ -131,6 +133,7 @@ impl Account {
             lost_steps: Step(reached.saturating_sub(step)),
             has_lost_saves: step < reached && (number < last_snapshot || step.saturating_add(1) < kept),
             lost_pods: Vec::new(),
+            why_restarted: None,
         }
     }
 
@@ -159,7 +162,15 @@ impl Account {
         self.ledger.kept_steps = step.0;
         self.ledger.reached_step = step.0;
         self.ledger.snapshot_step = restored.step;
-        Restart { round, restored, step, lost_steps: Step(0), has_lost_saves: false, lost_pods: Vec::new() }
+        Restart {
+            round,
+            restored,
+            step,
+            lost_steps: Step(0),
+            has_lost_saves: false,
+            lost_pods: Vec::new(),
+            why_restarted: None,
+        }
     }
 
     /// The steps that a round began with. Where it has not said, they are counted from the saves.

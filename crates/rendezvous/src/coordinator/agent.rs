@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Instant};
 
-use crate::{Assignment, Identity, Release, Report, Round, Settings, liveness::Liveness};
+use crate::{Assignment, Identity, Joiner, Parked, Release, Report, Round, Settings, Work, liveness::Liveness};
 
 #[derive(Debug)]
 pub struct Agent {
@@ -15,6 +15,20 @@ pub struct Agent {
     /// The latest seat that it was given. It keeps that after the round, whose snapshots it may still hold.
     pub last_seat: Option<SeatId>,
     pub health: Health,
+    pub workers: LiveWorkers,
+}
+
+/// The workers that a pod has beside those that train in a round.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LiveWorkers {
+    None,
+    Parked(Parked),
+    /// They were parked, and are being stopped.
+    Stopping,
+    /// See [`Joiner`] for these three.
+    Preparing,
+    Ready,
+    GaveUp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,6 +56,7 @@ impl Agent {
             liveness: Liveness::new(now),
             last_seat: None,
             health: Health::Untested,
+            workers: LiveWorkers::None,
         }
     }
 
@@ -91,6 +106,19 @@ impl Agent {
     /// Whether it may have a part of a snapshot that no other pod has.
     pub fn holds_snapshots(&self) -> bool {
         self.keeper().is_some() && !matches!(self.release(), Some(Release::HandedOver | Release::Stored))
+    }
+}
+
+impl From<&Report> for LiveWorkers {
+    fn from(report: &Report) -> Self {
+        match (report.joiner, &report.work) {
+            (Some(Joiner::Preparing), _) => Self::Preparing,
+            (Some(Joiner::Ready), _) => Self::Ready,
+            (Some(Joiner::GaveUp), _) => Self::GaveUp,
+            (None, Some(Work { parked: Some(parked), outcome: None, .. })) => Self::Parked(*parked),
+            (None, Some(Work { parked: Some(_), ended: false, .. })) => Self::Stopping,
+            (None, _) => Self::None,
+        }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use super::{
-    agent::Agent,
+    agent::{Agent, LiveWorkers},
     health_check::HealthChecks,
+    in_place,
     job_state::JobState,
     membership::{Bounds, Candidate},
     round::ActiveRound,
@@ -32,8 +33,10 @@ impl<'a> Candidates<'a> {
     /// The pods that are ready, and those of `round` that stay.
     pub fn list(self, round: Option<&ActiveRound>, now: Instant) -> Vec<Candidate> {
         let job = self.job;
-        let is_eligible = |pod, agent| {
-            let is_ready = job.is_ready(agent, now) && !self.awaits_a_health_check(pod, agent);
+        let needs_joiners = round.is_some_and(|round| in_place::accepts_joiners(self, round));
+        let is_eligible = |pod, agent: &Agent| {
+            let is_prepared = !needs_joiners || matches!(agent.workers, LiveWorkers::Ready | LiveWorkers::GaveUp);
+            let is_ready = is_prepared && job.is_ready(agent, now) && !self.awaits_a_health_check(pod, agent);
             is_ready || (is_in(round, agent) && job.stays(agent))
         };
         let eligible = job.agents.iter().filter(|(pod, agent)| is_eligible(pod, agent));
@@ -58,7 +61,7 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    fn awaits_a_health_check(self, pod: &PodName, agent: &Agent) -> bool {
+    pub fn awaits_a_health_check(self, pod: &PodName, agent: &Agent) -> bool {
         agent.needs_a_health_check(&self.job.settings) || self.health_checks.is_checking(pod)
     }
 }

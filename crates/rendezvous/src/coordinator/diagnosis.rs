@@ -23,6 +23,7 @@ pub fn diagnose(round: &ActiveRound) -> Cause {
         .or_else(|| round.planned_cause().cloned())
         .or_else(|| seats.are_vacancies_lost.then(unknown_pod_lost))
         .or_else(|| stopped_by_its_agent(seats, kind))
+        .or_else(|| in_place_failed(seats, kind))
         .or_else(|| hang(round))
         .or_else(worker_failure)
         .unwrap_or_else(unknown_pod_lost)
@@ -32,7 +33,7 @@ pub fn diagnose(round: &ActiveRound) -> Cause {
 fn likeliest_failure(seats: &Seats) -> Option<(&PodName, &Failure)> {
     let failures = seats.taken().filter_map(|seat| match &seat.work.outcome {
         Some(Outcome::Failed(failure)) => Some((&seat.pod, failure)),
-        _ => None,
+        _ => Some((&seat.pod, seat.work.collective_failure.as_deref()?)),
     });
     failures.min_by_key(|(_, failure)| failure.kind)
 }
@@ -59,6 +60,14 @@ fn stopped_by_its_agent(seats: &Seats, likeliest_failure: Option<FailureKind>) -
     seats.taken().find_map(|seat| match seat.work.outcome.as_ref()? {
         Outcome::Fenced if !has_a_local_fault => Some(Cause::Partitioned(seat.pod.clone())),
         Outcome::NeedsColdStart(why) => Some(Cause::ColdStart(seat.pod.clone(), why.clone())),
+        _ => None,
+    })
+}
+
+fn in_place_failed(seats: &Seats, likeliest_failure: Option<FailureKind>) -> Option<Cause> {
+    let has_a_local_fault = likeliest_failure.is_some_and(|kind| kind < FailureKind::Network);
+    seats.taken().find_map(|seat| match &seat.work.outcome {
+        Some(Outcome::NeedsRestart(why)) if !has_a_local_fault => Some(Cause::InPlaceFailed(why.clone())),
         _ => None,
     })
 }

@@ -2,20 +2,37 @@
 //!
 //! Two signs that agree act at once, such as a closed connection and a failed collective. Silence alone must last for
 //! the heartbeat timeout, and does not count while steps advance or while no other pod responds either.
+//!
+//! Where the others can go on in place, leaving a pod out costs little and can be undone, so [`QUICK_TIMEOUT`] is enough.
+//! Heartbeats come from a thread of the agent's, so no slow step or evaluation delays them.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::RangeInclusive,
+    time::{Duration, Instant},
+};
 
-use super::{job_state::JobState, seat::Seats};
+use super::{
+    job_state::JobState,
+    membership::Bounds,
+    seat::{Seat, Seats},
+};
 use crate::{HEARTBEATS_PER_TIMEOUT, LossReason, PodName, PodPhase, Settings, clock::Clock, liveness::FORGET_AFTER};
 
 /// How long the pods of a healthy round get to find a new operator. They may first try to connect to the dead one.
 pub const FAILOVER_WAIT: Duration = Duration::from_secs(30);
+
+/// The silence after which a pod is left out, if the others can go on in place.
+pub const QUICK_TIMEOUT: Duration = Duration::from_secs(1);
+/// A longer gap between the heartbeats of all pods shows that the coordinator, or their machine, was held up.
+const MAX_STEADY_GAP: Duration = Duration::from_millis(500);
 
 /// Finds the lost seats of one round.
 #[derive(Debug)]
 pub struct LossDetector {
     /// Silence counts from here at the earliest. While no pod responded, the fault may have been the coordinator's.
     listening_since: Instant,
+    /// The latest span in which heartbeats from the round's pods have come steadily.
+    steady: RangeInclusive<Instant>,
 }
 
 /// Whether a round's steps say anything about its pods.
@@ -29,7 +46,7 @@ pub enum Pace {
 
 impl LossDetector {
     pub fn new(now: Instant) -> Self {
-        Self { listening_since: now }
+        Self { listening_since: now, steady: now..=now }
     }
 
     /// Restarts the timeout of all pods if this heartbeat ends a total silence. Call it before the agent records it.
@@ -37,6 +54,10 @@ impl LossDetector {
         let is_seated = job.agents.get(pod).is_some_and(|agent| seats.of(agent).is_some());
         if (is_seated || !job.has_a_responsive_agent(now)) && !has_a_responsive_seat(job, seats, now) {
             self.listening_since = now;
+        }
+        if is_seated {
+            let is_steady = now <= *self.steady.end() + MAX_STEADY_GAP;
+            self.steady = if is_steady { *self.steady.start() } else { now }..=now;
         }
     }
 
@@ -72,6 +93,8 @@ impl LossDetector {
             }
         }
 
+        self.find_dispensable_silent_seats(job, seats, pace, clock.now);
+
         if seats.has_vacancies() {
             let may_reconnect = job.expects_more_pods();
             let are_gone = job.roster.is_some() && !may_reconnect;
@@ -82,6 +105,30 @@ impl LossDetector {
             };
             let deadline = pace.extend(self.listening_since + wait, settings);
             seats.are_vacancies_lost |= (can_judge || are_gone) && clock.reached(deadline);
+        }
+    }
+
+    /// Silence is measured by the other pods' heartbeats, and not by the clock, so it needs no timer.
+    fn find_dispensable_silent_seats(&self, job: &JobState, seats: &mut Seats, pace: Pace, now: Instant) {
+        let last_step = match pace {
+            Pace::Training { last_step, .. } => last_step,
+            Pace::Interrupted => None,
+        };
+        let since = last_step.map_or(*self.steady.start(), |step| step.max(*self.steady.start()));
+        let last_heartbeat = |seat: &Seat| job.agents[&seat.pod].liveness.last_heartbeat();
+        let is_quick = |seat: &Seat| seat.lost.is_none() && seat.work.has_quick_heartbeats();
+        let is_silent =
+            |seat: &Seat| is_quick(seat) && last_heartbeat(seat).max(since) + QUICK_TIMEOUT <= *self.steady.end();
+        if !seats.taken().any(is_silent) {
+            return;
+        }
+        let left = seats.taken().filter(|seat| is_quick(seat) && !is_silent(seat)).count() as u32;
+        let needed: u32 = Bounds::of(job, None).pools.iter().map(|(_, sizes)| sizes.start()).sum();
+        for seat in seats.taken_mut().filter(|seat| left >= needed.max(1) && is_silent(seat)) {
+            seat.lost = Some(match job.agents[&seat.pod].liveness.is_connected() {
+                true => LossReason::Silent(now - last_heartbeat(seat)),
+                false => LossReason::Closed,
+            });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{job_state::JobState, round::ActiveRound};
-use crate::{Cause, Notice, Outcome, PodName, Restart, Step};
+use crate::{Cause, Outcome, PodName, Restart, Step};
 
 /// The most pods that a notice names as having lost snapshots.
 const MAX_LOST_PODS: usize = 16;
@@ -30,7 +30,7 @@ impl LostWork {
     }
 
     /// Corrects the account, once the pod with rank 0 has said what its round loaded and will load no more.
-    pub fn count(&self, job: &mut JobState, round: &mut ActiveRound, now: Instant) -> Option<Notice> {
+    pub fn count(&self, job: &mut JobState, round: &mut ActiveRound, now: Instant) -> Option<Restart> {
         let work = &round.seats.first().filter(|_| !round.is_accounted_for)?.work;
         let restored = work.restored?;
         // A round that is cut short before this may not have come to its last load. The next one counts the loss.
@@ -50,7 +50,7 @@ impl LostWork {
         };
         let gone = self.last_members.iter().filter(|_| restart.has_lost_saves).filter(is_gone);
         let lost_pods = gone.take(MAX_LOST_PODS).cloned().collect();
-        Some(Notice::Restarted(Restart { lost_pods, ..restart }))
+        Some(Restart { lost_pods, ..restart })
     }
 }
 

@@ -127,7 +127,7 @@ pub fn choose(mut candidates: Vec<Candidate>, bounds: &Bounds) -> Result<Vec<Can
 }
 
 /// The seats of `pods` in one process group. Each of them must have made an offer.
-pub fn assign_seats(job: &JobState, round: Round, pods: &[PodName]) -> Vec<Assignment> {
+pub fn assign_seats(job: &JobState, round: Round, pods: &[PodName], is_in_place: bool) -> Vec<Assignment> {
     let agents = Vec::from_iter(pods.iter().map(|pod| &job.agents[pod]));
     let offers = Vec::from_iter(agents.iter().filter_map(|agent| agent.report.offer));
     let seats = pods.len() as u32;
@@ -140,7 +140,7 @@ pub fn assign_seats(job: &JobState, round: Round, pods: &[PodName]) -> Vec<Assig
         next_rank += agent.identity.processes;
         let store = offers[0].store;
         let neighbour = offers[((seat + 1) % seats) as usize].beacon;
-        Assignment { round, seat, seats, first_rank, world_size, store, neighbour, restarts, max_restarts }
+        Assignment { round, seat, seats, first_rank, world_size, store, neighbour, restarts, max_restarts, is_in_place }
     };
     agents.iter().zip(0..).map(assign).collect()
 }

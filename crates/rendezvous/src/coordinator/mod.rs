@@ -1,4 +1,4 @@
-//! The coordinator of an all-reduce job, all of whose workers start and stop together.
+//! The coordinator of an all-reduce job, all of whose workers are in one process group.
 //!
 //! [`Coordinator`] only routes: each input goes to the parts that record it, and [`Coordinator::advance`] has the parts
 //! decide, in order. Each part owns its own state, and reads the rest from [`JobState`] and the [`ActiveRound`].
@@ -14,6 +14,7 @@ mod hang_detection;
 mod health_check;
 mod heartbeat_loss;
 mod imports;
+mod in_place;
 mod job_state;
 mod layout;
 mod lost_work;
@@ -42,6 +43,7 @@ use self::{
     candidates::Candidates,
     health_check::HealthChecks,
     imports::Imports,
+    in_place::InPlace,
     job_state::JobState,
     lost_work::LostWork,
     next_round::NextRound,
@@ -55,8 +57,8 @@ use self::{
 };
 use crate::{
     Activity, AgentState, AnyCoordinator, Cause, ContainerFailure, Directive, Hello, JobProgress, LossReason, Notice,
-    Order, PodName, PriorState, Refusal, Report, Roster, Round, RoundMetrics, Settings, SizeConstraints, View, Work,
-    clock::Clock,
+    Order, PodName, PriorState, Refusal, Report, Restart, Roster, Round, RoundMetrics, Settings, SizeConstraints, View,
+    Work, clock::Clock,
 };
 
 /// Decides the rounds of one job.
@@ -66,6 +68,7 @@ pub struct Coordinator {
     round: Option<ActiveRound>,
     next_round: NextRound,
     recovery: Recovery,
+    in_place: InPlace,
     lost_work: LostWork,
     health_checks: HealthChecks,
     stragglers: Stragglers,
@@ -93,6 +96,7 @@ impl Coordinator {
             round: None,
             next_round: NextRound::default(),
             recovery: Recovery::default(),
+            in_place: InPlace::default(),
             lost_work: LostWork::default(),
             health_checks: HealthChecks::default(),
             stragglers: Stragglers::default(),
@@ -169,6 +173,7 @@ impl AnyCoordinator for Coordinator {
         if let Some(round) = &mut self.round {
             round.losses.record_heartbeat(&self.job, &round.seats, pod, now);
         }
+        let workers = (&report).into();
         self.imports.record(self.job.agents.get(pod), &mut report);
         self.notices.extend(self.snapshots.record(&self.job, self.round.as_ref(), pod, &mut report));
         if let Some(work) = &report.work {
@@ -182,6 +187,7 @@ impl AnyCoordinator for Coordinator {
         }
         if let Some(agent) = self.job.agents.get_mut(pod) {
             agent.report = report;
+            agent.workers = workers;
             agent.liveness.record_heartbeat(now);
         }
     }
@@ -204,6 +210,10 @@ impl AnyCoordinator for Coordinator {
         let seat = self.seat(pod);
         let retires = retirement::retires(job, round, pod);
         let needs_the_layout = seat.is_some_and(|seat| !seat.has_begun);
+        let candidates = Candidates::new(job, &self.strategies, &self.health_checks);
+        let joined = round.filter(|_| seat.is_none());
+        let (prepare, prepared_layout) = joined.and_then(|round| in_place::preparation(candidates, round, pod)).unzip();
+        let round_layout = round.filter(|_| needs_the_layout).and_then(|round| round.layout.clone());
         Directive {
             retires,
             successors: self.successors.of(job, pod).filter(|_| retires).cloned(),
@@ -211,7 +221,9 @@ impl AnyCoordinator for Coordinator {
             peers: self.snapshots.peers_for(seat),
             cold_imports: self.imports.cold(),
             persist: self.snapshots.persist_request_for(job, pod),
-            round_layout: round.filter(|_| needs_the_layout).and_then(|round| round.layout.clone()),
+            keeps_workers: seat.is_none() && self.in_place.keeps_workers(candidates, round, pod),
+            prepare,
+            round_layout: round_layout.or(prepared_layout),
             ..Directive::new(self.order(pod, seat), &job.settings)
         }
     }
@@ -276,7 +288,9 @@ impl Coordinator {
 
     fn count_lost_work(&mut self, now: Instant) {
         let Some(round) = &mut self.round else { return };
-        self.notices.extend(self.lost_work.count(&mut self.job, round, now));
+        let Some(restart) = self.lost_work.count(&mut self.job, round, now) else { return };
+        let why_restarted = self.in_place.take_why_restarted();
+        self.notices.push_back(Notice::Restarted(Restart { why_restarted, ..restart }));
     }
 
     fn find_lost_seats(&mut self, clock: &mut Clock) {
@@ -311,6 +325,7 @@ impl Coordinator {
         let Some(round) = self.round.as_mut().filter(|round| round.is_stopping()) else { return };
         let candidates = Candidates::new(&self.job, &self.strategies, &self.health_checks);
         retirement::update(candidates, round, clock.now);
+        self.in_place.begin_stop(candidates, round, clock.now);
         // A closed connection is a loss once the round is stopping, which it may not have been earlier in this pass.
         round.find_lost_seats(&self.job, clock);
     }
@@ -326,6 +341,7 @@ impl Coordinator {
         let cause = if job.is_halted() { Cause::Halted } else { diagnosis::diagnose(round) };
         let Some(remedy) = self.recovery.decide(job, round, &cause, clock) else { return };
         self.lost_work.close_round(job, round, &cause);
+        self.in_place.close_round(round);
         health_check::mark_suspects(job, round, &cause);
         if let Some(failed) = self.strategies.count_size_mismatch(job, round) {
             job.activity = failed;
@@ -340,8 +356,15 @@ impl Coordinator {
             return Ok(());
         }
         let candidates = Candidates::new(&self.job, &self.strategies, &self.health_checks);
-        let members = self.next_round.choose_members(candidates, self.recovery.resume_at(&self.job), clock)?;
-        let round = self.next_round.start(&mut self.job, self.strategies.in_force(), members, clock.now);
+        let survivors = self.in_place.choose_members(candidates, clock.now);
+        let is_in_place = survivors.is_some();
+        let members = match survivors {
+            Some(members) if self.job.rounds.is_next_reserved() => members,
+            Some(_) => return Err(Activity::Gathering),
+            None => self.next_round.choose_members(candidates, self.recovery.resume_at(&self.job), clock)?,
+        };
+        self.in_place.begin_round();
+        let round = self.next_round.start(&mut self.job, self.strategies.in_force(), members, is_in_place, clock.now);
         let pods = round.seats.count();
         self.notices.push_back(Notice::Started { round: round.number(), pods, world_size: round.world_size });
         self.round = Some(round);
@@ -386,13 +409,16 @@ impl Coordinator {
         } else if agent.is_some_and(|agent| self.job.has_finished(agent)) {
             Order::Succeed
         } else if let Some((round, seat)) = round.zip(seat) {
-            Order::Round { assignment: seat.work.assignment, stage: round.stage() }
+            Order::Round { assignment: seat.work.assignment, stage: round.stage(seat) }
         } else if let Some(order) = self.health_checks.order_for(pod) {
             order
         } else if let Some(Agent { health: Health::Dismissed(why), .. }) = agent {
             Order::Leave(why.clone())
         } else {
-            let donor = round.and_then(|round| snapshots::donor(&self.job, round));
+            // A joiner gets its state from a live peer, and needs no snapshot.
+            let candidates = Candidates::new(&self.job, &self.strategies, &self.health_checks);
+            let restarted = round.filter(|round| !in_place::accepts_joiners(candidates, round));
+            let donor = restarted.and_then(|round| snapshots::donor(&self.job, round));
             Order::Wait { imports: self.imports.preloaded(), spare: round.is_some(), donor }
         }
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::{
     agent::{Agent, Health},
     candidates::Candidates,
+    in_place,
     job_state::JobState,
     layout,
     membership::{Bounds, Candidate, assign_seats, choose},
@@ -22,7 +23,7 @@ pub struct NextRound {
 }
 
 impl NextRound {
-    /// The members of a round that can start now, or why none can. `resume_at` is the end of any back-off.
+    /// The members of a round that can start new workers now, or why none can. `resume_at` is the end of any back-off.
     pub fn choose_members(
         &mut self,
         candidates: Candidates<'_>,
@@ -37,6 +38,9 @@ impl NextRound {
             return Err(Activity::Trained);
         }
         if awaits_a_pod_at_fault(job, clock.now) || retirement::is_handing_over(job, None, clock.now) {
+            return Err(Activity::Gathering);
+        }
+        if in_place::awaits_live_workers(job, clock.now) {
             return Err(Activity::Gathering);
         }
         if resume_at.is_some_and(|at| !clock.reached(at)) {
@@ -69,12 +73,13 @@ impl NextRound {
         job: &mut JobState,
         strategy: Option<&SourcedStrategy>,
         members: Vec<Candidate>,
+        is_in_place: bool,
         now: Instant,
     ) -> ActiveRound {
         let number = job.rounds.next();
         let layout = layout::describe(job, strategy, &members);
         let pods = Vec::from_iter(members.into_iter().map(|member| member.pod));
-        let assignments = assign_seats(job, number, &pods);
+        let assignments = assign_seats(job, number, &pods, is_in_place);
         let world_size = assignments[0].world_size;
 
         for (pod, assignment) in pods.iter().zip(&assignments) {

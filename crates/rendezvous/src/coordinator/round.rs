@@ -7,9 +7,7 @@
 //! | `AwaitingSave`, `Holding` | an earlier phase | the reason for the stop, or the good moment, has passed |
 //! | `Holding` | `Stopping` | the hold is complete: no seat is still `Running` |
 //! | any | `Stopping` | a seat has failed or is lost, the workers hang, or a halt can wait no longer |
-//! | `Stopping` | closed | every seat is `Exited` or `Lost` |
-//!
-//! A restart is the only recovery, so parked workers are told to stop like all others.
+//! | `Stopping` | closed | every seat is `Exited`, `Lost` or, if the round parks, `Parked` |
 
 use std::{sync::Arc, time::Instant};
 
@@ -40,6 +38,8 @@ pub struct ActiveRound {
     pub is_accounted_for: bool,
     /// Whether it has been decided which pods the next round leaves out.
     pub has_chosen_retirements: bool,
+    /// Whether the pods that stay keep their workers for the next round. It is decided when the round begins to stop.
+    pub parks: Option<bool>,
     pub losses: LossDetector,
     pub planned_stop: PlannedStop,
     /// When the last step ended.
@@ -87,6 +87,7 @@ impl ActiveRound {
             stall: None,
             is_accounted_for: false,
             has_chosen_retirements: false,
+            parks: None,
             losses: LossDetector::new(now),
             planned_stop: PlannedStop::default(),
             last_step: None,
@@ -97,9 +98,10 @@ impl ActiveRound {
         self.seats.round()
     }
 
-    /// What its agents are told.
-    pub fn stage(&self) -> Stage {
+    /// What the agent in `seat` is told.
+    pub fn stage(&self, seat: &Seat) -> Stage {
         match self.phase {
+            Phase::Stopping { .. } if self.parks_in(seat) => Stage::Park,
             Phase::Running => Stage::Run,
             Phase::AwaitingSave => Stage::AwaitSave,
             Phase::Holding { is_urgent } => Stage::Hold { urgent: is_urgent },
@@ -203,22 +205,25 @@ impl ActiveRound {
         }
     }
 
-    /// Whether it is stopping, and none of its workers is left on any pod that is not lost.
+    /// Whether it is stopping, and on each pod that is not lost its workers are gone or parked.
     pub fn can_close(&self) -> bool {
         let is_clear = |seat: &Seat| match seat.state() {
             SeatState::Exited | SeatState::Lost => true,
             SeatState::Running | SeatState::Held | SeatState::Exiting => false,
-            // The next round starts new workers, so these must exit first.
-            SeatState::Parked { .. } => false,
+            SeatState::Parked => self.parks_in(seat),
         };
         let awaits_vacant_seats = || self.seats.has_vacancies() && !self.seats.are_vacancies_lost;
         self.is_stopping() && !awaits_vacant_seats() && self.seats.taken().all(is_clear)
     }
 
+    fn parks_in(&self, seat: &Seat) -> bool {
+        self.parks == Some(true) && !seat.retires && !seat.is_leaving()
+    }
+
     /// Whether the round is holding, and a stop would now interrupt no save.
     fn is_hold_complete(&self, job: &JobState, is_urgent: bool, now: Instant) -> bool {
         let may_stop = |seat: &Seat| match seat.state() {
-            SeatState::Held | SeatState::Parked { .. } => true,
+            SeatState::Held | SeatState::Parked => true,
             SeatState::Exiting | SeatState::Exited | SeatState::Lost => true,
             // An urgent stop does not wait for a pod that does not answer.
             SeatState::Running => is_urgent && !job.is_responsive(&job.agents[&seat.pod], now),

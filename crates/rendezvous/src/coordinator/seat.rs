@@ -1,7 +1,7 @@
 //! The seats of a round, and the state of the workers in each.
 
 use super::agent::Agent;
-use crate::{Assignment, LossReason, Outcome, PodName, Round, Step, Work};
+use crate::{Assignment, LossReason, Outcome, PodName, Round, Work};
 
 /// What the workers in a seat are doing, going by their agent's last report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,13 +9,9 @@ pub enum SeatState {
     /// They are starting, training or saving.
     Running,
     /// They may still take steps, but the agent holds their saves back, so a stop would cut none short.
-    /// A script with no Loop pauses only just after a save, so it often comes no closer to `Parked` than this.
     Held,
-    /// They are alive, and stand still between two steps.
-    Parked {
-        /// The steps of this round that their last save holds.
-        step: Step,
-    },
+    /// They have left the round's process group, and wait with their state for the next round.
+    Parked,
     /// Their outcome is known, and some of their processes are still there.
     Exiting,
     /// All their processes are gone.
@@ -80,15 +76,12 @@ impl Seat {
     }
 
     pub fn state(&self) -> SeatState {
-        let progress = &self.work.progress;
         match self.work {
             _ if self.lost.is_some() => SeatState::Lost,
             Work { ended: true, .. } => SeatState::Exited,
             Work { outcome: Some(_), .. } => SeatState::Exiting,
-            Work { held: true, .. } => match progress.saved_steps {
-                Some(step) if progress.paused => SeatState::Parked { step },
-                _ => SeatState::Held,
-            },
+            Work { parked: Some(_), .. } => SeatState::Parked,
+            Work { held: true, .. } => SeatState::Held,
             _ => SeatState::Running,
         }
     }
@@ -170,10 +163,11 @@ impl Seats {
         self.taken().any(Seat::has_succeeded)
     }
 
-    /// Whether some pod's workers have ended without success, or are given up for lost.
+    /// Whether some pod's workers have left their process group, have ended without success, or are given up for lost.
     pub fn is_broken(&self) -> bool {
         let is_broken = |seat: &Seat| match seat.state() {
-            SeatState::Running | SeatState::Held | SeatState::Parked { .. } => false,
+            SeatState::Running | SeatState::Held => seat.work.collective_failure.is_some(),
+            SeatState::Parked => true,
             SeatState::Exiting | SeatState::Exited | SeatState::Lost => !seat.has_succeeded(),
         };
         self.are_vacancies_lost || self.taken().any(is_broken)

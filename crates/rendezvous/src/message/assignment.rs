@@ -27,6 +27,9 @@ pub struct Assignment {
     pub restarts: u32,
     /// The most failures that may be charged.
     pub max_restarts: u32,
+    /// Whether the workers that the pod has go on, and none is started.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_in_place: bool,
 }
 
 /// A round's TCPStore.

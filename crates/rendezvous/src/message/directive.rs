@@ -36,7 +36,13 @@ pub struct Directive {
     /// A user's request to store the latest snapshot now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub persist: Option<String>,
-    /// Comes with [`Order::Round`], until the agent has reported work in that round.
+    /// For a pod with no seat: whether its parked or joining workers stay. Otherwise they are stopped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_workers: bool,
+    /// For an idle pod: the provisional seat with which to start its workers as joiners.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prepare: Option<Assignment>,
+    /// Comes with `prepare`, and with [`Order::Round`] until the agent has reported work in that round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub round_layout: Option<Arc<RoundLayout>>,
     /// Comes with [`Order::Task`], until the agent has reported that task.
@@ -47,7 +53,7 @@ pub struct Directive {
 /// What an agent is to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Run nothing, and warm up.
+    /// Train nothing, and warm up.
     Wait {
         /// The modules that the running workers are known to import.
         imports: Arc<[String]>,
@@ -98,6 +104,8 @@ pub enum Stage {
         /// Whether it cannot wait for the step after a save, which is the only proof that the save is whole.
         urgent: bool,
     },
+    /// Have the workers leave their process group and wait for the next round, or stop them if they cannot.
+    Park,
     /// Stop the workers.
     Stop {
         /// Whether they get the pod's whole grace period, or only the short one for faults.
@@ -122,6 +130,8 @@ impl Directive {
             peers: Vec::new(),
             cold_imports: Arc::default(),
             persist: None,
+            keeps_workers: false,
+            prepare: None,
             round_layout: None,
             addresses: None,
         }

@@ -20,6 +20,8 @@ pub enum Outcome {
     Fenced,
     /// A worker found too late that its warm start differs from a cold one, for this reason.
     NeedsColdStart(String),
+    /// A worker found that training cannot go on in place, for this reason.
+    NeedsRestart(String),
 }
 
 /// A worker's failure.

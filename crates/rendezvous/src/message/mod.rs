@@ -8,6 +8,7 @@ mod checkpoints;
 mod directive;
 mod failure;
 mod hello;
+mod in_place;
 mod milliseconds;
 mod parameter_server;
 mod report;
@@ -18,6 +19,7 @@ pub use checkpoints::{Checkpoints, Donor, Persisted, Release};
 pub use directive::{Directive, Order, Stage};
 pub use failure::{Failure, FailureKind, Outcome};
 pub use hello::{Flags, Hardware, Hello, Identity};
+pub use in_place::{InPlaceSupport, Joiner, MAX_QUICK_PODS, Parked, QUICK_HEARTBEAT};
 pub use parameter_server::{Addresses, MAX_TASKS, Task, TaskCounts, TaskId, TaskReport};
 pub use report::{
     ColdImport, HealthCheckResult, Load, Offer, PendingCollective, Progress, Report, Restored, StackGroup, Stall,

@@ -5,17 +5,23 @@ use std::{net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::milliseconds;
-use crate::{Assignment, Checkpoints, Outcome, Rank, SourcedStrategy, Step, Store, TaskReport};
+use crate::{
+    Assignment, Checkpoints, Failure, InPlaceSupport, Joiner, MAX_QUICK_PODS, Outcome, Parked, Rank, SourcedStrategy,
+    Step, Store, TaskReport,
+};
 
 /// An agent's whole state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    /// Present while it is warm and idle, and so can start a round.
+    /// Present while it is warm, and idle or waiting with its workers, and so can start a round.
     pub offer: Option<Offer>,
     /// Whether it will exit once its workers have stopped.
     pub leaving: bool,
     /// Its part in the latest round that it was given.
     pub work: Option<Work>,
+    /// Present, in place of `work`, once it has started workers to join a running job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joiner: Option<Joiner>,
     /// From the pod with rank 0: the modules that its standby has imported, for joining pods to import too.
     pub imports: Vec<String>,
     /// The latest import that one of its workers has found to differ from a cold start's.
@@ -94,6 +100,15 @@ pub struct Work {
     /// From the pod with rank 0, once its workers have looked for a snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restored: Option<Restored>,
+    /// Present while each of its workers is in a Loop that has asked to recover in place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_place: Option<InPlaceSupport>,
+    /// Present once all its workers have parked, even if they are stopped afterwards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parked: Option<Parked>,
+    /// The error that made a worker park by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collective_failure: Option<Box<Failure>>,
 }
 
 /// What a pod's workers have done since their round began.
@@ -130,6 +145,9 @@ pub struct Restored {
     pub from_storage: bool,
     /// Whether they loaded others before it, so that its number is not the whole job's step.
     pub is_one_of_several: bool,
+    /// Whether they loaded none, and went on in place with the state that they had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_live: bool,
 }
 
 /// What a pod has lately used to train, and what it has seen of the script.
@@ -234,7 +252,16 @@ impl Work {
             load: None,
             usage: None,
             restored: None,
+            in_place: None,
+            parked: None,
+            collective_failure: None,
         }
+    }
+
+    /// Whether its agent reports at every [`QUICK_HEARTBEAT`](crate::QUICK_HEARTBEAT).
+    pub fn has_quick_heartbeats(&self) -> bool {
+        let can_park = self.in_place.as_ref().is_some_and(InPlaceSupport::can_park);
+        can_park && self.outcome.is_none() && self.assignment.seats <= MAX_QUICK_PODS
     }
 }
 

@@ -21,6 +21,7 @@ pub fn hello(pod: &str) -> Value {
         neighbour: address,
         restarts: 1,
         max_restarts: 3,
+        is_in_place: false,
     };
     let progress = Progress {
         steps: Step(120),

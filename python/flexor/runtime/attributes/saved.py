@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...checkpoint import Checkpointer, boxes, checksums
 from ...checkpoint.contents import Found
+from ...checkpoint.live import LiveCopy
 from ...checkpoint.state import module_key, unwrapped
 from .trackers import ModuleTracker, SchedulerTracker, Tracker
 
@@ -38,7 +39,7 @@ class SavedAttributes:
         #: The checksum of all tensors that were read at the last snapshot.
         self._digest = b""
 
-    def load(self, store: Checkpointer, found: Found | None) -> None:
+    def load(self, store: Checkpointer | LiveCopy, found: Found | None) -> None:
         """It is collective. A tensor whose shape differed between ranks starts again at another size."""
         if found is None:
             return

@@ -45,10 +45,29 @@ def reduced_by(ddp: DistributedDataParallel) -> set[Tensor]:
     return reduced
 
 
+def rebuild_reducer(ddp: Any) -> None:
+    """Give it a reducer that knows nothing of earlier steps. All ranks must do so at the same step."""
+    wanted = _trainable_in(ddp)
+    if not wanted:
+        return
+    group = ddp.process_group
+    ddp._remove_autograd_hooks()
+    ddp.__setstate__({})  # This is how a copy gets its reducer, in the default group.
+    if group is not ddp.process_group:
+        ddp._update_process_group(group)
+    ddp._has_rebuilt_buckets = False
+    ddp.require_forward_param_sync = True
+    ddp._static_graph_delay_allreduce_enqueued = False
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    vars(ddp)[_REDUCED] = wanted
+
+
 def _follow_in_ddp(ddp: Any) -> None:
     """A reducer leaves out what was frozen when it was made, and waits for ever for what has been frozen since."""
-    named = ddp.module.named_parameters()
-    wanted = {each for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore}
+    wanted = _trainable_in(ddp)
     if not wanted or wanted == reduced_by(ddp):
         return
     if ddp.mixed_precision is not None or ddp._delay_all_reduce_params or ddp._use_python_reducer:
@@ -56,18 +75,12 @@ def _follow_in_ddp(ddp: Any) -> None:
             "`requires_grad` has changed, which DDP cannot follow with `mixed_precision`, delayed all-reduces or the "
             "Python reducer: do without those, or keep the same parameters frozen throughout"
         )
-    group = ddp.process_group
-    ddp._remove_autograd_hooks()
-    ddp.__setstate__({})  # This is how a copy gets its reducer, in the default group.
-    if group is not ddp.process_group:
-        ddp._update_process_group(group)
-    ddp._has_rebuilt_buckets = False
-    ddp._static_graph_delay_allreduce_enqueued = False
-    hooks = ddp._comm_hooks
-    ddp._comm_hooks = []
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
-    vars(ddp)[_REDUCED] = wanted
+    rebuild_reducer(ddp)
+
+
+def _trainable_in(ddp: Any) -> set[Tensor]:
+    named = ddp.module.named_parameters()
+    return {each for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore}
 
 
 def _follow_in_fsdp(unit: Any) -> None:

@@ -54,6 +54,12 @@ pub struct Resume {
     pub source: ResumeSource,
     /// The steps that the job had taken after that one.
     pub lost_steps: u64,
+    /// Whether the workers that were left went on with the state that they had. Otherwise all were started again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_place: bool,
+    /// Why all were started again, although the script had called `flexor.init(resizable=True)`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub why_restarted: Option<String>,
 }
 
 /// Where a round's state came from.

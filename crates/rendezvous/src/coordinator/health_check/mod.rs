@@ -50,7 +50,7 @@ impl HealthChecks {
             |agent: &Agent| job.is_responsive(agent, now) && !agent.report.leaving && !job.has_finished(agent);
         check.retain(|pod| job.agents.get(pod).is_some_and(takes_part));
         let is_due = check.is_between_passes() && check.pods().all(|pod| job.agents[pod].report.offer.is_some());
-        if !is_due || check.next_pass(|group| assign_seats(job, job.rounds.latest(), group)) {
+        if !is_due || check.next_pass(|group| assign_seats(job, job.rounds.latest(), group, false)) {
             self.running = Some(check);
             return Vec::new();
         }

@@ -209,6 +209,7 @@ pub fn assignment(seat: u32, seats: u32) -> Assignment {
         neighbour,
         restarts: 0,
         max_restarts: 0,
+        is_in_place: false,
     }
 }
 

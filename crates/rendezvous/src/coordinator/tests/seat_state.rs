@@ -2,7 +2,7 @@
 
 use super::harness::{Job, assignment, name};
 use crate::{
-    AnyCoordinator, LossReason, Outcome, Progress, Stage, Step, Work,
+    AnyCoordinator, LossReason, Outcome, Parked, Progress, Stage, Step, Work,
     coordinator::seat::{Seat, SeatState},
 };
 
@@ -17,7 +17,8 @@ fn the_state_of_a_seat_follows_from_its_agents_report() {
         // Another worker of the pod is still saving.
         (Work { progress: paused, ..running.clone() }, SeatState::Running),
         (Work { progress: saved, held: true, ..running.clone() }, SeatState::Held),
-        (Work { progress: paused, held: true, ..running }, SeatState::Parked { step: Step(7) }),
+        (Work { progress: paused, held: true, ..running.clone() }, SeatState::Held),
+        (Work { parked: Some(Parked::default()), ..running }, SeatState::Parked),
         (Work { progress: paused, held: true, ..stopped.clone() }, SeatState::Exiting),
         (Work { ended: true, ..stopped }, SeatState::Exited),
     ];
@@ -31,22 +32,22 @@ fn the_state_of_a_seat_follows_from_its_agents_report() {
 }
 
 #[test]
-fn a_hold_is_complete_once_all_are_parked_and_the_round_closes_once_all_have_exited() {
+fn a_hold_is_complete_once_all_are_paused_and_the_round_closes_once_all_have_exited() {
     let mut job = Job::running(1, "ab");
     job.roster.halted = true;
     job.coordinator.set_roster(job.roster.clone());
     job.coordinator.advance(job.now);
-    let park = |work: &mut Work| {
+    let pause = |work: &mut Work| {
         work.held = true;
         work.progress.paused = true;
         work.progress.saved_steps = Some(Step(0));
     };
     let stop = Some(Stage::Stop { planned: true });
 
-    assert_eq!(stage_after(&mut job, 'a', park), Some(Stage::Hold { urgent: true }));
-    assert_eq!(stage_after(&mut job, 'b', park), stop);
+    assert_eq!(stage_after(&mut job, 'a', pause), Some(Stage::Hold { urgent: true }));
+    assert_eq!(stage_after(&mut job, 'b', pause), stop);
     assert_eq!(stage_after(&mut job, 'a', |work| work.outcome = Some(Outcome::Stopped)), stop);
-    assert_eq!(stage_after(&mut job, 'a', |work| work.ended = true), stop, "b is still parked");
+    assert_eq!(stage_after(&mut job, 'a', |work| work.ended = true), stop, "b is still paused");
     assert_eq!(stage_after(&mut job, 'b', |work| work.outcome = Some(Outcome::Stopped)), stop, "b is still exiting");
     assert_eq!(stage_after(&mut job, 'b', |work| work.ended = true), None);
 }
@@ -56,5 +57,5 @@ fn stage_after(job: &mut Job, pod: char, change: impl FnOnce(&mut Work)) -> Opti
     change(job.work(pod));
     job.coordinator.handle_report(&name(pod), job.agents[&name(pod)].clone(), job.now);
     job.coordinator.advance(job.now);
-    job.coordinator.round.as_ref().map(|round| round.stage())
+    job.coordinator.round.as_ref().map(|round| round.stage(round.seats.first().unwrap()))
 }
