@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from . import restoring
+from . import plan, restoring
 from .contents import Contents, Found, Targets
 from .history import History
 from .part import read_summaries
-from .plan import Plan
 from .ranks import Ranks
 from .reading import fill_from_part
 from .state import Flat
@@ -26,9 +25,9 @@ _MIN_PIECE_BYTES = 4 << 20
 def pieces_of(state: Mapping[str, Any], history: History) -> list[torch.Tensor]:
     """The part's bytes. Large pieces are views of the state's own tensors. It is not collective."""
     flat = Flat(state, 0)
-    plan = Plan(flat, Ranks.alone(), history)
-    header, values = plan.frame(flat)
-    dense = [chunk.resolve_conj().contiguous() for source in plan.sources(flat) for chunk in chunks(source)]
+    own = plan.Plan(flat, Ranks.alone(), history)
+    header, values = own.frame(flat)
+    dense = [chunk.resolve_conj().contiguous() for source in own.sources(flat) for chunk in chunks(source)]
     pieces = []
     waiting = [_as_tensor(header.bytes)]
     size = 0
@@ -40,6 +39,14 @@ def pieces_of(state: Mapping[str, Any], history: History) -> list[torch.Tensor]:
         waiting.append(data)
         size += len(data)
     return [*pieces, _joined(waiting), _as_tensor(values)]
+
+
+@torch.no_grad()
+def expected_size(state: Mapping[str, Any]) -> int:
+    """A little more than the size that the part of a state like this one has after some steps."""
+    flat = Flat(state, 0)
+    ranks = Ranks.alone()
+    return plan.expected_size(flat, plan.Plan(flat, ranks, History()), ranks) + _MIN_PIECE_BYTES
 
 
 class LiveCopy:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint import checksums
+from ..checkpoint import checksums, live
 from ..checkpoint.state import Flat, is_per_rank, local_optimizer
 from ..runtime import resizable_group
 from ..runtime.membership import GroupAbortedError
@@ -47,7 +47,8 @@ class InPlace:
 
     def join(self) -> None:
         """For a joiner: wait for a round, and have the session resume from a peer's state."""
-        self._session.open_parcel(self._rejoiner.join(), self._steps)
+        expected_bytes = live.expected_size(self._state.current())
+        self._session.open_parcel(self._rejoiner.join(expected_bytes), self._steps)
 
     def begin(self, joiner_obstacle: str | None) -> None:
         self._support = {"survivors_only": joiner_obstacle} if joiner_obstacle else "full"

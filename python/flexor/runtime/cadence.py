@@ -25,7 +25,7 @@ class Cadence:
         if isinstance(every, str) and every != "auto":
             raise ValueError(f'`snapshot_every` is {every!r}, and must be "auto" or a number of steps')
         self._every = None if every == "auto" else check_integer("snapshot_every", every, minimum=1)
-        self.overhead = OVERHEAD
+        self._overhead = OVERHEAD
         self._balance = 0.0
         self._usual_cost = math.inf
         self._taken = 0
@@ -34,6 +34,13 @@ class Cadence:
     def is_due(self, finished_steps: int, now: float, would_wait: Callable[[], bool] = lambda: False) -> bool:
         """With "auto", a snapshot that `would_wait` for the last one is put off."""
         return finished_steps % self._every == 0 if self._every else self._allowance(now) >= 0 and not would_wait()
+
+    def set_overhead(self, overhead: float, now: float) -> None:
+        """It counts from `now`, so that a higher one brings no burst of snapshots for the time before."""
+        if self._last_ended is not None:
+            self._balance = min(self._allowance(now), 0.0)
+            self._last_ended = now
+        self._overhead = overhead
 
     def record(self, began: float, ended: float) -> None:
         """Charge a snapshot's time to the allowance."""
@@ -47,4 +54,4 @@ class Cadence:
         self._last_ended = ended
 
     def _allowance(self, now: float) -> float:
-        return 0.0 if self._last_ended is None else self._balance + self.overhead * (now - self._last_ended)
+        return 0.0 if self._last_ended is None else self._balance + self._overhead * (now - self._last_ended)

@@ -160,12 +160,14 @@ class Rejoiner:
             except GroupAbortedError:
                 self._world.membership.abort()
 
-    def join(self) -> Parcel:
+    def join(self, expected_bytes: int) -> Parcel:
         """For a joiner: wait for a round, and get the state. Call `recover` before the first step, to settle."""
+        # The first touch of new memory takes longer than the transfer, so do it while nobody waits.
+        room = torch.zeros(expected_bytes, dtype=torch.uint8, device="cpu")
         self.channel.send("joiner_ready")
         try:
             self._meet(Member())
-            parcel = self._receive_parcel(self._source_for(self._world.rank()))
+            parcel = self._receive_parcel(self._source_for(self._world.rank()), room)
         except GroupAbortedError:
             self._wait_to_be_stopped("parked", between_steps=None, error=self._world.membership.error)
         self._world.membership.presence = Presence.JOINING
@@ -220,12 +222,12 @@ class Rejoiner:
             for piece in pieces:
                 group.send([piece], joiner, 0).wait()
 
-    def _receive_parcel(self, source: int) -> Parcel:
+    def _receive_parcel(self, source: int, room: torch.Tensor) -> Parcel:
         group = signal_group()
         box: list[Any] = [None, None]
         dist.recv_object_list(box, source, group)
         description, sizes = box
-        whole = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        whole = room[: sum(sizes)] if sum(sizes) <= len(room) else room.new_empty(sum(sizes))
         for piece in whole.split_with_sizes(sizes):
             group.recv([piece], source, 0).wait()
         return Parcel(description, [whole])

@@ -234,7 +234,8 @@ class Session:
         """For an adapter that recovers in place. They are rare only while the job has a pod more than it needs."""
         pools = round_layout().get("sizes", {}).get("pools", [])
         needed = max(1, sum(pool["minimum"] for pool in pools))
-        self._cadence.overhead = RARE_OVERHEAD if int(os.environ["GROUP_WORLD_SIZE"]) > needed else OVERHEAD
+        has_spare_pod = int(os.environ["GROUP_WORLD_SIZE"]) > needed
+        self._cadence.set_overhead(RARE_OVERHEAD if has_spare_pod else OVERHEAD, time.monotonic())
 
     def disconnect(self) -> int:
         """Leave the round's keepers, and return the stamp of the last snapshot that is known to be whole."""

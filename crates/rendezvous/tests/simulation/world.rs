@@ -9,11 +9,12 @@ use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
     AgentState, AnyCoordinator, Assignment, Coordinator, Destination, Directive, FailureKind, Flags,
-    HEARTBEATS_PER_TIMEOUT, Hello, Identity, Notice, Order, PodPhase, PoolSize, Release, Report, Restart, Restored,
-    Roster, RosterEntry, Round, Settings, Step,
+    HEARTBEATS_PER_TIMEOUT, Hello, Identity, Notice, Order, PodPhase, PoolSize, QUICK_HEARTBEAT, Release, Report,
+    Restart, Restored, Roster, RosterEntry, Round, Settings, Step, Work,
 };
 
 use crate::{
+    live_state::LiveState,
     pod::{Partition, Pod, SnapshotId, up_to},
     reported_steps::ReportedSteps,
 };
@@ -34,6 +35,12 @@ struct Link {
     last_heard: Instant,
 }
 
+pub struct RoundCounts {
+    pub all: usize,
+    /// Those that went on in place, and took a step.
+    pub in_place: usize,
+}
+
 pub struct World {
     random: Rng,
     began: Instant,
@@ -46,6 +53,7 @@ pub struct World {
     checks: bool,
     /// Whether the script is a Loop, which says its first step. Another's is worked out from what it loads.
     is_loop: bool,
+    is_resizable: bool,
     pods: BTreeMap<u32, Pod>,
     links: BTreeMap<u32, Link>,
     /// Every seat that was ever given out, and to which pod.
@@ -73,7 +81,8 @@ impl World {
         Self {
             replicas: random.u32(MIN_PODS..=6),
             checks: random.bool(),
-            is_loop: seed % 2 == 1,
+            is_loop: !seed.is_multiple_of(3),
+            is_resizable: seed % 3 == 2,
             random,
             began: now,
             now,
@@ -96,8 +105,7 @@ impl World {
         }
     }
 
-    /// Returns how many rounds there were.
-    pub fn run(mut self) -> usize {
+    pub fn run(mut self) -> RoundCounts {
         loop {
             self.now += TICK;
             let are_faults_on = self.now < self.began + FAULT_PERIOD;
@@ -114,7 +122,11 @@ impl World {
 
             let is_settled = self.coordinator.is_some() && self.pods.values().all(|pod| pod.partition.is_none());
             if !are_faults_on && is_settled && has_stepped && self.stepped.1 == self.replicas {
-                return self.started.len();
+                let is_in_place = |round: &&Round| self.seats.get(&(**round, 0)).is_some_and(|(_, it)| it.is_in_place);
+                return RoundCounts {
+                    all: self.started.len(),
+                    in_place: self.spans.keys().filter(is_in_place).count(),
+                };
             }
             let view = || self.coordinator.as_ref().map(Coordinator::view);
             assert!(
@@ -218,7 +230,7 @@ impl World {
         for _ in (0..room).filter(|_| !roster.halted) {
             self.status.next_pod_id += 1;
             let id = self.status.next_pod_id as u32;
-            self.pods.insert(id, Pod::new(id, self.now + up_to(5000, &mut self.random)));
+            self.pods.insert(id, Pod::new(id, self.is_resizable, self.now + up_to(5000, &mut self.random)));
         }
 
         // A short reserve, so that it also runs out.
@@ -287,11 +299,16 @@ impl World {
                 (
                     report.offer,
                     report.leaving,
+                    report.joiner,
                     report.health_check.clone(),
                     report.checkpoints.clone(),
-                    report.work.as_ref().map(|it| (it.held, it.ended, it.outcome.clone(), it.progress.paused)),
+                    report.work.as_ref().map(|it| {
+                        (it.held, it.ended, it.outcome.clone(), it.progress.paused, it.parked, it.in_place.clone())
+                    }),
                 )
             };
+            let is_quick = pod.report.work.as_ref().is_some_and(Work::has_quick_heartbeats);
+            let beat = if is_quick { QUICK_HEARTBEAT } else { beat };
             if link
                 .last_report
                 .as_ref()
@@ -393,19 +410,37 @@ impl World {
                 self.stepped = (round, size);
                 has_stepped = true;
                 let in_memory = members.iter().map(|id| self.pods[id].snapshot).max().unwrap_or_default();
-                let latest = in_memory.max(self.stored).1;
+                let is_in_place = self.seats[&(round, 0)].1.is_in_place;
+                let loaded = LiveState::loaded(in_memory.max(self.stored).1, round);
+                let live = if is_in_place || (self.is_resizable && self.spans.contains_key(&round)) {
+                    LiveState::agreed(&Vec::from_iter(members.iter().map(|id| self.pods[id].live)))
+                } else {
+                    loaded
+                };
+                let latest = live.step;
                 let (first, last) = self.spans.entry(round).or_insert((latest, latest));
                 *last += 1;
+                let first_to_commit = &members[self.random.usize(..members.len())];
                 for id in &members {
                     let pod = self.pods.get_mut(id).unwrap();
-                    let restored = Restored { step: Some(*first).filter(|&step| step > 0), ..Restored::default() };
+                    if self.is_resizable {
+                        // A fault may come before this pod has seen the commit, or even before any has but one.
+                        let commits = id == first_to_commit || pod.is_pausing() || self.random.bool();
+                        let live = pod.live.insert(live);
+                        live.prepare(round);
+                        if commits {
+                            live.commit();
+                        }
+                    }
+                    let step = Some(*first).filter(|&step| step > 0);
+                    let restored = Restored { step, is_live: is_in_place, ..Restored::default() };
                     let work = pod.report.work.as_mut().unwrap();
                     work.restored = (work.assignment.seat == 0).then_some(restored);
                     work.progress.resumed_at = self.is_loop.then_some(Step(*first));
                     pod.step((round, *last), TICK);
                 }
             } else if has_begun && self.seats.range((round, 0)..(round, size)).any(has_hung_up) {
-                members.iter().for_each(|id| self.pods.get_mut(id).unwrap().fail(FailureKind::PeerFailed));
+                members.iter().for_each(|id| self.pods.get_mut(id).unwrap().lose_peer());
             }
         }
         has_stepped
