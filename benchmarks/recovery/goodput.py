@@ -129,7 +129,7 @@ def measure(job: Training, faults: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=4, help="in the first row. The second has half as many")
+    parser.add_argument("--faults", type=int, default=12, help="in each row")
     parser.add_argument("--only", choices=SAVE_EVERY, nargs="+", default=list(SAVE_EVERY))
     parser.add_argument("--save-every", type=int, help="steps between the saves of torchrun and DLRover")
     parser.add_argument("--rows", type=int, default=len(SCENARIOS), help="run only the first so many")
@@ -138,7 +138,7 @@ def main() -> None:
 
     print(f"| goodput, micro-batches a second | {' | '.join(args.only)} |\n|---{'|--:' * len(args.only)}|")
     for name, kinds in list(SCENARIOS.items())[: args.rows]:
-        faults = list(itertools.islice(itertools.cycle(kinds), args.faults * len(kinds) // 2))
+        faults = list(itertools.islice(itertools.cycle(kinds), args.faults))
         cells = []
         for system in args.only:
             with tempfile.TemporaryDirectory() as temporary:

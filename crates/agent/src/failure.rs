@@ -58,6 +58,13 @@ const PEER_GONE: [&str; 11] = [
     "Broken pipe",
 ];
 
+/// The failure of a worker that has parked because a collective raised `error`. That is never the script's own fault.
+pub fn of_collective(rank: Rank, error: &str) -> Failure {
+    let failure = classify(rank, "lost its peers".into(), error);
+    let kind = if failure.kind == FailureKind::Script { FailureKind::PeerFailed } else { failure.kind };
+    Failure { kind, ..failure }
+}
+
 /// `ending` says how the worker ended, and `text` is its traceback or the end of its standard error.
 pub fn classify(rank: Rank, ending: String, text: &str) -> Failure {
     // A progress bar redraws its line after a carriage return.

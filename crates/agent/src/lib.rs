@@ -20,6 +20,7 @@ mod failure;
 mod health_check;
 mod heartbeat;
 pub mod init;
+mod joining;
 mod leftovers;
 mod network;
 pub mod parameter_server;

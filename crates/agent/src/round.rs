@@ -14,6 +14,7 @@ use flexor_rendezvous::{Assignment, Failure, FailureKind, Joiner, Outcome, Rank,
 use crate::{
     error::Error,
     failure,
+    joining::Joining,
     network::Ports,
     parking::Parking,
     process::{self, Pid, Signal},
@@ -34,9 +35,6 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 const PARKING_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long parked workers wait for a round. It outlasts a change of operators.
 const PARKED_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long joiners may take to come to their Loop, and how often they may fail, before the pod joins by a restart.
-const PREPARATION_TIMEOUT: Duration = Duration::from_secs(900);
-const MAX_FAILED_PREPARATIONS: u32 = 3;
 
 #[derive(Debug)]
 pub struct RoundState {
@@ -55,15 +53,10 @@ pub struct RoundState {
     busy_times: BusyTimes,
     usage: UsageMeter,
     parking: Parking,
-    /// Present if the round is provisional.
-    preparation: Option<Preparation>,
+    joining: Joining,
+    /// The time of a step in the round that the workers have come from.
+    earlier_step_time: Duration,
     outcome: Option<Outcome>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Preparation {
-    deadline: Instant,
-    earlier_failures: u32,
 }
 
 /// What a round needs to know of the pod in order to stop its workers.
@@ -99,19 +92,22 @@ impl RoundState {
             busy_times: BusyTimes::default(),
             usage: UsageMeter::new(),
             parking: Parking::new(worker_count),
-            preparation: None,
+            joining: Joining::default(),
+            earlier_step_time: Duration::ZERO,
             outcome: None,
         }
     }
 
     /// Makes this a provisional round for joiners. `earlier` is the pod's last round, of either kind.
     pub fn for_joiners(self, earlier: Option<&Self>, now: Instant) -> Self {
-        let earlier_failures = earlier.map_or(0, Self::failed_preparations);
-        Self { preparation: Some(Preparation { deadline: now + PREPARATION_TIMEOUT, earlier_failures }), ..self }
+        let earlier_failures = earlier.map_or(0, |earlier| earlier.joining.failures(earlier.outcome()));
+        Self { joining: Joining::prepare(earlier_failures, now), ..self }
     }
 
     /// Takes over the waiting workers of the pod's `earlier` round, whose store has then served its purpose.
-    pub fn take_over(&mut self, earlier: Self) {
+    pub fn take_over(&mut self, earlier: Self, now: Instant) {
+        self.joining = earlier.joining.seated();
+        self.earlier_step_time = earlier.step_time(now);
         self.parking = earlier.parking.for_next_round();
         self.parking.responders().for_each(|responder| self.progress.add_loop(responder.clone()));
         if let Some(store) = earlier.store {
@@ -125,7 +121,7 @@ impl RoundState {
     }
 
     pub fn is_provisional(&self) -> bool {
-        self.preparation.is_some()
+        self.joining.deadline().is_some()
     }
 
     /// Whether its workers can join a round in place.
@@ -134,11 +130,11 @@ impl RoundState {
         is_ready || matches!(self.phase, Phase::Parked { .. })
     }
 
-    /// What to tell the coordinator of a provisional round.
+    /// What to tell the coordinator of the pod's attempts to join.
     pub fn joiner(&self) -> Option<Joiner> {
         match self.phase {
+            Phase::Ended => self.joining.has_given_up(self.outcome()).then_some(Joiner::GaveUp),
             _ if !self.is_provisional() => None,
-            Phase::Ended => (self.failed_preparations() >= MAX_FAILED_PREPARATIONS).then_some(Joiner::GaveUp),
             _ if self.is_waiting() => Some(Joiner::Ready),
             _ => Some(Joiner::Preparing),
         }
@@ -209,6 +205,8 @@ impl RoundState {
             && let Some(failure) = self.first_failure(workers)
         {
             self.stop_after_fault(Outcome::Failed(failure), now);
+        } else if self.is_training() && self.is_provisional() {
+            self.stop_after_fault(Outcome::NeedsRestart("one has ended before it came to a Loop".into()), now);
         } else if self.is_training() && workers.have_all_exited() {
             self.outcome = Some(Outcome::Succeeded);
         }
@@ -328,15 +326,17 @@ impl RoundState {
             WorkerMessage::SaveEnd { collective, ok } => self.progress.save_ends(connection, collective, ok, now),
             WorkerMessage::LoopBegin { first_step, total_steps, in_place } => {
                 self.parking.loop_begins(local_rank, responder.clone(), in_place);
+                if self.parking.can_park() {
+                    self.joining = Joining::default();
+                }
                 self.progress.loop_begins(responder, first_step);
                 self.usage.loop_begins(total_steps);
             }
             WorkerMessage::LoopSnapshot { steps } => self.progress.loop_saves(connection, steps),
             WorkerMessage::LoopPaused => self.progress.loop_pauses(connection, now),
             WorkerMessage::Parked { between_steps, error } => {
-                let classify =
-                    |error: String| failure::classify(self.rank_of(local_rank), "lost its peers".into(), &error);
-                self.parking.loop_parks(local_rank, between_steps, error.map(classify));
+                let failure = error.map(|error| failure::of_collective(self.rank_of(local_rank), &error));
+                self.parking.loop_parks(local_rank, between_steps, failure);
                 self.progress.loop_parks(connection);
             }
             WorkerMessage::JoinerReady => self.parking.joiner_is_ready(local_rank, responder),
@@ -378,8 +378,7 @@ impl RoundState {
         if is_due && self.phase == Phase::Running && self.is_training() {
             self.parking.abort();
             self.progress.release_all(now);
-            let step_time = self.progress.report(now).time_of(Step(1));
-            self.phase = Phase::Parking { deadline: now + PARKING_TIMEOUT + 2 * step_time };
+            self.phase = Phase::Parking { deadline: now + PARKING_TIMEOUT + 2 * self.step_time(now) };
         }
         if matches!(self.phase, Phase::Parking { .. }) && self.parking.parked().is_some() {
             self.phase = Phase::Parked { deadline: now + PARKED_TIMEOUT };
@@ -392,23 +391,18 @@ impl RoundState {
         None
     }
 
+    fn step_time(&self, now: Instant) -> Duration {
+        let own = self.progress.report(now).time_of(Step(1));
+        if own.is_zero() { self.earlier_step_time } else { own }
+    }
+
     fn await_joiners(&mut self, now: Instant) -> Option<Instant> {
-        let deadline = self.preparation.filter(|_| self.is_training() && !self.is_waiting())?.deadline;
+        let deadline = self.joining.deadline().filter(|_| self.is_training() && !self.is_waiting())?;
         if now < deadline {
             return Some(deadline);
         }
-        let why = format!("they did not come to their Loop in {PREPARATION_TIMEOUT:?}");
-        self.stop_after_fault(Outcome::NeedsRestart(why), now);
+        self.stop_after_fault(Outcome::NeedsRestart("they took too long to come to their Loop".into()), now);
         None
-    }
-
-    fn failed_preparations(&self) -> u32 {
-        let Some(Preparation { earlier_failures, .. }) = self.preparation else { return 0 };
-        match self.outcome {
-            None | Some(Outcome::Stopped | Outcome::Fenced) => earlier_failures,
-            Some(Outcome::NeedsRestart(_)) => MAX_FAILED_PREPARATIONS,
-            Some(_) => earlier_failures + 1,
-        }
     }
 
     /// Runs the watchdog, and fails the round for a broken GPU or a worker that a signal has stopped.

@@ -129,7 +129,8 @@ impl Member {
     /// Until it reconnects, the caller must call [`Self::handle_isolation`] if the beacon is silent for that long.
     pub fn handle_disconnect(&mut self, why: String) -> Option<(SocketAddr, Duration)> {
         let was_connected = self.disconnected.replace(why).is_none();
-        Some((self.round?.neighbour, self.directive.as_ref()?.heartbeat_timeout)).filter(|_| was_connected)
+        Some((self.round?.neighbour, self.directive.as_ref()?.heartbeat_timeout))
+            .filter(|_| was_connected && !self.has_joiners)
     }
 
     /// The next pod is out of reach as well as the coordinator, so the others may go on without this one.
@@ -149,6 +150,8 @@ impl Member {
         let deadline = self.leaving_since.map(|since| since + self.grace / 2);
         let waits_until = deadline.filter(|&deadline| self.disconnected.is_none() && now < deadline);
         let stops_alone = self.is_leaving() && waits_until.is_none();
+        // Joiners hold nothing that could be lost, and would wait for ever if the coordinator has gone for good.
+        let stops_alone = stops_alone || (self.has_joiners && self.disconnected.is_some());
         let stop = stops_alone.then_some(AgentAction::Stop { outcome: Outcome::Stopped, planned: true });
         let call_off = (self.is_leaving() || self.disconnected.is_some()).then_some(AgentAction::CancelHealthCheck);
         (stop.into_iter().chain(call_off).collect(), waits_until)

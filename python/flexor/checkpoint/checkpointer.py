@@ -293,6 +293,7 @@ def continuing(path: str, history: History) -> Checkpointer:
     Unlike one that will load, it does not fail if storage is away: the state is then only here.
     """
     store = Checkpointer(path)
+    history.ownership.agree_again()
     store._remember(history)
     store._saves_count_as_progress = True
     return store

@@ -46,6 +46,10 @@ class Ownership:
                     if entries := _entries(optimizer, parameter):
                         self._copies[f"{key}/state/{name}"] = _Copy(optimizer, parameter, entries)
 
+    def agree_again(self) -> None:
+        """Have all ranks compare at the next save, since a new one cannot know whether the others still would."""
+        self._is_pending = True
+
     def drop_unowned(self, ranks: Ranks) -> None:
         """Drop the copies that other ranks own. It is collective until some rank has updated each parameter's state."""
         if not self._is_pending:

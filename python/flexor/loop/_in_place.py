@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from ..checkpoint import checksums, live
@@ -15,6 +17,7 @@ from ..runtime.parallel.description import Parallelism
 from ..runtime.parallel.trainable import rebuild_reducer
 from ..runtime.rejoin import CannotRecoverError, Member, Parcel, Position, Rejoiner, Stage
 from ..runtime.resizable_group import ResizableGroup, script
+from ..runtime.runs.run import Phase, history
 from ..runtime.session import Session
 from ..runtime.signals import Signal, union
 from ._layout import Layout
@@ -153,6 +156,11 @@ def obstacle(layout: Layout, state: LoopState) -> str | None:
         return "the model or the optimizer is sharded, so a lost rank takes part of the state with it"
     if Parallelism.all_in(layout.model):
         return "`auto_accelerate` fits the model to each size anew"
+    modules = (it for each in flat.objects.values() if isinstance(each, nn.Module) for it in each.modules())
+    if any(isinstance(it, DistributedDataParallel) and it not in layout.ddp for it in modules):
+        return "`state` has a DDP wrapper that is not in `model`: pass both in one nn.ModuleDict"
+    if sum(run.phase in (Phase.MADE, Phase.TRAINING) for run in history) > 1:
+        return "another Loop has been made and not run: make each just before its turn"
     if layout.is_lockstep:
         return "SyncBatchNorm and DDP's `static_graph` cannot follow a change of ranks"
     if any(not isinstance(it, dist.ProcessGroup | None) for it in hook_states):

@@ -154,7 +154,10 @@ class Loop:
 
     def stop(self) -> None:
         """Make the current step the last, on all ranks. One rank's call is enough."""
-        self._is_stopping = True
+        if self._in_place and self._step and self._step._current:
+            self._step._asks_to_stop = True  # It may rest on a collective that has failed, so a retry takes it back.
+        else:
+            self._is_stopping = True
 
     def __iter__(self) -> Iterator[Step]:
         steps = self._iterate()
@@ -251,6 +254,7 @@ class Loop:
         """The fields of a StepContext that depend on the ranks. It closes those that it made before."""
         layout = self._layout
         per_round.close()
+        self._has_left_snapshot_out = False  # Ranks that a fault caught at different points could differ in it.
         loader = BatchLoader(self._plan, layout, self._micro_batches, self._workers, self.steps)
         return {
             "loader": per_round.enter_context(contextlib.closing(loader)),
@@ -278,7 +282,8 @@ class Loop:
         may_have_skipped = self._scaler is not None and self._scaler.is_enabled()
         has_new_optimizer = self._optimizers and self._optimizers.review_step(self._has_updated or may_have_skipped)
         changes = Signal.MODES.when(modes.has_changed()) | Signal.NEW_OPTIMIZER.when(has_new_optimizer)
-        exchange = functools.partial(poll, Signal.FINISHED | Signal.STOP.when(self._is_stopping) | changes)
+        stop = Signal.STOP.when(self._is_stopping or (self._step and self._step._asks_to_stop))
+        exchange = functools.partial(poll, Signal.FINISHED | stop | changes)
         signals = self._in_place.end_step(exchange) if self._in_place else exchange()
         self._has_new_optimizer = Signal.NEW_OPTIMIZER in signals
         self._check_ranks_end_alike(signals)

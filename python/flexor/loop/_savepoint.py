@@ -18,7 +18,7 @@ from ..checkpoint.state import children, is_live, is_stateful
 from ..runtime.attributes.mutation import MUTABLE, filled, is_plain_tensor, version_of
 from ..runtime.rejoin import CannotRecoverError
 
-#: A larger tensor is copied only once the batches have been seen to change it.
+#: A larger frozen parameter is not copied. Nor is a larger `state_dict`, until batches are seen to change it.
 _ALWAYS_COPIED_BYTES = 1 << 20
 #: What every module has, apart from its mode. These hold hooks, parameters, buffers and submodules.
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
@@ -35,7 +35,7 @@ class Savepoint:
         self._watched: list[tuple[str, Tensor, int]] = []
         self._volatile: set[str] = set()
         self._pickled: dict[str, bytes] = {}
-        self._seen: set[int] = set()
+        self._seen: dict[int, object] = {}
 
     @torch.no_grad()
     def take(self, model: nn.Module, entries: MutableMapping[str, Any], others: Mapping[str, Any]) -> None:
@@ -48,7 +48,7 @@ class Savepoint:
         self._keep_container("state", entries)
         for name, item in others.items():
             self._keep(name, item)
-        self._seen = set()
+        self._seen = {}
         changed = sorted(name for name, pickled in self._pickled.items() if before and before.get(name) != pickled)
         self.changes = zlib.crc32(repr(changed).encode()) if changed else 0
 
@@ -72,7 +72,7 @@ class Savepoint:
     def _keep(self, name: str, item: Any) -> None:
         if id(item) in self._seen or isinstance(item, Optimizer):
             return
-        self._seen.add(id(item))
+        self._seen[id(item)] = item
         if isinstance(item, Tensor):
             self._keep_tensor(name, item)
         elif isinstance(item, nn.Module):
@@ -87,10 +87,11 @@ class Savepoint:
             self._keep_container(name, item)
 
     def _keep_tensor(self, name: str, tensor: Tensor) -> None:
-        is_wanted = tensor.nbytes <= _ALWAYS_COPIED_BYTES or name in self._volatile
-        if is_wanted and not tensor.requires_grad and not tensor.is_inference() and is_plain_tensor(tensor):
-            saved = tensor.clone()
-            self._undo.append(lambda: torch.equal(tensor, saved) or tensor.resize_(saved.shape).copy_(saved))
+        """A change through `.data` leaves the version as it is, so buffers are copied whatever their size."""
+        is_wanted = not isinstance(tensor, nn.Parameter) or tensor.nbytes <= _ALWAYS_COPIED_BYTES
+        if is_wanted and not tensor.requires_grad and not tensor.is_inference() and is_plain_tensor(tensor.data):
+            saved = tensor.data.clone()
+            self._undo.append(lambda: torch.equal(tensor, saved) or tensor.resize_as_(saved).copy_(saved))
         else:
             self._watched.append((name, tensor, version_of(tensor)))
 
@@ -112,6 +113,7 @@ class Savepoint:
         leaves = tree_leaves(state)
         if any(isinstance(leaf, nn.Module) or is_stateful(leaf) for leaf in leaves):
             self._keep(name, state)
+            self._undo.append(lambda: item.load_state_dict(state))
             return
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if sum(tensor.nbytes for tensor in tensors) > _ALWAYS_COPIED_BYTES and name not in self._volatile:

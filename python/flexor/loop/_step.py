@@ -182,6 +182,7 @@ class Step:
         context = self._context
         self._assignment = context.loader.assignment(self.index)
         self._share = context.loader.share(self.index)
+        self._asks_to_stop = False
         self._totals = StepTotals(context.plan.micro_batches(self.index), context.layout.device)
         #: The indices in the data set of this rank's samples, in the order of its batches and without padding.
         self.samples = [sample for each in self._share if not each.is_padding for sample in each.samples]

@@ -96,7 +96,7 @@ impl Supervisor {
             self.spawner.resume_learning();
             self.workers.reset();
         } else if let Some(earlier) = self.round.take_if(|earlier| earlier.is_waiting()) {
-            round.take_over(earlier);
+            round.take_over(earlier, now);
         } else {
             // Its workers have died since the coordinator last heard of them.
             round.kill(&mut self.workers, now);

@@ -13,7 +13,7 @@ use std::{
 
 use super::{
     job_state::JobState,
-    membership::Bounds,
+    membership::{Bounds, Candidate, choose},
     seat::{Seat, Seats},
 };
 use crate::{HEARTBEATS_PER_TIMEOUT, LossReason, PodName, PodPhase, Settings, clock::Clock, liveness::FORGET_AFTER};
@@ -122,9 +122,13 @@ impl LossDetector {
         if !seats.taken().any(is_silent) {
             return;
         }
-        let left = seats.taken().filter(|seat| is_quick(seat) && !is_silent(seat)).count() as u32;
-        let needed: u32 = Bounds::of(job, None).pools.iter().map(|(_, sizes)| sizes.start()).sum();
-        for seat in seats.taken_mut().filter(|seat| left >= needed.max(1) && is_silent(seat)) {
+        // Where a restart would follow, or the last snapshot is due, the pod is worth the usual wait.
+        let left = seats.taken().filter(|seat| is_quick(seat) && !is_silent(seat));
+        let left = Vec::from_iter(left.filter_map(|seat| Candidate::of(job, &seat.pod, &job.agents[&seat.pod])));
+        if choose(left, &Bounds::of(job, None)).is_err() || seats.taken().any(|seat| job.is_superseded(&seat.pod)) {
+            return;
+        }
+        for seat in seats.taken_mut().filter(|seat| is_silent(seat)) {
             seat.lost = Some(match job.agents[&seat.pod].liveness.is_connected() {
                 true => LossReason::Silent(now - last_heartbeat(seat)),
                 false => LossReason::Closed,

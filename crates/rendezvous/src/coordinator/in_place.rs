@@ -6,7 +6,7 @@
 //! The state in a parked pod counts only if that pod was in the latest round. One that has missed a round is behind,
 //! and may have applied a step that the others went on to do again.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use super::{
     agent::{Agent, Health, LiveWorkers},
@@ -23,6 +23,8 @@ use crate::{Assignment, Cause, InPlaceSupport, Outcome, PodName, Rank, RoundLayo
 pub struct InPlace {
     /// Whether the pods that are parked, between two rounds, may make the next one.
     is_possible: bool,
+    /// The pods that were lost from the last round. One may have parked before it fell silent.
+    lost: BTreeSet<PodName>,
     /// Why the job restarts although its script had asked to go on in place.
     why_restarted: Option<String>,
 }
@@ -43,6 +45,7 @@ impl InPlace {
     pub fn close_round(&mut self, round: &ActiveRound) {
         let has_parked = round.parks == Some(true);
         let obstacle = obstacle_after_parking(round).filter(|_| has_parked);
+        self.lost = round.seats.taken().filter(|seat| seat.lost.is_some()).map(|seat| seat.pod.clone()).collect();
         self.is_possible = has_parked && obstacle.is_none();
         self.why_restarted = obstacle.or(self.why_restarted.take());
     }
@@ -52,7 +55,7 @@ impl InPlace {
         if !self.is_possible {
             return None;
         }
-        let members = members(candidates, now);
+        let members = members(candidates, &self.lost, now);
         self.is_possible = members.is_ok();
         self.why_restarted = members.as_ref().err().cloned();
         members.ok()
@@ -81,10 +84,7 @@ impl InPlace {
 
 /// Whether new pods are to prepare while `round` trains, and to come in without a restart.
 pub fn accepts_joiners(candidates: Candidates<'_>, round: &ActiveRound) -> bool {
-    let accepts = |seat: &Seat| match seat.has_begun {
-        true => seat.work.in_place == Some(InPlaceSupport::Full),
-        false => seat.work.assignment.is_in_place,
-    };
+    let accepts = |seat: &Seat| seat.work.in_place == Some(InPlaceSupport::Full);
     round.seats.taken().all(accepts) && obstacle_in_the_job(candidates, round).is_none()
 }
 
@@ -122,7 +122,7 @@ pub fn awaits_live_workers(job: &JobState, now: Instant) -> bool {
     job.agents.values().any(|agent| has_workers(agent) && job.is_responsive(agent, now))
 }
 
-fn members(candidates: Candidates<'_>, now: Instant) -> Result<Vec<Candidate>, String> {
+fn members(candidates: Candidates<'_>, lost: &BTreeSet<PodName>, now: Instant) -> Result<Vec<Candidate>, String> {
     let job = candidates.job;
     if job.agents.values().any(|agent| agent.health == Health::Suspect && job.is_responsive(agent, now)) {
         return Err("the pods need a health check".into());
@@ -135,6 +135,7 @@ fn members(candidates: Candidates<'_>, now: Instant) -> Result<Vec<Candidate>, S
         }
     };
     let mut ready = candidates.list(None, now);
+    ready.retain(|candidate| !lost.contains(&candidate.pod));
     let steps = Vec::from_iter(ready.iter().filter_map(parked).map(|parked| parked.between_steps));
     let is_between_steps = steps.iter().all(|step| step.is_some() && *step == steps[0]);
     let is_joiner = |candidate: &Candidate| job.agents[&candidate.pod].workers == LiveWorkers::Ready;

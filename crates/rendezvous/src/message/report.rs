@@ -240,7 +240,7 @@ impl Report {
 }
 
 impl Work {
-    /// A part that has only just been given.
+    /// A part that has only just been given. Workers that go on in place are taken to be able to do so again.
     pub fn new(assignment: Assignment) -> Self {
         Self {
             assignment,
@@ -252,7 +252,7 @@ impl Work {
             load: None,
             usage: None,
             restored: None,
-            in_place: None,
+            in_place: assignment.is_in_place.then_some(InPlaceSupport::Full),
             parked: None,
             collective_failure: None,
         }
