@@ -130,3 +130,34 @@ def test_the_error_names_the_argument(name, call):
 def test_a_forward_mode_tangent_is_refused(name, tensor, call):
     with pytest.raises(NotImplementedError, match=f"`{name}` has a forward-mode tangent"):
         torch.func.jvp(call, (tensor,), (tensor,))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("lengths", [[6, 10], [10, 6], [4] * 4, [5, 3, 4]], ids=str)
+@pytest.mark.parametrize("name", ["cu_seqlens", "key_cu_seqlens"])
+def test_lengths_in_place_of_bounds_are_refused(name, lengths, dtype):
+    """The last case leaves some rows as padding."""
+    q = torch.ones(16, 2, 8)
+    bounds = {"cu_seqlens": torch.arange(len(lengths)), name: torch.tensor(lengths, dtype=dtype)}
+    with pytest.raises(ValueError, match=rf"^`{name}` .* lengths .*pad\(lengths.cumsum\(0\), \(1, 0\)\)"):
+        packed_attention(q, q, q, **bounds)
+
+
+def test_a_single_length_is_refused_with_the_same_cure():
+    with pytest.raises(ValueError, match=r"^`cu_seqlens` .*lengths.cumsum"):
+        packed_attention(Q[0], Q[0], Q[0], BOUNDS[1:])
+
+
+def test_lengths_are_refused_in_a_compiled_graph_too():
+    torch.compiler.reset()
+    compiled = torch.compile(packed_attention, fullgraph=True, backend="aot_eager")
+    compiled(Q[0], Q[0], Q[0], BOUNDS)
+    with pytest.raises(ValueError, match=r"^`cu_seqlens` .* lengths "):
+        compiled(Q[0], Q[0], Q[0], torch.tensor([2, 3]))
+
+
+@pytest.mark.parametrize("bounds", [[0, 6, 10], [0, 6, 10, 0, 0], [6, 11], [6, 6, 10]], ids=str)
+def test_bounds_that_leave_rows_out_are_not_taken_for_lengths(bounds):
+    q = torch.ones(16, 2, 8)
+    out = packed_attention(q, q, q, torch.tensor(bounds))
+    assert out[:, 0, 0].nonzero().flatten().tolist() == list(range(bounds[0], max(bounds)))

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from . import _paths
 from ._arguments import autocast, check, check_count, wide
-from ._attention_loop import packed_sdpa
+from ._attention_loop import LENGTHS_TO_BOUNDS, packed_sdpa
 from ._attention_lse import add_sinks, log_sum_exp
 from ._attention_op import HEAD_SIZES, can_decode, our_attention, our_attention_and_lse, our_decoding
 from ._attention_torch import flash_packed, flash_unpadded, in_a_sequence, masked_sdpa, rising, sdpa
@@ -193,8 +193,11 @@ def packed_attention(
     """:func:`attention` within each of the sequences that are packed into tensors of [tokens, heads, dim].
 
     Sequence i has the rows from ``cu_seqlens[i]`` to ``cu_seqlens[i + 1]``, and rows in no sequence give zeros. For
-    cross attention, ``key_cu_seqlens`` bounds the keys. The kernels read the bounds on the device, so none is refused:
-    one that falls, or passes the last row, is clamped. The log-sum-exp is [heads, tokens].
+    cross attention, ``key_cu_seqlens`` bounds the keys. A bound that falls, or passes the last row, is clamped. The
+    log-sum-exp is [heads, tokens].
+
+    Lengths in place of bounds are refused only where the host reads them, as on a CPU. The fused GPU kernels read them
+    on the device, and take them for bounds.
     """
     q = autocast(q)
     k = autocast(k)
@@ -205,7 +208,7 @@ def packed_attention(
     sinks = _check_softmax(q, causal, window, sinks, return_lse)
     check("cu_seqlens", cu_seqlens, ("sequences + 1",), (torch.int32, torch.int64), q)
     if cu_seqlens.shape[0] < 2:
-        raise ValueError("`cu_seqlens` bounds no sequence: it must have one entry more than there are sequences")
+        raise ValueError(f"`cu_seqlens` must have one entry more than there are sequences. {LENGTHS_TO_BOUNDS}")
     bounds = key_bounds = _narrow(cu_seqlens, q.shape[0])
     if key_cu_seqlens is not None:
         check("key_cu_seqlens", key_cu_seqlens, tuple(bounds.shape), (torch.int32, torch.int64), q)

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ._attention_torch import masked_sdpa, rising
+from ._attention_torch import masked_sdpa
 
+LENGTHS_TO_BOUNDS = "For lengths [6, 10], pass [0, 6, 16]: torch.nn.functional.pad(lengths.cumsum(0), (1, 0))"
 # Not cuDNN, which builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
@@ -78,9 +79,32 @@ def _backward(
 
 
 def spans(bounds: Tensor, key_bounds: Tensor, rows: int, keys: int) -> list[tuple[slice, slice]]:
-    """The sequences that have both queries and keys."""
-    both = torch.stack([rising(bounds, rows), rising(key_bounds, keys)], 1).tolist()
+    """The sequences that have both queries and keys. Raises ValueError if the bounds look like lengths."""
+    given, key_given = torch.stack([bounds, key_bounds]).tolist()
+    _refuse_lengths("cu_seqlens", given, rows)
+    _refuse_lengths("key_cu_seqlens", key_given, keys)
+    both = zip(_rising(given, rows), _rising(key_given, keys), strict=True)
     return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in itertools.pairwise(both) if a < b and c < d]
+
+
+def _refuse_lengths(name: str, bounds: list[int], rows: int) -> None:
+    """Bounds that start at zero always pass: those of a batch with padding at its end can add up to its rows."""
+    if bounds[0] <= 0:
+        return
+    if sum(bounds) == rows:
+        sign = f"adds up to the {rows} tokens"
+    elif bounds != sorted(bounds):
+        sign = "is not in rising order"
+    else:
+        return
+    raise ValueError(
+        f"`{name}` starts at {bounds[0]} and {sign}, so it seems to hold lengths and not bounds. {LENGTHS_TO_BOUNDS}"
+    )
+
+
+def _rising(bounds: list[int], rows: int) -> Iterator[int]:
+    """As :func:`rising`, on the host."""
+    return itertools.accumulate((min(max(bound, 0), rows) for bound in bounds), max)
 
 
 def _attend(
