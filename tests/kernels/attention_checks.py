@@ -75,7 +75,8 @@ def in_both_orders(run):
     """
     kernels._paths._last.pop("attention_backward", None)
     yield run()
-    if "attention_backward" in kernels._paths._last:
+    backward = kernels._paths._last.get("attention_backward")
+    if backward is not None and backward.name == "hopper":
         with mock.patch.multiple(kernels._attention_op, must_repeat=lambda: False, _ORDER_PAYS=0):
             results = run()
         yield results

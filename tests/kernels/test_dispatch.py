@@ -274,3 +274,51 @@ def test_a_graph_that_was_recorded_without_gradients_can_give_them(how):
         graph = torch.export.export(Decoder(), inputs, strict=how != "export").module()
     graph(q.requires_grad_(), *rest).sum().backward()
     assert q.grad.shape == q.shape
+
+
+def loss_on_our_kernels(monkeypatch):
+    monkeypatch.setattr(_attention_op, "launch", lambda *_: None)
+    q, k, v = call_of().values()
+    return kernels.attention(q.requires_grad_(), k, v, padding_mask=MASK).sum()
+
+
+PYTORCH_CALLS = {
+    "small": kernels.attention,
+    "small, with every check": partial(kernels.attention, scale=1),
+    "repeatable, off Hopper": lambda *x: on_the_cuda_path(*x),
+    "a bias": partial(kernels.attention, bias=torch.ones(3, 5)),
+    "only the log-sum-exp": lambda *x: kernels.attention(*x, dropout=0.1, return_lse=True)[1],
+    "packed": lambda *x: packed_in_float32(*x)[0],
+    "packed, only the log-sum-exp": lambda *x: packed_in_float32(*x)[1],
+}
+
+
+def on_the_cuda_path(q, k, v):
+    with kernels.limit_path("cuda"), kernels.deterministic():
+        return kernels.attention(q, k, v)
+
+
+def packed_in_float32(q, k, v):
+    return kernels.packed_attention(*(x[0, :3].float() for x in (q, k, v)), torch.tensor([0, 3]), return_lse=True)
+
+
+@pytest.mark.parametrize("name", PYTORCH_CALLS)
+def test_the_backward_path_is_that_of_the_latest_backward_pass(name, monkeypatch):
+    q, k, v = call_of().values()
+    theirs = PYTORCH_CALLS[name](q.requires_grad_(), k, v).sum()
+    loss_on_our_kernels(monkeypatch).backward()
+    PYTORCH_CALLS[name](q, k, v)
+    assert kernels.last_path("attention_backward").name == "hopper"
+    theirs.backward()
+    assert kernels.last_path("attention_backward") == ("torch", "the forward pass ran there")
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_compiled_call_records_pytorchs_backward_pass_only_if_it_has_one(learned, monkeypatch):
+    loss_on_our_kernels(monkeypatch).backward()
+    q, k, v = call_of().values()
+    torch.compiler.reset()
+    out = torch.compile(kernels.attention, fullgraph=True, backend="aot_eager")(q.requires_grad_(learned), k, v)
+    if learned:
+        out.sum().backward()
+    assert kernels.last_path("attention_backward").name == ("torch" if learned else "hopper")

@@ -27,6 +27,7 @@ _FOLDING_PAYS = 1 << 20  # keys, over the batch and query heads; smaller calls a
 _LEAST_SCALE = 1e-30
 _SMALL = "our kernel gains nothing on a small batch without padding"
 _SHORTCUT = Path("torch", f"{_SMALL}; scaled_dot_product_attention ran")
+_BACKWARD = Path("torch", "the forward pass ran there")
 
 
 @overload
@@ -138,9 +139,10 @@ def attention(
         out = flash_unpadded(q, k, v, *masks, causal, window, dropout, scale)
     else:
         out = masked_sdpa(q, k, v, *masks, bias, causal, window, dropout, scale)
+    _watch_backward(out)
     if sinks is None and not return_lse:
         return out
-    lse = log_sum_exp(q, k, bias, *masks, causal, window, scale)
+    lse = _watch_backward(log_sum_exp(q, k, bias, *masks, causal, window, scale))
     if sinks is not None:
         out, lse = add_sinks(out, lse, sinks, query_padding_mask)
     return (out, lse) if return_lse else out
@@ -226,11 +228,11 @@ def packed_attention(
         return out.squeeze(0), lse.squeeze(0)
 
     attend = flash_packed if method == "flash" else packed_sdpa
-    out = attend(q, k, v, bounds, key_bounds, causal, window, dropout, scale)
+    out = _watch_backward(attend(q, k, v, bounds, key_bounds, causal, window, dropout, scale))
     if sinks is None and not return_lse:
         return out
     out = out[None]
-    lse = log_sum_exp(q[None], k[None], None, bounds, key_bounds, causal, window, scale)
+    lse = _watch_backward(log_sum_exp(q[None], k[None], None, bounds, key_bounds, causal, window, scale))
     if sinks is not None:
         out, lse = add_sinks(out, lse, sinks, in_a_sequence(rising(bounds, q.shape[0]), q.shape[0])[None])
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
@@ -281,14 +283,29 @@ def _shortcut(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None
     scale = scale or 1 / math.sqrt(dim)
     if mask is None and _too_small(q, k, v, causal):
         _paths.record("attention", _SHORTCUT)
-        return sdpa(q, k, v, None, causal, 0.0, scale)  # which follows autocast itself
+        return _watch_backward(sdpa(q, k, v, None, causal, 0.0, scale))  # which follows autocast itself
     if torch._C._is_any_autocast_enabled():
         q = autocast(q)
         k = autocast(k)
         v = autocast(v)
     if _settle("attention", q.device, q.dtype, None, False, _paths.limit()) != "ours":
-        return sdpa(q, k, v, None, causal, 0.0, scale) if mask is None else None
+        return _watch_backward(sdpa(q, k, v, None, causal, 0.0, scale)) if mask is None else None
     return _ours(q, k, v, mask if queries == k.shape[1] else None, mask, causal, scale)
+
+
+def _watch_backward(out: Tensor) -> Tensor:
+    """Returns a result of PyTorch's, whose backward pass then shows in ``last_path``."""
+    if out.requires_grad:
+        if torch.compiler.is_compiling():  # A graph cannot hold the hook.
+            _record_backward()
+        elif (node := out.grad_fn) is not None:
+            node.register_prehook(_record_backward)
+    return out
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _record_backward(*_: object) -> None:
+    _paths.record("attention_backward", _BACKWARD)
 
 
 def _check_rest(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> float:
