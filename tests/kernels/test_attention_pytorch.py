@@ -78,7 +78,7 @@ def test_a_second_derivative_is_refused(hopper):
     q, k, v = make_qkv(hopper, 4, 100, 100)
     out = kernels.attention(q.requires_grad_(), k, v, padding_mask=make_mask(hopper, "right", 100))
     [grad] = torch.autograd.grad(out, q, v, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="has no second derivative"):
         grad.sum().backward()
 
 

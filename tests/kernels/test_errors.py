@@ -161,3 +161,66 @@ def test_bounds_that_leave_rows_out_are_not_taken_for_lengths(bounds):
     q = torch.ones(16, 2, 8)
     out = packed_attention(q, q, q, torch.tensor(bounds))
     assert out[:, 0, 0].nonzero().flatten().tolist() == list(range(bounds[0], max(bounds)))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "call"),
+    [
+        ("swiglu", X, kernels.swiglu),
+        ("route", LOGITS, lambda logits: route(logits, 2).weights),
+        ("finalize", kernels.permute(X, ROUTING), lambda x: kernels.finalize(x, ROUTING)),
+        ("moe", X, lambda x: kernels.apply_experts(x, ROUTING, GATE_UP, DOWN)),
+        ("moe", X, lambda x: kernels.apply_experts(x, ROUTING, GATE_UP, DOWN, precision="fp8")),
+        ("packed_attention", Q[0], lambda q: packed_attention(q, Q[0], Q[0], BOUNDS)),
+        ("attention", Q, lambda q: attention(q, Q, Q, return_lse=True)[1]),
+    ],
+)
+def test_a_second_derivative_is_refused_with_a_cure(name, tensor, call):
+    tensor = tensor.clone().requires_grad_()
+    [grad] = torch.autograd.grad(call(tensor).square().sum(), tensor, create_graph=True)
+    with pytest.raises(NotImplementedError, match=f"^`{name}` has no second derivative.*create_graph.*plain PyTorch"):
+        grad.sum().backward()
+
+
+LAYERS = {
+    "moe": lambda x, *weights, **options: kernels.moe(x, LOGITS, *weights, 2, **options),
+    "apply_experts": lambda x, *weights, **options: kernels.apply_experts(x, ROUTING, *weights, **options),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("inner", [8, 16, 24], ids=["square gate_up", "square down", "neither"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_in_the_other_layout_are_refused_with_the_form_that_takes_them(transposed, inner, layer):
+    weights = [x.mT if transposed else x for x in (torch.ones(4, 2 * inner, 16), torch.ones(4, 16, inner))]
+    with pytest.raises(ValueError, match=rf"form=ExpertForm\(transposed={transposed}\)"):
+        LAYERS[layer](X, *weights, form=ExpertForm(transposed=not transposed))
+    LAYERS[layer](X, *weights, form=ExpertForm(transposed=transposed))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_weights_that_fit_neither_layout_get_no_such_advice(layer):
+    with pytest.raises(ValueError, match=r"and must have \[\w+, [^]]+\]$"):
+        LAYERS[layer](X, torch.ones(4, 16, 24), torch.ones(4, 8, 16))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_weights_without_autocast_are_refused_with_both_cures(dtype, layer):
+    cures = rf'autocast is off.*torch.autocast\("cpu", {dtype}\).*convert'
+    with pytest.raises(TypeError, match=f"^`down` has dtype torch.float32 and `x` {dtype}.*{cures}"):
+        LAYERS[layer](X.to(dtype), GATE_UP, DOWN)
+    with torch.autocast("cpu", dtype):
+        LAYERS[layer](X.to(dtype), GATE_UP, DOWN)
+
+
+def test_a_float32_module_without_autocast_is_refused_with_both_cures():
+    with pytest.raises(TypeError, match=r'autocast is off.*torch.autocast\("cpu", torch.bfloat16\).*convert'):
+        kernels.MoE(16, 8, 4, 2)(X.bfloat16())
+
+
+@pytest.mark.parametrize("layer", [kernels.MoE(16, 8, 4, 2), lambda x: LAYERS["moe"](x, GATE_UP, DOWN)])
+def test_autocast_is_not_advised_for_float64_which_it_leaves_alone(layer):
+    with pytest.raises(TypeError, match="convert") as error:
+        layer(X.double())
+    assert "autocast" not in str(error.value)

@@ -209,7 +209,7 @@ def test_a_second_derivative_is_refused_also_with_frozen_experts(target, name):
     inputs = {key: tensor.detach() for key, tensor in form_inputs(target, name, 20, 16, 8, 4).items()}
     x = inputs["x"].requires_grad_()
     (gradient,) = torch.autograd.grad(run(name, inputs).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="has no second derivative"):
         (gradient.square().sum() + x.sum()).backward()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ._arguments import check, wide
+from ._arguments import check, refuse_second_derivative, wide
 from ._library import launch
 from ._paths import choose
 
@@ -75,3 +75,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
 _swiglu.register_fake(_output)
 _swiglu_backward.register_fake(lambda grad, x, gate_first: x.new_empty(x.shape))
 _swiglu.register_autograd(_differentiate, setup_context=_save)
+refuse_second_derivative("swiglu", _swiglu_backward)

@@ -1,7 +1,10 @@
 """Argument checks and casts. They run first, so that every path accepts and refuses the same arguments."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -40,6 +43,30 @@ def check_share(name: str, value: float) -> None:
         raise TypeError(f"`{name}` is a {type(value).__name__}, and must be a bool or a number from 0 to 1")
     if not 0 <= value <= 1:
         raise ValueError(f"`{name}` is {value}, and must be from 0 to 1")
+
+
+def refuse_mixed_types(found: str, weight: Tensor, x: Tensor) -> NoReturn:
+    """Raises for a weight and tokens whose types differ, even after autocast. ``found`` begins the message."""
+    convert = "convert one to the other's type"
+    if torch.float64 in (weight.dtype, x.dtype):
+        raise TypeError(f"{found}, and a product needs one type: {convert}")
+    half = weight.dtype if x.dtype == torch.float32 else x.dtype
+    raise TypeError(
+        f"{found}. A product needs one type, and autocast is off: "
+        f'call this within `torch.autocast("{x.device.type}", {half})`, or {convert}'
+    )
+
+
+def refuse_second_derivative(name: str, backward: CustomOpDef) -> None:
+    """Makes the backward op of the function ``name`` raise when it is itself differentiated."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(
+            f"`{name}` has no second derivative, and a gradient that it gave under create_graph=True is "
+            "being differentiated: detach that gradient or, if the loss needs it, write this layer in plain PyTorch"
+        )
+
+    backward.register_autograd(refuse)
 
 
 def autocast(tensor: Tensor) -> Tensor:

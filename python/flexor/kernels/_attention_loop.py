@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ._arguments import refuse_second_derivative
 from ._attention_torch import masked_sdpa
 
 LENGTHS_TO_BOUNDS = "For lengths [6, 10], pass [0, 6, 16]: torch.nn.functional.pad(lengths.cumsum(0), (1, 0))"
@@ -158,3 +159,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
 _backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 _forward.register_autograd(_differentiate, setup_context=_save)
+refuse_second_derivative("packed_attention", _backward)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import wide
+from ._arguments import refuse_second_derivative, wide
 from ._attention_loop import spans
 from ._attention_torch import causal_mask
 
@@ -179,3 +179,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_fake(_output)
 _backward.register_fake(_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)
+refuse_second_derivative("attention", _backward)

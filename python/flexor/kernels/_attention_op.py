@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _has_storage
 from torch.autograd import forward_ad
 
+from ._arguments import refuse_second_derivative
 from ._library import aligned, launch
 from ._paths import Path, must_repeat, record
 
@@ -252,3 +253,4 @@ _forward_op.register_fake(_outputs)
 _backward_op.register_fake(_gradients)
 _decode_op.register_fake(_like)
 _forward_op.register_autograd(_differentiate, setup_context=_save)
+refuse_second_derivative("attention", _backward_op)

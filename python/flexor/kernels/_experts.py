@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._arguments import FLOATS, autocast, check, check_share, wide
+from ._arguments import FLOATS, autocast, check, check_share, refuse_mixed_types, wide
 from ._form import SWIGLU, ExpertForm, check_form
 from ._fp8_layer import fp8_layer
 from ._layer import layer
@@ -36,6 +36,7 @@ def moe(
     """
     check_form(form)
     check("x", x, ("tokens", "hidden"))
+    _check_layout(form, gate_up, down, x.shape[1])
     check("gate_up", gate_up, _stack_shape(form, "experts", "2 * inner", x.shape[1]), beside=x)
     check("router_logits", router_logits, (x.shape[0], gate_up.shape[0]), beside=x)
     return apply_experts(
@@ -90,7 +91,16 @@ def apply_experts(
         raise ValueError(f"`routing` has an align of {routing.align}: route with a multiple of {GEMM_ALIGN}")
     experts = routing.offsets.shape[0] - 1
     hidden = x.shape[1]
+    _check_layout(form, gate_up, down, hidden)
     dtypes = (x.dtype,) if precision is None else FLOATS
+    for name, stack in (("down", down), ("gate_up", gate_up)):
+        if (
+            isinstance(stack, Tensor)
+            and stack.dtype not in dtypes
+            and stack.dtype in FLOATS
+            and stack.device == x.device
+        ):
+            refuse_mixed_types(f"`{name}` has dtype {stack.dtype} and `x` {x.dtype}", stack, x)
     check("down", down, _stack_shape(form, experts, hidden, "inner"), dtypes, x)
     inner = down.shape[1 if form.transposed else 2]
     check("gate_up", gate_up, _stack_shape(form, experts, 2 * inner, hidden), dtypes, x)
@@ -125,6 +135,20 @@ def apply_experts(
 def check_precision(precision: Precision) -> None:
     if precision is not None and precision != "fp8":
         raise ValueError(f"`precision` is {precision!r}, and must be 'fp8', or None for the inputs' own type")
+
+
+def _check_layout(form: ExpertForm, gate_up: Tensor, down: Tensor, hidden: int) -> None:
+    """Raises if the weights fit the layout that ``form`` does not have. No weights fit both."""
+    if not (isinstance(gate_up, Tensor) and isinstance(down, Tensor) and gate_up.dim() == down.dim() == 3):
+        return
+    outputs, inputs = (1, 2) if form.transposed else (2, 1)  # in that other layout
+    inner = down.shape[inputs]
+    if 0 < hidden == down.shape[outputs] == gate_up.shape[inputs] and gate_up.shape[outputs] == 2 * inner:
+        layout = "[outputs, inputs]" if form.transposed else "[inputs, outputs]"
+        raise ValueError(
+            f"`down` has shape {list(down.shape)} and `gate_up` {list(gate_up.shape)}, so each matrix is {layout}, "
+            f"but `form.transposed` is {form.transposed}: pass form=ExpertForm(transposed={not form.transposed})"
+        )
 
 
 def _stack_shape(form: ExpertForm, experts: int | str, outputs: int | str, inputs: int | str) -> tuple[int | str, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
+from ._arguments import refuse_second_derivative
 from ._form import ExpertForm, from_numbers, to_numbers
 from ._library import aligned
 from ._movement import gather_scales, sum_slots
@@ -75,6 +76,7 @@ def differentiate_layer(forward: CustomOpDef, backward: CustomOpDef) -> None:
         return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 
     forward.register_autograd(differentiate, setup_context=save)
+    refuse_second_derivative("moe", backward)
 
 
 @torch.library.custom_op("flexor::experts", mutates_args=())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ._arguments import autocast, check, check_count, check_share
+from ._arguments import autocast, check, check_count, check_share, refuse_mixed_types
 from ._experts import Precision, apply_experts, check_precision
 from ._form import SWIGLU, ExpertForm, check_form
 from ._routing import Routing, Score, check_rule, route, scores_of, sort_slots
@@ -98,7 +98,7 @@ class MoE(nn.Module):
         check("x", x, (*leading, hidden), beside=self.down)
         dtype = self.down.dtype
         if x.dtype != dtype and autocast(x.new_empty(0)).dtype != autocast(x.new_empty(0, dtype=dtype)).dtype:
-            raise TypeError(f"`x` has dtype {x.dtype}: convert it to the layer's {dtype}, or use autocast")
+            refuse_mixed_types(f"`x` has dtype {x.dtype} and the layer {dtype}", self.down, x)
         tokens = x.reshape(-1, hidden)
         logits = self.router(tokens)
         routing = route(

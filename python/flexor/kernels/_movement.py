@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import check, wide
+from ._arguments import check, refuse_second_derivative, wide
 from ._library import launch
 from ._paths import HALVES, choose
 from ._routing import Routing, check_routing, size_obstacle
@@ -126,3 +126,4 @@ finalize_op.register_fake(_finalize_output)
 _finalize_backward.register_fake(_finalize_gradients)
 permute_op.register_autograd(_differentiate_permute, setup_context=_save_permute)
 finalize_op.register_autograd(_differentiate_finalize, setup_context=_save_finalize)
+refuse_second_derivative("finalize", _finalize_backward)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import check, check_count, wide
+from ._arguments import check, check_count, refuse_second_derivative, wide
 from ._library import launch
 from ._paths import HALVES, choose
 
@@ -228,6 +228,7 @@ def _differentiate_selection(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor 
 _select.register_fake(_select_outputs)
 _select_backward.register_fake(lambda grad, logits, *_: logits.new_empty(logits.shape))
 _select.register_autograd(_differentiate_selection, setup_context=_save_selection)
+refuse_second_derivative("route", _select_backward)
 
 
 @torch.library.custom_op("flexor::sort_slots", mutates_args=())
