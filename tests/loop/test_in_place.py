@@ -77,7 +77,7 @@ def test_a_script_with_collectives_of_its_own_never_gets_a_wrong_result_from_one
     run = ResizableJob(local, trail, "--exact", "--style=plain", "--reports", pods=2)
     kept = run.workers[1]["pid"]
     run.kill_at("in-batch", 0)
-    assert any(step["pid"] == kept and step["size"] == 1 for step in run.steps()) or kept not in run.pids()
+    assert kept not in run.pids()
     assert "runs a collective other than a barrier" in run.last_resume()["whyRestarted"]
     run.kill_at("after-commit", 1)
     run.finish()
@@ -86,6 +86,7 @@ def test_a_script_with_collectives_of_its_own_never_gets_a_wrong_result_from_one
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(3600)
 def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
     draw = random.Random(os.environ.get("FLEXOR_TEST_SEED", 0))
     run = ResizableJob(local, trail, "--exact", "--sleep=0.005")

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import logging
 import os
 import warnings
 import weakref
@@ -41,8 +40,6 @@ from ._unsaved import OptimizerGuard
 
 #: How long a rank that breaks out before a step's end waits for the others to do the same.
 _BREAK_TIMEOUT = timedelta(seconds=60)
-
-_log = logging.getLogger("flexor")
 
 
 class Loop:
@@ -205,18 +202,14 @@ class Loop:
             self._finish()
 
     def _begin_session(self) -> None:
-        script = resizable_group.script
-        obstacle = _in_place.obstacle(self._layout, self._state) if script.is_resizable else None
-        if obstacle and collectives.rank() == 0:
-            _log.warning("flexor: a fault or a resize will restart the workers, because %s", obstacle)
+        is_resizable = resizable_group.script.is_resizable
+        obstacle = _in_place.obstacle(self._layout, self._state) if is_resizable else None
         if (world := resizable_group.default()) and not obstacle and not self._in_place:
             self._in_place = InPlace(world, self._session, self._layout, self._state, self.steps)
         channel = self._in_place.channel if self._in_place else None
-        refusal = {"refused": obstacle} if obstacle else None
-        self._session.begin(self.steps, self._layout.model, self._optimizer, self._state.current, channel, refusal)
+        self._session.begin(self.steps, self._layout.model, self._optimizer, self._state.current, channel, obstacle)
         if self._in_place:
             self._in_place.begin(_in_place.joiner_obstacle(self._is_first_loop))
-        script.is_setting_up = False
 
     def _set_up_steps(self, cleanup: contextlib.ExitStack) -> StepContext:
         layout = self._layout

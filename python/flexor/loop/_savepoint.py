@@ -105,7 +105,7 @@ class Savepoint:
         for key, item in (own | module._buffers | module._parameters).items():
             if isinstance(item, Tensor):
                 self._keep(f"{name}.{key}", item)
-            elif type(item) in MUTABLE:
+            elif isinstance(item, MUTABLE) and type(item) in MUTABLE:
                 self._keep_members(item)
 
     def _keep_object(self, name: str, item: Any) -> None:

@@ -121,12 +121,12 @@ class Membership:
             self.store = dist.TCPStore(host, port, is_master=is_host, **options)  # type: ignore[attr-defined,arg-type]
             self.store.set_timeout(timeout)
         store = PrefixStore(f"flexor/{name}", self.store)
-        backend: Any = dist.ProcessGroupGloo(store, self.rank, self.size, connect_timeout)  # type: ignore[attr-defined]
+        backend: Any = dist.ProcessGroupGloo(store, self.rank, self.size, connect_timeout)
         backend._set_default_timeout(timeout)
         group = dist.ProcessGroup(store, self.rank, self.size)
         group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         group._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, backend)
-        group._set_group_name(name)
+        group._set_group_name(name)  # type: ignore[arg-type]
         return group
 
     def _wait_for(self, call: Callable[[], T]) -> T:

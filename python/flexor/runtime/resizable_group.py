@@ -49,7 +49,7 @@ class ResizableGroup(dist.ProcessGroup):
     """All ranks of `membership`. It connects at its first collective."""
 
     def __init__(self, membership: Membership, name: str, timeout: timedelta) -> None:
-        super().__init__(membership.rank, membership.size)  # type: ignore[call-arg,arg-type]
+        super().__init__(membership.rank, membership.size)  # type: ignore[call-arg]
         self.membership = membership
         self.timeout = timeout
         self._name = name
@@ -146,7 +146,7 @@ def make_default(timeout: timedelta) -> None:
     group = ResizableGroup(membership, _DEFAULT_NAME, timeout)
     if not is_joining:
         group.connect()
-    dist.Backend.register_backend(_BACKEND, lambda *_: group, devices=["cpu"])  # type: ignore[no-untyped-call]
+    dist.Backend.register_backend(_BACKEND, lambda *_: group, devices=["cpu"])
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group(_BACKEND, timeout=timeout, store=store, rank=membership.rank, world_size=membership.size)
     dist.distributed_c10d._world.pg_backend_config[group] = "cpu:gloo"
@@ -263,11 +263,11 @@ def _act_as_if_all_were_alike(method: str, args: tuple[Any, ...]) -> None:
 
 def _passed_on(method: str) -> Callable[..., dist.Work]:
     # Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    @torch._compile._disable_dynamo
     def call(group: ResizableGroup, *args: Any, **kwargs: Any) -> dist.Work:
         return group._run(method, args, kwargs)
 
-    return call  # type: ignore[no-any-return]
+    return call
 
 
 for _method in (*COLLECTIVES, *_POINT_TO_POINT):

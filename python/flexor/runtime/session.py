@@ -33,8 +33,9 @@ from .cadence import OVERHEAD, RARE_OVERHEAD, Cadence
 from .data import Plan
 from .divergence import Divergence
 from .rejoin import Parcel
+from .resizable_group import script
 from .runs.lookup import open_checkpoints
-from .runs.run import Run
+from .runs.run import Run, warn
 from .seeding import reseed
 from .signals import Signal, poll
 from .weight_averages import AverageGuard
@@ -160,18 +161,22 @@ class Session:
         optimizer: Optimizer,
         saved: Callable[[], object],
         channel: LoopChannel | None = None,
-        in_place: object = None,
+        obstacle: str | None = None,
     ) -> None:
         """Tell the agent that training begins. From now on, a planned stop waits for `between_steps`.
 
         `saved` returns what snapshots hold. A running average of the weights that is not in there is refused.
-        An adapter that recovers in place brings its own `channel`, and tells the agent itself. Any other may say why
-        it does not, as `in_place` of `LoopChannel.begin`.
+        An adapter that recovers in place brings its own `channel`, and tells the agent itself. Any other may name the
+        `obstacle` to that.
         """
         self.run.check_may_train()  # An adapter may have resumed only after it entered `Run.training`.
         self._channel = channel or LoopChannel()
+        script.is_setting_up = False
+        if channel is None and script.is_resizable:
+            obstacle = obstacle or "only a Loop recovers in place"
+            warn("a fault or a resize will restart the workers, because %s", obstacle)
         if channel is None:
-            self._channel.begin(self.finished_steps, total_steps, in_place)
+            self._channel.begin(self.finished_steps, total_steps, {"refused": obstacle} if obstacle else None)
         if self.can_save:
             self._averages = AverageGuard(model, optimizer, saved, self._conventions.average_advice)
 

@@ -8,8 +8,8 @@ use std::{
 
 use crate::{
     AnyCoordinator, Assignment, Checkpoints, Coordinator, Failure, FailureKind, Flags, HealthCheckResult, Hello,
-    Identity, Notice, Offer, Order, Outcome, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release, Report,
-    Roster, RosterEntry, Round, Settings, Stage, Store, Work,
+    Identity, Notice, Offer, Order, Outcome, Parked, PodName, PodPhase, PoolSize, PriorState, Progress, Rank, Release,
+    Report, Roster, RosterEntry, Round, Settings, Stage, Store, Work,
 };
 
 pub const TICK: Duration = Duration::from_millis(100);
@@ -223,6 +223,7 @@ fn obey(report: &mut Report, order: Order) {
         Order::Round { assignment, stage } => {
             if report.work.as_ref().is_none_or(|work| work.assignment.round < assignment.round) {
                 report.offer = None;
+                report.joiner = None;
                 report.work = Some(Work::new(assignment));
             }
             stage
@@ -234,7 +235,10 @@ fn obey(report: &mut Report, order: Order) {
     };
     let Some(work) = &mut report.work else { return };
     work.held = matches!(stage, Stage::Hold { .. });
-    if matches!(stage, Stage::Stop { .. }) {
+    if stage == Stage::Park && work.outcome.is_none() {
+        work.parked = Some(Parked { between_steps: Some(work.progress.steps) });
+        report.offer = Some(offer());
+    } else if matches!(stage, Stage::Park | Stage::Stop { .. }) {
         work.outcome.get_or_insert(Outcome::Stopped);
         work.ended = true;
         report.offer = Some(offer());

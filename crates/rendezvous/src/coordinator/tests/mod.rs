@@ -5,6 +5,7 @@ mod adoption;
 pub mod harness;
 mod health_check;
 mod heartbeat_loss;
+mod in_place;
 mod lost_work;
 mod planned_stop;
 mod recovery;
