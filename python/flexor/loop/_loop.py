@@ -256,7 +256,8 @@ class Loop:
         }
 
     def _guard_optimizers(self, cleanup: contextlib.ExitStack) -> OptimizerGuard:
-        guard = OptimizerGuard(self._layout.parameters, self._state.current, self._layout.size)
+        size = max(self._layout.size, 2) if self._in_place else self._layout.size  # A single rank may get company.
+        guard = OptimizerGuard(self._layout.parameters, self._state.current, size)
         if self._session.can_save:
             cleanup.enter_context(register_optimizer_step_post_hook(guard))
             cleanup.enter_context(_guards.preceded(Optimizer, "__init__", guard.record_new))
