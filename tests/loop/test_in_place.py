@@ -7,6 +7,7 @@ from collections import Counter
 
 import psutil
 import pytest
+import torch
 from harness import reasons, wait_for
 
 from .in_place import IN_A_JOIN, IN_A_RECOVERY, IN_A_STEP, ResizableJob
@@ -92,7 +93,8 @@ def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
     run = ResizableJob(local, trail, "--exact", "--sleep=0.005")
     elder = run.workers[0]
     kinds = Counter()
-    usage = {}
+    first_pid = elder["pid"]
+    early = None
     wanted = int(os.environ.get("FLEXOR_TEST_FAULTS", 1000))
     while (count := kinds.total()) < wanted:
         # One worker is spared for as long as it lasts, so that leaks add up in it.
@@ -115,17 +117,23 @@ def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
                 run.kill_pod(first)
             case "silence":
                 run.freeze_pod(first)
-        if elder["pid"] in run.pids():
-            worker = psutil.Process(elder["pid"])
-            for process in (worker, worker.parent()):
-                sample = count, process.num_fds(), process.num_threads(), process.memory_info().rss >> 20
-                usage.setdefault(process.pid, []).append(sample)
-    run.finish()
+        if not early and count >= 20:
+            early = usage(elder["pid"])
 
+    assert elder["pid"] == first_pid, "no worker has lasted, so leaks cannot be seen"
+    # A thread that was connecting to a pod when that died gives up after half a minute.
+    allowed = [[fds + 4, threads + 2, mebibytes + 48] for fds, threads, mebibytes in early]
+    deadline = time.monotonic() + 120
+    while (torch.tensor(late := usage(first_pid)) > torch.tensor(allowed)).any() and time.monotonic() < deadline:
+        time.sleep(1)
+    run.finish()
     restarts = run.job.log.count("resumes step")
-    print(dict(kinds), "restarts:", restarts, "steps:", run.job.status["step"])
+    print(dict(kinds), "restarts:", restarts, "steps:", run.job.status["step"], "usage:", early, "to", late)
     assert restarts <= 0.05 * wanted
-    for samples in (it for it in usage.values() if len(it) > 50):
-        early, late = ([min(column) for column in zip(*part, strict=True)] for part in (samples[10:30], samples[-20:]))
-        print("fault, descriptors, threads, MiB:", early, "to", late)
-        assert late[1] <= early[1] + 8 and late[2] <= early[2] + 8 and late[3] <= early[3] + 48
+    assert (torch.tensor(late) <= torch.tensor(allowed)).all()
+
+
+def usage(pid):
+    """The descriptors, threads and MiB of a worker, and of its agent."""
+    worker = psutil.Process(pid)
+    return [[it.num_fds(), it.num_threads(), it.memory_info().rss >> 20] for it in (worker, worker.parent())]

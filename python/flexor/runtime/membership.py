@@ -7,6 +7,7 @@ itself. Each operation has a `Pending` of ours, which either gloo or `abort` com
 import contextlib
 import enum
 import itertools
+import socket
 import threading
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -74,6 +75,8 @@ class Membership:
         self._changed = threading.Condition()
         #: The operations that gloo, or one of our threads, is still working on.
         self._running: set[Pending] = set()
+        #: The one among them that makes a group, and holds none of `groups`.
+        self._connecting: Pending | None = None
 
     def new_group_name(self) -> str:
         """Ranks that ask in the same order get the same names."""
@@ -114,9 +117,12 @@ class Membership:
 
     def _new_group(self, name: str, timeout: timedelta, connect_timeout: timedelta) -> dist.ProcessGroup:
         if self.store is None:
-            is_host = self.rank == 0 and self.env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            is_served = self.env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            is_host = self.rank == 0 and not is_served
             host = self.env["MASTER_ADDR"]
             port = int(self.env["MASTER_PORT"])
+            if is_served:  # It has listened since before the round, so a refusal is final. PyTorch would keep trying.
+                socket.create_connection((host, port), connect_timeout.total_seconds()).close()
             options = {"timeout": connect_timeout, "wait_for_workers": False, "multi_tenant": True}
             self.store = dist.TCPStore(host, port, is_master=is_host, **options)  # type: ignore[attr-defined,arg-type]
             self.store.set_timeout(timeout)
@@ -131,13 +137,13 @@ class Membership:
 
     def _wait_for(self, call: Callable[[], T]) -> T:
         """Make a call that cannot be interrupted in a thread, which an abort leaves behind."""
+        if self.is_aborted:
+            raise GroupAbortedError(self.error)
         results: list[T] = []
         pending = Pending()
+        self._connecting = pending
         self._add(pending)
-        if not self.is_aborted:
-            threading.Thread(target=self._finish, args=(lambda: results.append(call()), pending), daemon=True).start()
-        else:
-            self._finish(lambda: None, pending)
+        threading.Thread(target=self._finish, args=(lambda: results.append(call()), pending), daemon=True).start()
         pending.done.wait()
         if not pending.is_ok:
             raise GroupAbortedError(self.error)
@@ -163,7 +169,7 @@ class Membership:
     def _free(self) -> None:
         """Freeing a gloo group waits for its threads, so this thread holds the groups until those are idle."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._running)
+            self._changed.wait_for(lambda: self._running <= {self._connecting})
         self.groups.clear()
         self.store = None
 

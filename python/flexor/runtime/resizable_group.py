@@ -52,6 +52,8 @@ class ResizableGroup(dist.ProcessGroup):
         super().__init__(membership.rank, membership.size)  # type: ignore[call-arg]
         self.membership = membership
         self.timeout = timeout
+        #: A thread that connects cannot be interrupted, so after an abort it lives on for this long.
+        self.connect_timeout: timedelta | None = None
         self._name = name
 
     def rank(self) -> int:
@@ -87,8 +89,8 @@ class ResizableGroup(dist.ProcessGroup):
             raise GroupAbortedError("this rank is not connected")
         return self.connect()._get_backend(device)
 
-    def connect(self, timeout: timedelta | None = None) -> dist.ProcessGroup:
-        return self.membership.connect(self._name, self.timeout, timeout)
+    def connect(self) -> dist.ProcessGroup:
+        return self.membership.connect(self._name, self.timeout, self.connect_timeout)
 
     def _run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
         membership = self.membership
@@ -165,8 +167,10 @@ def is_joining() -> bool:
 
 def new_host_group(world: ResizableGroup, timeout: timedelta | None) -> ResizableGroup:
     """Another group of all ranks, which lasts for this round."""
-    script.has_host_groups |= not _is_called_by_flexor_or_ddp()
+    is_ours = _is_called_by_flexor_or_ddp()
+    script.has_host_groups |= not is_ours
     group = ResizableGroup(world.membership, world.membership.new_group_name(), timeout or world.timeout)
+    group.connect_timeout = world.connect_timeout if is_ours else None
     _register(group)
     return group
 
@@ -178,12 +182,13 @@ def switch(world: ResizableGroup, membership: Membership) -> None:
         del registry.pg_map[group]
         del registry.pg_group_ranks[group]
     world.membership = membership
+    world.connect_timeout = _REJOIN_TIMEOUT
     os.environ.update(membership.env)
     os.environ.pop("FLEXOR_JOINING", None)
     for callback in script.on_new_round:
         callback()
     try:
-        world.connect(_REJOIN_TIMEOUT)
+        world.connect()
     finally:
         _register(world)
 
