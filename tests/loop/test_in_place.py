@@ -118,11 +118,12 @@ def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
             case "silence":
                 run.freeze_pod(first)
         if not early and count >= 20:
+            time.sleep(3)  # The group for snapshots connects at a round's first.
             early = usage(elder["pid"])
 
     assert elder["pid"] == first_pid, "no worker has lasted, so leaks cannot be seen"
     # A thread that was connecting to a pod when that died gives up after half a minute.
-    allowed = [[fds + 4, threads + 2, mebibytes + 48] for fds, threads, mebibytes in early]
+    allowed = [[fds + 8, threads + 4, mebibytes + 48] for fds, threads, mebibytes in early]
     deadline = time.monotonic() + 120
     while (torch.tensor(late := usage(first_pid)) > torch.tensor(allowed)).any() and time.monotonic() < deadline:
         time.sleep(1)

@@ -55,7 +55,6 @@ class InPlace:
 
     def begin(self, joiner_obstacle: str | None) -> None:
         self._support = {"survivors_only": joiner_obstacle} if joiner_obstacle else "full"
-        self._session.allow_rare_snapshots()
         if not resizable_group.is_joining():
             self._announce(self._session.finished_steps)
 
@@ -76,7 +75,10 @@ class InPlace:
         self.check()
         changes = self._savepoint.changes % (1 << _HASH_BITS)
         # A bit is set in both halves only if the ranks differ in it.
-        ones, zeros = divmod(union(changes << _HASH_BITS | ~changes % (1 << _HASH_BITS)), 1 << _HASH_BITS)
+        halves = changes << _HASH_BITS | ~changes % (1 << _HASH_BITS)
+        halves, is_exposed = divmod(union(halves << 1 | script.has_collectives_outside_batches), 2)
+        ones, zeros = divmod(halves, 1 << _HASH_BITS)
+        self._session.expect_restarts(bool(is_exposed) or self._has_uneven_state)
         self._has_uneven_state |= bool(ones & zeros)
         self._savepoint.release()
         self.has_recovered = False

@@ -37,7 +37,7 @@ class Cadence:
 
     def set_overhead(self, overhead: float, now: float) -> None:
         """It counts from `now`, so that a higher one brings no burst of snapshots for the time before."""
-        if self._last_ended is not None:
+        if overhead != self._overhead and self._last_ended is not None:
             self._balance = min(self._allowance(now), 0.0)
             self._last_ended = now
         self._overhead = overhead

@@ -39,6 +39,8 @@ COLLECTIVES = (
     "scatter",
 )
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
+#: The methods of DDP that exchange parameters and buffers, and no gradients.
+_DDP_EXCHANGES = ("__init__", "_sync_buffers")
 _BACKEND = "flexor"
 _DEFAULT_NAME = "0"
 #: How long the ranks of a round that goes on in place may take to connect. All are waiting for it.
@@ -95,7 +97,9 @@ class ResizableGroup(dist.ProcessGroup):
     def _run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
         membership = self.membership
         work = _Work(membership, [it for it in tree_leaves(args[:1]) if isinstance(it, torch.Tensor)])
-        is_needed_to_set_up = script.is_setting_up and method != "barrier" and not _is_called_by_flexor_or_ddp()
+        is_the_scripts = not script.swallows_errors and not _is_called_by_flexor_or_ddp()
+        is_needed_to_set_up = is_the_scripts and script.is_setting_up and method != "barrier"
+        script.has_collectives_outside_batches |= is_the_scripts and not script.is_setting_up
         script.sets_up_with_collectives |= is_needed_to_set_up
         if membership.presence is Presence.JOINING and not is_needed_to_set_up:
             _act_as_if_all_were_alike(method, args)
@@ -127,6 +131,8 @@ class Script:
         #: Whether its first Loop has yet to begin. A joiner runs that part of the script alone.
         self.is_setting_up = True
         self.sets_up_with_collectives = False
+        #: A fault that meets one of those, as in an evaluation, ends in a restart.
+        self.has_collectives_outside_batches = False
         self.has_host_groups = False
         #: Whether a collective that fails returns all the same, with a wrong result that will be thrown away.
         self.swallows_errors = False
@@ -246,11 +252,11 @@ def _register(group: ResizableGroup) -> None:
 
 
 def _is_called_by_flexor_or_ddp() -> bool:
-    """A joiner can do without the collectives of Loop and of DDP's constructor, since it is then sent the state."""
+    """A joiner can do without the collectives of Loop and those in `_DDP_EXCHANGES`, since it is then sent the state."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        is_ddp = frame.f_code.co_name == "__init__" and module == DistributedDataParallel.__module__
+        is_ddp = module == DistributedDataParallel.__module__ and frame.f_code.co_name in _DDP_EXCHANGES
         if is_ddp or module.startswith("flexor.loop."):
             return True
         frame = frame.f_back

@@ -235,12 +235,11 @@ class Session:
         self.run.finish(is_stopped, dataset)
         reseed(seed, *self.run.seed_position(), device=device)
 
-    def allow_rare_snapshots(self) -> None:
-        """For an adapter that recovers in place. They are rare only while the job has a pod more than it needs."""
+    def expect_restarts(self, are_likely: bool) -> None:
+        """For an adapter that recovers in place. Snapshots are rare while the loss of a pod would need none."""
         pools = round_layout().get("sizes", {}).get("pools", [])
-        needed = max(1, sum(pool["minimum"] for pool in pools))
-        has_spare_pod = int(os.environ["GROUP_WORLD_SIZE"]) > needed
-        self._cadence.set_overhead(RARE_OVERHEAD if has_spare_pod else OVERHEAD, time.monotonic())
+        has_spare_pod = int(os.environ["GROUP_WORLD_SIZE"]) > max(1, sum(pool["minimum"] for pool in pools))
+        self._cadence.set_overhead(RARE_OVERHEAD if has_spare_pod and not are_likely else OVERHEAD, time.monotonic())
 
     def disconnect(self) -> int:
         """Leave the round's keepers, and return the stamp of the last snapshot that is known to be whole."""
@@ -270,7 +269,6 @@ class Session:
         self._history.latest.whole = whole_snapshot
         self._source = None
         self._owes_snapshot = has_lost_a_rank
-        self.allow_rare_snapshots()
 
     def release(self) -> None:
         """Let planned stops go ahead, and let go of the script's objects. It never waits."""

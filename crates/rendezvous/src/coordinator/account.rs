@@ -106,6 +106,8 @@ impl Account {
             _ if restored.is_one_of_several => {
                 kept.saturating_sub(last_snapshot.saturating_sub(restored.step.unwrap_or(last_snapshot)))
             }
+            // Going on in place loses one step at most, so this is a later Loop, which counts from 0 again.
+            (_, Some(first_step)) if restored.is_live && first_step.0.saturating_add(1) < reached => reached,
             (_, Some(first_step)) => first_step.0,
             // The script numbers its snapshots by something longer than a step, such as an epoch.
             (Some(_), None) if number.max(last_snapshot) < kept / 2 => match number < last_snapshot {

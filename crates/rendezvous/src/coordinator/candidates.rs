@@ -34,9 +34,12 @@ impl<'a> Candidates<'a> {
     pub fn list(self, round: Option<&ActiveRound>, now: Instant) -> Vec<Candidate> {
         let job = self.job;
         let needs_joiners = round.is_some_and(|round| in_place::accepts_joiners(self, round));
+        // A pod that comes too late for the Loop must not restart the code after it, such as an export.
+        let is_closed = round.is_some_and(|round| round.seats.taken().any(|seat| seat.has_left_resizable_loop));
         let is_eligible = |pod, agent: &Agent| {
             let is_prepared = !needs_joiners || matches!(agent.workers, LiveWorkers::Ready | LiveWorkers::GaveUp);
-            let is_ready = is_prepared && job.is_ready(agent, now) && !self.awaits_a_health_check(pod, agent);
+            let is_ready =
+                is_prepared && !is_closed && job.is_ready(agent, now) && !self.awaits_a_health_check(pod, agent);
             is_ready || (is_in(round, agent) && job.stays(agent))
         };
         let eligible = job.agents.iter().filter(|(pod, agent)| is_eligible(pod, agent));

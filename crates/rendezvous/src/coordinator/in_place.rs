@@ -146,7 +146,7 @@ fn members(candidates: Candidates<'_>, lost: &BTreeSet<PodName>, now: Instant) -
         Err(shortfall) if !steps.is_empty() => {
             Err(format!("the job needs {} pods, and the workers of {} were left", shortfall.needed, steps.len()))
         }
-        _ => Err("no pod's workers were left to go on".into()),
+        _ => Err("no pod's workers were left, as when a fault meets a collective outside a step's batches".into()),
     }
 }
 

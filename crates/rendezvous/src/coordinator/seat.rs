@@ -1,7 +1,7 @@
 //! The seats of a round, and the state of the workers in each.
 
 use super::agent::Agent;
-use crate::{Assignment, LossReason, Outcome, PodName, Round, Work};
+use crate::{Assignment, InPlaceSupport, LossReason, Outcome, PodName, Round, Work};
 
 /// What the workers in a seat are doing, going by their agent's last report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Seat {
     /// Whether that is because its owner has asked for it. The owner may still call that off.
     pub is_retired_by_owner: bool,
     pub lost: Option<LossReason>,
+    /// Whether its workers have been in a Loop that could recover in place, and have left it.
+    pub has_left_resizable_loop: bool,
 }
 
 /// All the seats of one round, in rank order.
@@ -59,6 +61,7 @@ impl Seat {
             retires: false,
             is_retired_by_owner: false,
             lost: None,
+            has_left_resizable_loop: false,
         }
     }
 
@@ -71,6 +74,10 @@ impl Seat {
         if matches!(work.outcome, Some(Outcome::Failed(_) | Outcome::Stopped)) {
             work.stall = self.work.stall.take();
         }
+        let could_park = self.work.in_place.as_ref().is_some_and(InPlaceSupport::can_park);
+        self.has_left_resizable_loop = work.in_place.is_none() && (could_park || self.has_left_resizable_loop);
+        // A fault ends the Loop before it ends the round, and status has to say why that is a restart.
+        work.in_place = work.in_place.or(self.work.in_place.take().filter(|support| !support.can_park()));
         self.work = work;
         self.has_begun = true;
     }

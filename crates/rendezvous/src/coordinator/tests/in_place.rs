@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::harness::{Job, name, offer};
-use crate::{AnyCoordinator, FailureKind, InPlaceSupport, Joiner, Order, Outcome, Parked, Step};
+use crate::{
+    AnyCoordinator, FailureKind, InPlaceSupport, Joiner, Notice, Order, Outcome, Parked, Restart, Restored, Step,
+};
 
 #[test]
 fn survivors_go_on_at_once_and_the_failed_pod_comes_back_only_as_a_joiner_that_is_ready() {
@@ -74,6 +76,46 @@ fn a_pause_of_the_whole_machine_loses_no_pod() {
     job.coordinator.advance(job.now);
     job.pass(2.0);
     assert_eq!((job.members(), job.causes()), ("abc".into(), vec![]));
+}
+
+#[test]
+fn a_pod_that_comes_after_the_loop_has_ended_restarts_nothing() {
+    let mut job = resizable(1, "ab");
+    job.fail('a', FailureKind::Script);
+    job.work('b').in_place = None;
+    job.pass(10.0);
+    assert_eq!((job.members(), job.causes().len()), ("b".into(), 1));
+}
+
+#[test]
+fn a_loops_refusal_is_the_reason_for_a_restart_though_the_fault_has_ended_the_loop() {
+    let mut job = Job::running(1, "ab");
+    job.work('b').in_place = Some(InPlaceSupport::Refused("the model is sharded".into()));
+    job.settle();
+    job.work('b').in_place = None;
+    job.fail('a', FailureKind::Script);
+    let restart = restart_at(&mut job, 0, Restored::default());
+    assert_eq!(restart.why_restarted.as_deref(), Some("the model is sharded"));
+}
+
+#[test]
+fn a_later_loop_that_goes_on_in_place_has_lost_no_steps() {
+    let mut job = resizable(1, "ab");
+    job.work('a').progress.steps = Step(120);
+    job.fail('b', FailureKind::Script);
+    let restart = restart_at(&mut job, 20, Restored { is_live: true, ..Restored::default() });
+    assert_eq!((restart.step, restart.lost_steps), (Step(120), Step(0)));
+}
+
+/// Has the first pod take a step in its new round, and returns the notice of that.
+fn restart_at(job: &mut Job, first_step: u64, restored: Restored) -> Restart {
+    let work = job.work('a');
+    work.restored = Some(restored);
+    work.progress.resumed_at = Some(Step(first_step));
+    work.progress.steps = Step(1);
+    job.settle();
+    let Some(Notice::Restarted(restart)) = job.notices.pop() else { panic!("{:?}", job.notices) };
+    restart
 }
 
 fn resizable(minimum: u32, pods: &str) -> Job {
