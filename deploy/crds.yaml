@@ -5072,6 +5072,11 @@ spec:
                 items:
                   description: Where a round resumed training.
                   properties:
+                    inPlace:
+                      description: >-
+                        Whether the workers that were left went on with the state that they had.
+                        Otherwise all were started again.
+                      type: boolean
                     lostSteps:
                       description: The steps that the job had taken after that one.
                       minimum: 0.0
@@ -5091,6 +5096,12 @@ spec:
                       description: The step that it resumed from.
                       minimum: 0.0
                       type: integer
+                    whyRestarted:
+                      description: >-
+                        Why all were started again, although the script had called
+                        `flexor.init(resizable=True)`.
+                      nullable: true
+                      type: string
                   required:
                   - lostSteps
                   - round

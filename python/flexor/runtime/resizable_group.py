@@ -252,7 +252,7 @@ def _register(group: ResizableGroup) -> None:
 
 
 def _is_called_by_flexor_or_ddp() -> bool:
-    """A joiner can do without the collectives of Loop and those in `_DDP_EXCHANGES`, since it is then sent the state."""
+    """A joiner can do without the collectives of Loop and of `_DDP_EXCHANGES`, since it is then sent the state."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
