@@ -8,7 +8,7 @@ use std::{
 use fastrand::Rng;
 use flexor_api::{ElasticJobStatus, defaults::HEARTBEAT_TIMEOUT};
 use flexor_rendezvous::{
-    AgentState, AnyCoordinator, Assignment, Coordinator, Destination, Directive, FailureKind, Flags,
+    AgentState, AnyCoordinator, Assignment, Cause, Coordinator, Destination, Directive, FailureKind, Flags,
     HEARTBEATS_PER_TIMEOUT, Hello, Identity, Notice, Order, PodPhase, PoolSize, QUICK_HEARTBEAT, Release, Report,
     Restart, Restored, Roster, RosterEntry, Round, Settings, Step, Work,
 };
@@ -367,6 +367,8 @@ impl World {
             self.log(format_args!("{notice}"));
             match notice {
                 Notice::Restarted(restart) => self.check_account(&restart),
+                // An idle pod can fail its check while a round is open.
+                Notice::Interrupted { cause: Cause::CheckFailed(..), .. } => {}
                 Notice::Interrupted { round, .. } => self.reported.close(round),
                 Notice::Started { round, pods, .. } => {
                     assert!(self.started.last() < Some(&round) && pods >= MIN_PODS, "round {round} may not start");
