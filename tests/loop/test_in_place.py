@@ -118,15 +118,11 @@ def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
             case "silence":
                 run.freeze_pod(first)
         if not early and count >= 20:
-            time.sleep(3)  # The group for snapshots connects at a round's first.
-            early = usage(elder["pid"])
+            early = usage_at_rest(trail, elder["pid"])
 
     assert elder["pid"] == first_pid, "no worker has lasted, so leaks cannot be seen"
-    # A thread that was connecting to a pod when that died gives up after half a minute.
-    allowed = [[fds + 8, threads + 4, mebibytes + 48] for fds, threads, mebibytes in early]
-    deadline = time.monotonic() + 120
-    while (torch.tensor(late := usage(first_pid)) > torch.tensor(allowed)).any() and time.monotonic() < deadline:
-        time.sleep(1)
+    late = usage_at_rest(trail, first_pid)
+    allowed = [[fds + 8, threads + 2, mebibytes + 48] for fds, threads, mebibytes in early]
     run.finish()
     restarts = run.job.log.count("resumes step")
     print(dict(kinds), "restarts:", restarts, "steps:", run.job.status["step"], "usage:", early, "to", late)
@@ -134,7 +130,13 @@ def test_a_thousand_faults_change_no_bit_and_leak_nothing(local, trail):
     assert (torch.tensor(late) <= torch.tensor(allowed)).all()
 
 
-def usage(pid):
+def usage_at_rest(trail, pid):
     """The descriptors, threads and MiB of a worker, and of its agent."""
+    time.sleep(3)  # The group for snapshots connects at a round's first.
+    (trail.folder / "rest").touch()
+    # Tokio ends a thread that has had no work for 10 s, and one that connects to a dead pod gives up after 30 s.
+    time.sleep(35)
     worker = psutil.Process(pid)
-    return [[it.num_fds(), it.num_threads(), it.memory_info().rss >> 20] for it in (worker, worker.parent())]
+    usage = [[it.num_fds(), it.num_threads(), it.memory_info().rss >> 20] for it in (worker, worker.parent())]
+    (trail.folder / "rest").unlink()
+    return usage

@@ -107,6 +107,8 @@ def on_step(loop, step, state):
     if trail.take("evaluate"):
         time.sleep(3)
         trail.record("evaluated")
+    while (trail.FOLDER / "rest").exists():
+        time.sleep(0.1)
     if args.reports:
         dist.all_reduce(count := torch.ones(()))
         assert count == world.size
