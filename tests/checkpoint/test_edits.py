@@ -33,7 +33,9 @@ def next_round(job, trail, workers):
     """The round after that of `workers`, which must have resumed their last step from memory."""
     later = trail.round(len(workers), after=workers)
     reached = max(each["step"] for each in trail.events("step", round=workers[0]["round"]))
-    [resume] = wait_for(lambda: [it for it in job.status["resumes"] if it["round"] == later[0]["round"]], "the resume")
+    [resume] = wait_for(
+        lambda: [it for it in job.status.get("resumes", []) if it["round"] == later[0]["round"]], "the resume"
+    )
     assert resume["source"] == "Memory" and resume["step"] == later[0]["step"] - 1 >= reached - 1
     return later
 

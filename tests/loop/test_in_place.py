@@ -56,7 +56,7 @@ def test_ddp_goes_on_in_place_unless_that_is_unsafe_and_then_status_says_why(loc
         pids = run.pids()
         fault()
         assert not pids & run.pids()
-        resumes = lambda: [it for it in run.job.status["resumes"] if it["round"] > number]  # noqa: E731
+        resumes = lambda: [it for it in run.job.status.get("resumes", []) if it["round"] > number]  # noqa: E731
         return wait_for(lambda: [it["whyRestarted"] for it in resumes() if "whyRestarted" in it], "the reason")[-1]
 
     def corrupt():

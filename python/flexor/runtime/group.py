@@ -1,4 +1,4 @@
-"""Makes, aborts and destroys all of Flexor's process groups. No other module does, but for `resizable_group.py`.
+"""Makes, aborts and destroys all of Flexor's process groups. A resizable one connects in `membership.py`.
 
 Making a group is collective: all ranks must ask for the same groups in the same order. Those that are cached belong to
 the default group under which they were made, so a new default group gets new ones.
@@ -33,8 +33,7 @@ def configure(device: torch.device, backend: str, timeout: timedelta | None, res
         if os.environ.get("FLEXOR_CROSS_VENDOR") == "1":
             _join_across_vendors(device, timeout)
         elif resizable and has_agent() and device.type == "cpu" and "RANK" in os.environ:
-            resizable_group.make_default(timeout or dist.constants.default_pg_timeout)
-            resizable_group.script.on_new_round += [_signal_group.cache_clear, agent.round_layout.cache_clear]
+            _join_resizable(timeout or dist.constants.default_pg_timeout)
         elif "RANK" in os.environ or "WORLD_SIZE" in os.environ:
             _join(backend, timeout)
         else:
@@ -134,6 +133,15 @@ def _join(backend: str, timeout: timedelta | None, **options: Any) -> None:
         return
     world: Any = dist.group.WORLD
     world._get_backend(torch.device("cpu"))._set_default_timeout(dist.constants.default_pg_timeout)
+
+
+def _join_resizable(timeout: timedelta) -> None:
+    world = resizable_group.new_default(timeout)
+    dist.Backend.register_backend(resizable_group.BACKEND, lambda *_: world, devices=["cpu"])
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    _join(resizable_group.BACKEND, timeout, store=store, rank=world.rank(), world_size=world.size())
+    resizable_group.register(world)
+    resizable_group.script.on_new_round += [_signal_group.cache_clear, agent.round_layout.cache_clear]
 
 
 def _join_across_vendors(device: torch.device, timeout: timedelta | None) -> None:

@@ -41,7 +41,7 @@ COLLECTIVES = (
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
 #: The methods of DDP that exchange parameters and buffers, and no gradients.
 _DDP_EXCHANGES = ("__init__", "_sync_buffers")
-_BACKEND = "flexor"
+BACKEND = "flexor"
 _DEFAULT_NAME = "0"
 #: How long the ranks of a round that goes on in place may take to connect. All are waiting for it.
 _REJOIN_TIMEOUT = timedelta(seconds=30)
@@ -65,7 +65,7 @@ class ResizableGroup(dist.ProcessGroup):
         return self.membership.size
 
     def name(self) -> str:
-        return _BACKEND  # For "gloo", DDP would look for a backend that C++ knows of.
+        return BACKEND  # For "gloo", DDP would look for a backend that C++ knows of.
 
     def getGroupName(self) -> str:
         return self._name
@@ -147,18 +147,14 @@ class Script:
 script = Script()
 
 
-def make_default(timeout: timedelta) -> None:
-    """Make the default group from torchrun's variables. A joiner's is connected to nobody."""
+def new_default(timeout: timedelta) -> ResizableGroup:
+    """The group that torchrun's variables describe, for `BACKEND` to return. A joiner's is connected to nobody."""
     is_joining = os.environ.get("FLEXOR_JOINING") == "1"
     membership = Membership(os.environ, Presence.JOINING if is_joining else Presence.CONNECTED)
     group = ResizableGroup(membership, _DEFAULT_NAME, timeout)
     if not is_joining:
         group.connect()
-    dist.Backend.register_backend(_BACKEND, lambda *_: group, devices=["cpu"])
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    dist.init_process_group(_BACKEND, timeout=timeout, store=store, rank=membership.rank, world_size=membership.size)
-    dist.distributed_c10d._world.pg_backend_config[group] = "cpu:gloo"
-    _register(group)
+    return group
 
 
 def default() -> ResizableGroup | None:
@@ -177,7 +173,7 @@ def new_host_group(world: ResizableGroup, timeout: timedelta | None) -> Resizabl
     script.has_host_groups |= not is_ours
     group = ResizableGroup(world.membership, world.membership.new_group_name(), timeout or world.timeout)
     group.connect_timeout = world.connect_timeout if is_ours else None
-    _register(group)
+    register(group)
     return group
 
 
@@ -187,6 +183,7 @@ def switch(world: ResizableGroup, membership: Membership) -> None:
     for group in [it for it in registry.pg_map if isinstance(it, ResizableGroup) and it is not world]:
         del registry.pg_map[group]
         del registry.pg_group_ranks[group]
+        del registry.pg_backend_config[group]
     world.membership = membership
     world.connect_timeout = _REJOIN_TIMEOUT
     os.environ.update(membership.env)
@@ -196,7 +193,16 @@ def switch(world: ResizableGroup, membership: Membership) -> None:
     try:
         world.connect()
     finally:
-        _register(world)
+        register(world)
+
+
+def register(group: ResizableGroup) -> None:
+    """Tell `torch.distributed` of the group's ranks. The groups that a script makes from it are plain gloo groups."""
+    registry = dist.distributed_c10d._world
+    store = group.membership.store or dist.HashStore()  # type: ignore[attr-defined]
+    registry.pg_map[group] = dist.Backend("gloo"), PrefixStore("default_pg", store)
+    registry.pg_backend_config[group] = "cpu:gloo"
+    registry.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
 
 
 @contextlib.contextmanager
@@ -241,14 +247,6 @@ class _Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
-
-
-def _register(group: ResizableGroup) -> None:
-    """Tell `torch.distributed` of the group's ranks. The groups that a script makes from it are plain gloo groups."""
-    registry = dist.distributed_c10d._world
-    store = group.membership.store or dist.HashStore()  # type: ignore[attr-defined]
-    registry.pg_map[group] = dist.Backend("gloo"), PrefixStore("default_pg", store)
-    registry.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
 
 
 def _is_called_by_flexor_or_ddp() -> bool:
