@@ -134,8 +134,8 @@ def usage_at_rest(trail, pid):
     """The descriptors, threads and MiB of a worker, and of its agent."""
     time.sleep(3)  # The group for snapshots connects at a round's first.
     (trail.folder / "rest").touch()
-    # Tokio ends a thread that has had no work for 10 s, and one that connects to a dead pod gives up after 30 s.
-    time.sleep(35)
+    # Tokio ends a thread that has had no work for 10 s. One that connects to a dead pod tries several times for 30 s.
+    time.sleep(120)
     worker = psutil.Process(pid)
     usage = [[it.num_fds(), it.num_threads(), it.memory_info().rss >> 20] for it in (worker, worker.parent())]
     (trail.folder / "rest").unlink()

@@ -54,7 +54,7 @@ class ResizableGroup(dist.ProcessGroup):
         super().__init__(membership.rank, membership.size)  # type: ignore[call-arg]
         self.membership = membership
         self.timeout = timeout
-        #: A thread that connects cannot be interrupted, so after an abort it lives on for this long.
+        #: A thread that connects cannot be interrupted, so after an abort it lives on for a few times this long.
         self.connect_timeout: timedelta | None = None
         self._name = name
 
