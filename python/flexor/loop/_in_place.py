@@ -101,7 +101,7 @@ class InPlace:
                 break
         return self._rejoiner.signals
 
-    def whole_snapshot(self) -> int:
+    def leave_round(self) -> int:
         return self._session.disconnect()
 
     def parcel(self) -> Parcel:

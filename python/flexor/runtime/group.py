@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.rendezvous import rendezvous
 
 from . import accelerator, agent, resizable_group
-from .membership import disconnect_gloo
+from .membership import backends_of, disconnect_gloo
 from .runs.job import has_agent
 
 _LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
@@ -106,7 +106,7 @@ def as_default(group: dist.ProcessGroup) -> Iterator[None]:
 def abort(group: dist.ProcessGroup) -> None:
     """Make the group's pending and future collectives raise."""
     disconnect_gloo(group)
-    for backend in _backends(group):
+    for backend in backends_of(group):
         if backend.name() != "gloo":
             backend.abort()
 
@@ -220,7 +220,3 @@ def _lazy_connections() -> Iterator[None]:
         yield
     finally:
         del os.environ[_LAZY_INIT]
-
-
-def _backends(group: dist.ProcessGroup) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]

@@ -174,11 +174,14 @@ class Membership:
         self.store = None
 
 
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
 def disconnect_gloo(group: dist.ProcessGroup) -> None:
     """Gloo has no abort, but closes all its connections when a receive over one that is still open times out."""
     peers = set(range(group.size())) - {group.rank()}
-    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
-    for backend, peer in itertools.product(backends, peers):
+    for backend, peer in itertools.product(backends_of(group), peers):
         if backend.name() == "gloo":
             with contextlib.suppress(RuntimeError):
                 backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

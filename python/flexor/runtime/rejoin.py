@@ -70,7 +70,7 @@ class CannotRecoverError(Exception):
 class Participant(Protocol):
     """The training loop's part in a recovery."""
 
-    def whole_snapshot(self) -> int:
+    def leave_round(self) -> int:
         """Let go of all that belongs to the round, and return `Member.whole_snapshot`."""
 
     def parcel(self) -> Parcel:
@@ -177,7 +177,7 @@ class Rejoiner:
         membership = self._world.membership
         membership.close()
         agent.suspend_step_reports()
-        whole_snapshot = self._participant.whole_snapshot()
+        whole_snapshot = self._participant.leave_round()
         between_steps = position.finished_steps if position.stage is Stage.BETWEEN_STEPS else None
         self.channel.send("parked", between_steps=between_steps, error=membership.error and membership.error[-2000:])
         self._meet(Member(position, is_prepared, self.signals, self._settled_size, whole_snapshot))
